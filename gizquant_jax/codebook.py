@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from gizquant_jax.bits import as_signed
 from gizquant_jax.errors import GizquantError
 
 __all__ = ["fit", "gaussian", "lookup", "nearest", "nearest_value", "thresholds"]
@@ -142,7 +143,7 @@ def _select(options: list[Array], leading: Array, lowest: int) -> Array:
     chosen = options[0]
     for number, option in enumerate(options[1:], 1):
         own = [leading << (31 - lowest - bit) for bit in range(8) if number >> bit & 1]
-        all_set = lax.bitcast_convert_type(functools.reduce(operator.and_, own), jnp.int32) < 0
+        all_set = as_signed(functools.reduce(operator.and_, own)) < 0
         chosen = jnp.where(all_set, option, chosen)
     return chosen
 

@@ -103,7 +103,7 @@ def widened(values: Array, dtype: DTypeLike) -> Array:
     if jnp.issubdtype(values.dtype, jnp.floating):
         return values.astype(jnp.float32)
     if values.dtype != jnp.uint32:
-        values = lax.bitcast_convert_type(values.astype(jnp.int32), jnp.uint32)
+        values = bits.as_unsigned(values.astype(jnp.int32))
     return widen(values << 16, dtype) if dtype == jnp.float16 else values
 
 

@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from gizquant_jax.bits import as_unsigned
+
 Rounding = Callable[[Array], Array]
 
 
@@ -117,4 +119,4 @@ def centred_scale(groups: Array, half: int, shares: Array | None) -> Array:
 
 def as_codes(levels: Array, mask: int) -> Array:
     """Whole float levels as uint32 codes; negative ones in two's complement."""
-    return lax.bitcast_convert_type(levels.astype(jnp.int32) & mask, jnp.uint32)
+    return as_unsigned(levels.astype(jnp.int32) & mask)

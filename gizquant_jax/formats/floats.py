@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from gizquant_jax import rotation
-from gizquant_jax.bits import GROUP
+from gizquant_jax.bits import GROUP, as_signed
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.formats import fitting
 from gizquant_jax.formats.base import Format, Quantized, Side, weight_class
@@ -29,7 +29,7 @@ def widen(leading: Array, dtype: DTypeLike) -> Array:
     kept = leading & np.uint32(0xFFFFFFFF << (32 - info.bits) & 0xFFFFFFFF)
     if info.nexp == 8:
         return lax.bitcast_convert_type(kept, jnp.float32)
-    magnitude = lax.bitcast_convert_type(kept & np.uint32(0x7FFFFFFF), jnp.int32)
+    magnitude = as_signed(kept & np.uint32(0x7FFFFFFF))
     raw = (magnitude >> (8 - info.nexp)) + ((126 + info.minexp) << 23)
     value = lax.bitcast_convert_type(raw, jnp.float32)
     value = jnp.where(magnitude < 1 << (31 - info.nexp), 2 * value - float(info.tiny), value)
