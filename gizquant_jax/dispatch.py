@@ -2,24 +2,30 @@
 
 import dataclasses
 import importlib
+import os
 import re
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, get_args
 
 import jax
 
+from gizquant_jax._backends.native import library
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats.base import Format, Layout
-from gizquant_jax.pallas import shared
+from gizquant_jax.formats.base import Layout
 
-Implementation = Literal["xla", "pallas"] | None
+Kind = Literal["native", "pallas", "xla"]
+Implementation = Kind | None
+Choice = Implementation | Literal["xla by environment"]
+"""An `implementation` argument, once the environment has had its say."""
 
+ENVIRONMENT_VARIABLE = "GIZQUANT_IMPLEMENTATION"
 AUTOMATIC_AXES = (
     "the TPU's compiler cannot split a kernel along automatic mesh axes, only along explicit ones "
     "or in `shard_map`"
 )
 
 _GPU_COMPILER, _GPU_INTERPRETER = (0, 11, 2), (0, 12)
-_BACKENDS: dict[str, Layout] = {"tpu": "tpu", "cuda": "gpu", "gpu": "gpu"}
+_LAYOUTS: dict[str, Layout] = {"tpu": "tpu", "cuda": "gpu", "gpu": "gpu"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Chip:
     platform: str
     kind: str | None = None
     """The device's name, unless no such device is at hand, as when exporting."""
+    exported: bool = False
+    """Whether the program is for `jax.export`, and so has to run with JAX alone."""
 
     @classmethod
     def default(cls) -> "Chip":
@@ -37,17 +45,19 @@ class Chip:
         return cls(device.platform, device.device_kind)
 
     @classmethod
-    def lowering_for(cls, platform: str, operand: Any) -> "Chip":
+    def lowering_for(cls, platform: str, operand: Any, exported: bool) -> "Chip":
         """The chip of an operand's mesh, or else of this machine if it is of that platform."""
         device, here = operand.sharding.mesh.abstract_device, cls.default()
         if device is not None and device.device_kind != "cpu":
-            return cls(platform, device.device_kind)
-        return here if here.layout == cls(platform).layout else cls(platform)
+            return cls(platform, device.device_kind, exported)
+        if here.layout == cls(platform).layout:
+            return cls(here.platform, here.kind, exported)
+        return cls(platform, None, exported)
 
     @property
     def layout(self) -> Layout:
         """The layout that is fast on this chip."""
-        return _BACKENDS.get(self.platform, "cpu")
+        return _LAYOUTS.get(self.platform, "cpu")
 
     @property
     def calls_back(self) -> bool:
@@ -69,7 +79,7 @@ class Chip:
 class Plan:
     """The path that a call takes."""
 
-    implementation: Literal["xla", "pallas"]
+    implementation: Kind
     backend: Layout
     """Whose kernels run, or for which kind of chip XLA's path is sized."""
     interpreted: bool
@@ -80,44 +90,94 @@ class Plan:
         return importlib.import_module(f"gizquant_jax.pallas.{self.backend}")
 
 
-def check(implementation: Implementation) -> None:
-    if implementation not in (None, "xla", "pallas"):
-        raise GizquantError(f'implementation is None, "xla" or "pallas", not {implementation!r}')
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What an operation tells the backends about itself."""
+
+    layout: Layout
+    """The weight's."""
+    choice: Choice = None
+    obstacles: Mapping[Kind, str | None] = dataclasses.field(default_factory=dict)
+    """For each kind of kernels, why it cannot do this operation on any chip."""
 
 
-def _chip_obstacle(chip: Chip) -> str | None:
-    if chip.layout == "cpu":
-        return f"there are no kernels for {chip.platform}"
-    if chip.layout == "tpu":
-        old = re.match(r"TPU v[234]\b", chip.kind or "")
-        return f"the TPU kernels need v5e or later, not {chip.kind}" if old else None
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A family of kernels."""
+
+    implementation: Kind
+    platforms: tuple[str, ...]
+    unsupported: Callable[[Chip, Request], str | None]
+    """Why they do not run on a chip of those platforms."""
+    reason: Callable[[Chip], str] = lambda chip: f"{chip.kind or chip.platform} has kernels"
+
+
+def _native_unsupported(chip: Chip, request: Request) -> str | None:
+    return (
+        "an exported program must run with JAX alone" if chip.exported else library.load().obstacle
+    )
+
+
+def _native_reason(chip: Chip) -> str:
+    return f"the native library runs {library.load().instruction_sets[-1]} on this CPU"
+
+
+def _tpu_unsupported(chip: Chip, request: Request) -> str | None:
+    old = re.match(r"TPU v[234]\b", chip.kind or "")
+    return f"the TPU kernels need v5e or later, not {chip.kind}" if old else None
+
+
+def _hopper_unsupported(chip: Chip, request: Request) -> str | None:
     if chip.kind and not re.search(r"\bG?H\d{2,3}\b", chip.kind):
         return f"the GPU kernels need a Hopper GPU such as the H100, not {chip.kind}"
     if jax.version.__version_info__ < _GPU_COMPILER:
         return f"the GPU kernels need jax 0.11.2 or later, not {jax.__version__}"
+    if not chip.kind and request.choice is None and request.layout != "gpu":
+        return "the GPU is unknown, and the weight is not in the gpu layout"
     return None
 
 
-def plan(
-    chip: Chip,
-    scheme: Format | None,
-    layout: Layout,
-    implementation: Implementation,
-    obstacle: str | None = None,
-) -> Plan:
-    """The path for a weight. `obstacle` is any reason of the caller's why no kernel can serve."""
-    check(implementation)
-    if implementation == "xla":
+BACKENDS = (
+    Backend("native", ("cpu",), _native_unsupported, _native_reason),
+    Backend("pallas", ("tpu",), _tpu_unsupported),
+    Backend("pallas", ("cuda", "gpu"), _hopper_unsupported),
+)
+"""They are tried in this order. XLA serves whatever none of them does."""
+
+
+def choose(implementation: Implementation) -> Choice:
+    """Check a user's argument, and let the environment fill in for None.
+
+    This is called outside our own `jit`s, so that their caches tell the two settings apart.
+    """
+    if implementation not in (None, *get_args(Kind)):
+        raise GizquantError(
+            f'implementation is None, "native", "pallas" or "xla", not {implementation!r}'
+        )
+    setting = os.environ.get(ENVIRONMENT_VARIABLE, "")
+    if setting.strip().lower() not in ("", "xla"):
+        raise GizquantError(f"{ENVIRONMENT_VARIABLE} is {setting!r}; set it to xla, or unset it")
+    return "xla by environment" if setting.strip() and not implementation else implementation
+
+
+def plan(chip: Chip, request: Request) -> Plan:
+    """The path for an operation. It raises if kernels were asked for that cannot run."""
+    choice = request.choice
+    if choice == "xla":
         return Plan("xla", chip.layout, False, "it was asked for")
-    obstacle = obstacle or (scheme and shared.unsupported(scheme)) or None
-    if implementation == "pallas" and chip.platform == "cpu" and not obstacle:
-        gpu = layout == "gpu" and jax.version.__version_info__ >= _GPU_INTERPRETER
+    if choice == "xla by environment":
+        return Plan("xla", chip.layout, False, f"{ENVIRONMENT_VARIABLE} asks for it")
+    if choice == "pallas" and chip.platform == "cpu" and not request.obstacles.get("pallas"):
+        gpu = request.layout == "gpu" and jax.version.__version_info__ >= _GPU_INTERPRETER
         return Plan("pallas", "gpu" if gpu else "tpu", True, "a CPU runs the interpreter")
-    obstacle = obstacle or _chip_obstacle(chip)
-    if obstacle and implementation:
-        raise GizquantError(f'implementation="pallas" cannot run: {obstacle}; use "xla"')
-    if not implementation and chip.layout == "gpu" != layout and not chip.kind:
-        obstacle = obstacle or "the GPU is unknown, and the weight is not in the gpu layout"
-    if obstacle:
-        return Plan("xla", chip.layout, False, obstacle)
-    return Plan("pallas", chip.layout, False, f"{chip.kind or chip.platform} has kernels")
+    obstacle = request.obstacles.get(choice) if choice else None
+    for backend in BACKENDS:
+        if chip.platform in backend.platforms and choice in (None, backend.implementation):
+            kind = backend.implementation
+            obstacle = request.obstacles.get(kind) or backend.unsupported(chip, request)
+            if not obstacle:
+                return Plan(kind, chip.layout, False, backend.reason(chip))
+    if choice:
+        obstacle = obstacle or f"it has no kernels for {chip.platform}"
+        raise GizquantError(f'implementation="{choice}" cannot run: {obstacle}; use "xla"')
+    return Plan("xla", chip.layout, False, obstacle or f"there are no kernels for {chip.platform}")

@@ -3,11 +3,12 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from jax import Array
 
-from gizquant_jax import trees
+from gizquant_jax import dispatch, ops, trees
+from gizquant_jax.dispatch import Implementation
 from gizquant_jax.errors import DenseWarning, GizquantError
 from gizquant_jax.tracing import calls
 from gizquant_jax.tracing.interpreter import Interpreter
@@ -16,12 +17,16 @@ from gizquant_jax.tracing.product import Product
 
 
 class _Fuser(Interpreter):
-    def __init__(self, strict: bool) -> None:
+    def __init__(
+        self, strict: bool, implementation: Implementation, activations: Literal["int8"] | None
+    ) -> None:
         self.strict = strict
+        self.implementation = implementation
+        self.activations = activations
         self.complaints: dict[str, None] = {}
 
     def multiply(self, product: Product) -> Array | None:
-        return product.packed()
+        return product.packed(self.implementation, self.activations)
 
     def densify(self, weight: Lazy, cause: str) -> Array:
         if not weight.looked_up:
@@ -34,22 +39,32 @@ class _Fuser(Interpreter):
             if self.strict:
                 raise GizquantError(complaint)
             self.complaints[complaint] = None
-        return weight.dense()
+        # The native library does not decode, which should not stop a model with a lookup.
+        return weight.dense(None if self.implementation == "native" else self.implementation)
 
 
-def fuse(apply: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
+def fuse(
+    apply: Callable[..., Any],
+    *,
+    strict: bool = False,
+    implementation: Implementation = None,
+    activations: Literal["int8"] | None = None,
+) -> Callable[..., Any]:
     """`apply`, for arguments in which any weight may be packed. `apply` may be a module too.
 
     Products with a packed weight go through `linear`, and a lookup decodes only its rows. Any other
     use decodes the weight and gives a `DenseWarning`, or with `strict` an error. The function is
-    traced at each call, so put `jax.jit` around the result.
+    traced at each call, so put `jax.jit` around the result. `implementation` and `activations`
+    are as for `linear`, and hold for every packed product.
 
         y = jax.jit(fuse(model.apply))(quantize(params, "q4", linears), x)
     """
+    dispatch.choose(implementation)
+    ops.check_activations(activations)
 
     @functools.wraps(apply, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        fuser = _Fuser(strict)
+        fuser = _Fuser(strict, implementation, activations)
         result = calls.call(fuser, apply, args, kwargs, lambda _, leaf: trees.is_packed(leaf))
         for complaint in fuser.complaints:
             warnings.warn(complaint, DenseWarning, stacklevel=2)

@@ -14,9 +14,15 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from gizquant_jax import dispatch, feedback, tiles, xla
-from gizquant_jax.dispatch import Chip, Implementation, Plan
-from gizquant_jax.formats import w4
+from gizquant_jax._backends.native import encode as native_encode
+from gizquant_jax._backends.native import linear as native_linear
+from gizquant_jax._backends.native.library import Call
+from gizquant_jax._backends.native.linear import Rounding
+from gizquant_jax.dispatch import Chip, Choice, Kind, Plan, Request
+from gizquant_jax.formats import activations
 from gizquant_jax.formats.base import STORED, Format, Layout, Quantized
+from gizquant_jax.formats.rotated import Codebook
+from gizquant_jax.formats.w4 import Int8Grid
 from gizquant_jax.pallas import shared
 from gizquant_jax.view import View
 
@@ -48,7 +54,7 @@ class Operation(abc.ABC):
     scheme: Format
     layout: Layout
     """The weight's."""
-    implementation: Implementation = None
+    implementation: Choice = None
 
     @abc.abstractmethod
     def labels(self, *operands: Any) -> tuple[Any, Any]:
@@ -69,8 +75,19 @@ class Operation(abc.ABC):
     def by_kernel(self, plan: Plan, *operands: Any) -> Any:
         raise NotImplementedError
 
+    def by_native(self, *operands: Any) -> Any:
+        """Unlike the others, this takes and gives arrays with exactly one stack axis."""
+        raise NotImplementedError
+
+    def obstacles(self) -> dict[Kind, str | None]:
+        """For each kind of kernels, why it cannot do this."""
+        native = "the native kernels only multiply and encode"
+        return {"pallas": shared.unsupported(self.scheme), "native": native}
+
     def plan(self, chip: Chip, obstacle: str | None = None) -> Plan:
-        return dispatch.plan(chip, self.scheme, self.layout, self.implementation, obstacle)
+        """`obstacle` is any reason of the caller's why no kernel can serve."""
+        obstacles = {kind: obstacle or reason for kind, reason in self.obstacles().items()}
+        return dispatch.plan(chip, Request(self.layout, self.implementation, obstacles))
 
 
 def _for_kernels(q: Quantized, plan: Plan) -> Quantized:
@@ -84,7 +101,14 @@ class Product(Operation):
     transposed: bool = False
     int8: bool = False
     precise: bool = False
-    """Whether the products must keep float32's precision, which the kernels do not."""
+    """Whether the products must keep float32's precision, which the Pallas kernels do not."""
+    bfloat16: bool = False
+    """Whether the weight was bfloat16, so that a dense product would round as much."""
+
+    @property
+    def on_int8_grid(self) -> bool:
+        """Whether this is W4A8: INT8 weights, and INT8 activations with a scale for each token."""
+        return self.int8 and isinstance(self.scheme, Int8Grid)
 
     def labels(self, x: Array, q: Quantized) -> tuple[Any, Any]:
         own, other = ("out", "in") if self.transposed else ("in", "out")
@@ -93,11 +117,18 @@ class Product(Operation):
     def result(self, x: Array, q: Quantized) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((x.shape[0], q.padded[self.transposed]), jnp.float32)
 
+    def obstacles(self) -> dict[Kind, str | None]:
+        obstacles = super().obstacles()
+        obstacles["native"] = native_linear.unsupported(self.scheme)
+        if self.precise and not self.on_int8_grid:
+            obstacles["pallas"] = (
+                "the kernels multiply in bfloat16, and more precision was asked for"
+            )
+        return obstacles
+
     def plan(self, chip: Chip, obstacle: str | None = None) -> Plan:
-        if self.transposed:
-            return dispatch.plan(chip, None, self.layout, None, "it sums over the outputs")
-        if self.precise and not self.int8:
-            obstacle = "the kernels multiply in bfloat16, and more precision was asked for"
+        if self.transposed:  # Even if kernels were asked for, or they would have no gradient.
+            return Plan("xla", chip.layout, False, "it sums over the outputs")
         return super().plan(chip, obstacle)
 
     def by_xla(self, chip: Chip, x: Array, q: Quantized) -> Array:
@@ -111,19 +142,47 @@ class Product(Operation):
             y = xla.transposed_matmul(x.astype(x_type), q, budget, precision)
             return xla.from_basis(y, q.scheme, columns)
         x = xla.to_basis(x, q.scheme, columns)
-        if self.int8:
-            codes, scale = w4.int8_rows(x)
+        if self.on_int8_grid:
+            codes, scale = activations.int8_rows(x)
             return xla.matmul(codes, q, budget) * (scale * q.sides["scale"])
+        gain = None
+        if self.int8:
+            x = activations.round_blocks(x)
+            q, gain = activations.with_int8_codebook(q)
         if chip.platform == "cpu" and tokens <= _MOST_STREAMED_TOKENS and xla.can_stream(q):
-            return lax.map(lambda token: xla.matvec(token, q), x)
-        return xla.matmul(x.astype(x_type), q, budget, precision)
+            y = lax.map(lambda token: xla.matvec(token, q), x)
+        else:
+            y = xla.matmul(x.astype(x_type), q, budget, precision)
+        return y if gain is None else y * gain
 
     def by_kernel(self, plan: Plan, x: Array, q: Quantized) -> Array:
         q = _for_kernels(q, plan)
         if not self.int8:
             return plan.kernels.linear(x, q, plan.interpreted)
-        sums, scale = plan.kernels.linear_int8(x, q, plan.interpreted)
-        return sums * (scale * q.sides["scale"])
+        if self.on_int8_grid:
+            sums, scale = plan.kernels.linear_int8(x, q, plan.interpreted)
+            return sums * (scale * q.sides["scale"])
+        # These chips multiply other formats in bfloat16, and their kernels do their own rotating.
+        columns = q.padded[1]
+        rounded = activations.round_blocks(xla.to_basis(x, q.scheme, columns))
+        q, gain = activations.with_int8_codebook(q)
+        y = plan.kernels.linear(xla.from_basis(rounded, q.scheme, columns), q, plan.interpreted)
+        return y if gain is None else y * gain
+
+    def native_call(self, x: Array, q: Quantized) -> Call:
+        gains = None
+        if self.int8:
+            rounding = Rounding.INT8_BY_TOKEN if self.on_int8_grid else Rounding.INT8_BY_BLOCK
+            q, gains = activations.with_int8_codebook(q)
+        elif self.bfloat16 and x.dtype == jnp.bfloat16 and not self.precise:
+            rounding = Rounding.BFLOAT16
+        else:
+            rounding = Rounding.NONE
+        return native_linear.call(x, q, rounding, gains)
+
+    def by_native(self, x: Array, q: Quantized) -> Array:
+        [y] = self.native_call(x, q).run()
+        return y
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -157,8 +216,8 @@ class Relayout(Operation):
     def result(self, q: Quantized) -> Quantized:
         return jax.eval_shape(lambda q: reordered(q, self.target), q)
 
-    def plan(self, chip: Chip, obstacle: str | None = None) -> Plan:
-        return dispatch.plan(chip, None, self.layout, self.implementation, obstacle)
+    def obstacles(self) -> dict[Kind, str | None]:
+        return super().obstacles() | {"pallas": None}  # Moving words suits any format.
 
     def by_xla(self, chip: Chip, q: Quantized) -> Quantized:
         return reordered(q, self.target)
@@ -183,7 +242,9 @@ class Rotate(Operation):
 
     def by_xla(self, chip: Chip, x: Array) -> Any:
         rotated = xla.to_basis(x, self.scheme, x.shape[1])
-        return w4.int8_rows(rotated) if self.dtype == jnp.int8 else rotated.astype(self.dtype)
+        if self.dtype == jnp.int8:
+            return activations.int8_rows(rotated)
+        return rotated.astype(self.dtype)
 
     def by_kernel(self, plan: Plan, x: Array) -> Any:
         rotation = shared.rotation_of(self.scheme)
@@ -197,10 +258,15 @@ class Encode(Operation):
     """Codes and sides for `[outputs, inputs]`, or for `[inputs, outputs]` if inputs come first."""
 
     inputs_first: bool
-    implementation: Implementation = "xla"
+    plain: bool
+    """Whether each weight takes its nearest code, with no hessian, importance or key."""
+
+    def obstacles(self) -> dict[Kind, str | None]:
+        native = native_encode.unsupported(self.scheme) if self.plain else "it rounds to nearest"
+        return {"pallas": "no Pallas kernel encodes", "native": native}
 
     def _view(self, w: Array) -> View:
-        return View(w.shape, (0 if self.inputs_first else 1,))
+        return View(w.shape[-2:], (0 if self.inputs_first else 1,))
 
     def _weight(self, leaves: dict[str, Any], w: Array, layout: Layout) -> Quantized:
         # Coming out of a sharded call, the codebook would no longer count as replicated.
@@ -238,4 +304,10 @@ class Encode(Operation):
         leaves = xla.encode(w, book, key, hessian if diagonal else None, *settings)
         if hessian is not None and not diagonal:
             leaves = feedback.improve(leaves, w, hessian, *settings)
+        return reordered(self._weight(leaves, w, "cpu"), self.layout)
+
+    def by_native(self, w: Array, books: Array, *_: None) -> Quantized:
+        assert isinstance(self.scheme, Codebook)
+        codes, scales = native_encode.call(w, books, self.scheme, self._view(w)).run()
+        leaves = {"codes": codes, "scales": scales, "codebook": None}
         return reordered(self._weight(leaves, w, "cpu"), self.layout)

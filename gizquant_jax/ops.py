@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from gizquant_jax import dispatch, partitioner, primitive, tiles
-from gizquant_jax.dispatch import Chip, Implementation, Plan
+from gizquant_jax.dispatch import Chip, Choice, Implementation, Plan
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.formats import FormatLike, parse_format
 from gizquant_jax.formats.base import STORED, Format, Layout, Quantized
@@ -24,10 +24,9 @@ from gizquant_jax.view import View
 _ROUGH = (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT)
 
 
-def _checked(q: Quantized, implementation: Implementation = None) -> Quantized:
+def _checked(q: Quantized) -> Quantized:
     if not isinstance(q, Quantized):
         raise GizquantError(f"expected a packed weight, not {type(q).__name__}; `encode` makes one")
-    dispatch.check(implementation)
     q.check()
     return q
 
@@ -36,11 +35,6 @@ def _float_type(dtype: DTypeLike, what: str) -> np.dtype:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise GizquantError(f"{what} must be floating-point, not {jnp.dtype(dtype)}")
     return jax.dtypes.canonicalize_dtype(dtype)
-
-
-def _int8_grid(scheme: Format, what: str) -> None:
-    if not isinstance(scheme, Int8Grid):
-        raise GizquantError(f"{what} needs an INT8 grid, which w4 has and {scheme.name} has not")
 
 
 def _pad(x: Array, size: int) -> Array:
@@ -89,7 +83,14 @@ def encode(
         hessian = _moments("hessian", hessian, stack, (view.inputs, view.inputs))
     elif importance is not None:
         hessian = _moments("importance", importance, stack, (view.inputs,))
-    q = _encode(w, book, key, hessian, scheme, view, Chip.default().layout)
+    operation = Encode(
+        scheme=scheme,
+        layout=Chip.default().layout,
+        implementation=dispatch.choose(None),
+        inputs_first=view.inputs_first,
+        plain=hessian is None and key is None,
+    )
+    q = _encode(w, book, key, hessian, operation, view)
     if not isinstance(q.codes, jax.core.Tracer) and w.size:
         check_range(scheme, *jax.device_get(_extent(w, q)))
     return q
@@ -124,30 +125,30 @@ def check_range(scheme: Format, finite: Any, largest: Any, held: Any) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(4, 5))
 def _encode(
-    w: Array, book: Any, key: Any, hessian: Any, scheme: Format, view: View, layout: Layout
+    w: Array, book: Any, key: Any, hessian: Any, operation: Encode, view: View
 ) -> Quantized:
-    stack, inputs_first = w.shape[: w.ndim - len(view.shape)], view.inputs_first
+    stack = w.shape[: w.ndim - len(view.shape)]
     w, book, hessian = lax.stop_gradient((w, book, hessian))
-    if inputs_first:
+    if view.inputs_first:
         matrix = w.reshape(*stack, view.inputs, view.outputs)
     else:
         matrix = _vmapped(view.to_matrix, len(stack))(w)
     book = None if book is None else jnp.broadcast_to(book, (*stack, len(book)))
     key = None if key is None else jax.random.bits(key, (*stack, 2), jnp.uint32)
-    operation = Encode(scheme=scheme, layout=layout, inputs_first=inputs_first)
     q = primitive.apply(operation, len(stack), matrix, book, key, hessian)
     held = {} if book is None else {"codebook": book}
-    return scheme.weight(q.leaves | held, view, w.dtype, layout)
+    return operation.scheme.weight(q.leaves | held, view, w.dtype, operation.layout)
 
 
 def decode(
     q: Quantized, dtype: DTypeLike | None = None, implementation: Implementation = None
 ) -> Array:
     """The weight in its original shape and basis, in `dtype` or else in its original one."""
-    _checked(q, implementation)
-    return _decode(q, _float_type(q.dtype if dtype is None else dtype, "dtype"), implementation)
+    _checked(q)
+    dtype = _float_type(q.dtype if dtype is None else dtype, "dtype")
+    return _decode(q, dtype, dispatch.choose(implementation))
 
 
 def decode_int8(q: Quantized, implementation: Implementation = None) -> Array:
@@ -155,12 +156,13 @@ def decode_int8(q: Quantized, implementation: Implementation = None) -> Array:
 
     If the inputs were padded to fill a rotation, the grid includes the padding.
     """
-    _int8_grid(_checked(q, implementation).scheme, "decode_int8")
-    return _decode(q, np.dtype(np.int8), implementation)
+    if not isinstance(_checked(q).scheme, Int8Grid):
+        raise GizquantError(f"decode_int8 needs an INT8 grid, which w4 has and {q.format} has not")
+    return _decode(q, np.dtype(np.int8), dispatch.choose(implementation))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _decode(q: Quantized, dtype: np.dtype, implementation: Implementation) -> Array:
+def _decode(q: Quantized, dtype: np.dtype, implementation: Choice) -> Array:
     scheme, view = q.scheme, q.view
     operation = Decode(scheme=scheme, layout=q.layout, implementation=implementation, dtype=dtype)
     matrix = primitive.apply(operation, len(q.stack), as_matrix(q))[..., : view.outputs, :]
@@ -171,16 +173,17 @@ def _decode(q: Quantized, dtype: np.dtype, implementation: Implementation) -> Ar
 
 def relayout(q: Quantized, layout: Layout, implementation: Implementation = None) -> Quantized:
     """The same weight in the order that is fast on a "cpu", "tpu" or "gpu". Nothing is lost."""
-    _checked(q, implementation)
+    _checked(q)
+    choice = dispatch.choose(implementation)
     if layout not in get_args(Layout):
         raise GizquantError(f'a layout is "cpu", "tpu" or "gpu", not {layout!r}')
     if (q.layout == STORED) == (layout == STORED):
         return q.replace(layout=layout)
-    return _relayout(q, layout, implementation)
+    return _relayout(q, layout, choice)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _relayout(q: Quantized, target: Layout, implementation: Implementation) -> Quantized:
+def _relayout(q: Quantized, target: Layout, implementation: Choice) -> Quantized:
     operation = Relayout(
         scheme=q.scheme, layout=q.layout, implementation=implementation, target=target
     )
@@ -188,22 +191,25 @@ def _relayout(q: Quantized, target: Layout, implementation: Implementation) -> Q
     return q.replace(codes=moved.codes, layout=target)
 
 
+def check_activations(activations: str | None) -> None:
+    if activations not in (None, "int8"):
+        raise GizquantError(f'activations is None or "int8", not {activations!r}')
+
+
 def _product_for(
     q: Quantized, implementation: Implementation, activations: str | None, precision: Any
 ) -> Product:
-    _checked(q, implementation)
-    if activations not in (None, "int8"):
-        raise GizquantError(f'activations is None or "int8", not {activations!r}')
-    if activations:
-        _int8_grid(q.scheme, 'activations="int8"')
+    _checked(q)
+    check_activations(activations)
     precision = precision or jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     asked = precision if isinstance(precision, tuple) else (precision,)
     return Product(
         scheme=q.scheme,
         layout=q.layout,
-        implementation=implementation,
+        implementation=dispatch.choose(implementation),
         int8=bool(activations) and "correction" not in q.sides,
         precise=any(one not in _ROUGH for one in asked),
+        bfloat16=q.dtype == jnp.bfloat16,
     )
 
 
@@ -235,8 +241,9 @@ def linear(
 
     For an `[outputs, inputs]` weight this is `x @ decode(q).T`. In general the result has the
     other axes of `x`, then the other axes of the weight. Sums are in float32. With
-    `activations="int8"`, a W4 weight uses production's W4A8 arithmetic. The kernels multiply in
-    bfloat16; a higher `precision` takes XLA's path.
+    `activations="int8"`, `x` is rounded to INT8 after its rotation, which is faster on a CPU; a W4
+    weight then uses ComfyUI's W4A8 arithmetic. The TPU and GPU kernels multiply in bfloat16; there
+    a higher `precision` takes XLA's path.
 
         y = linear(jnp.ones((8, 256)), encode(jnp.ones((64, 256))))  # [8, 64]
     """
@@ -272,10 +279,21 @@ def _multiply(x: Array, q: Quantized, operation: Product) -> Array:
     return y[..., : sizes[operation.transposed]]
 
 
-def multiply(x: Array, q: Quantized, *, transposed: bool = False, precision: Any = None) -> Array:
-    """float32 `[*stack, tokens, outputs]` for `[*stack, tokens, inputs]`, or the other way."""
-    operation = dataclasses.replace(_product_for(q, None, None, precision), transposed=transposed)
-    return _multiply(x, q, operation)
+def multiply(
+    x: Array,
+    q: Quantized,
+    *,
+    transposed: bool = False,
+    precision: lax.PrecisionLike = None,
+    implementation: Implementation = None,
+    activations: Literal["int8"] | None = None,
+) -> Array:
+    """float32 `[*stack, tokens, outputs]` for `[*stack, tokens, inputs]`, or the other way.
+
+    A transposed product never rounds its activations.
+    """
+    operation = _product_for(q, implementation, None if transposed else activations, precision)
+    return _multiply(x, q, dataclasses.replace(operation, transposed=transposed))
 
 
 def matmul(left: Any, right: Any) -> Array:
@@ -291,13 +309,14 @@ def matmul(left: Any, right: Any) -> Array:
             f"`@` cannot join the shapes {x.shape} and {q.shape}; it takes a packed matrix, "
             "as in `x @ q.T`, and `linear` takes any weight"
         )
-    return _matmul(x, q)
+    operation = _product_for(q, None, None, None)
+    return _matmul(x, q, dataclasses.replace(operation, transposed=q.view.input_axes == (1,)))
 
 
-@jax.jit
-def _matmul(x: Array, q: Quantized) -> Array:
+@functools.partial(jax.jit, static_argnums=2)
+def _matmul(x: Array, q: Quantized, operation: Product) -> Array:
     def single(x: Array, q: Quantized) -> Array:
-        return multiply(x, q, transposed=q.input_axes == (1,))
+        return _multiply(x, q, operation)
 
     rows = jnp.atleast_2d(x)
     batch = jnp.broadcast_shapes(rows.shape[:-2], q.stack)
@@ -319,11 +338,9 @@ def _rotated(x: ArrayLike, like: Any, dtype: Any, implementation: Implementation
     x = jnp.asarray(x)
     scheme = like.scheme if isinstance(like, Quantized) else parse_format(like)
     layout: Layout = like.layout if isinstance(like, Quantized) else "cpu"
-    dispatch.check(implementation)
+    choice = dispatch.choose(implementation)
     dtype = np.dtype(dtype or _float_type(x.dtype, "x"))
-    return _rotate(
-        x, Rotate(scheme=scheme, layout=layout, implementation=implementation, dtype=dtype)
-    )
+    return _rotate(x, Rotate(scheme=scheme, layout=layout, implementation=choice, dtype=dtype))
 
 
 @functools.partial(jax.jit, static_argnums=1)

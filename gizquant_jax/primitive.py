@@ -79,6 +79,13 @@ class _Call:
     def by_kernel(self, plan: Plan, *leaves: Array) -> list[Array]:
         return self.over_stack(functools.partial(self.operation.by_kernel, plan), 1, *leaves)
 
+    def by_native(self, *leaves: Array) -> list[Array]:
+        # The library loops over the stack itself, where `lax.map` would copy out each matrix.
+        stack = leaves[0].shape[: self.stack_dims]
+        flat = [leaf.reshape(-1, *leaf.shape[self.stack_dims :]) for leaf in leaves]
+        results = jax.tree.leaves(self.operation.by_native(*self.tree.unflatten(flat)))
+        return [result.reshape(stack + result.shape[1:]) for result in results]
+
     def on_one_device(self, chip: Chip, *leaves: Array) -> list[Array]:
         symbolic = not all(isinstance(size, int) for leaf in leaves for size in leaf.shape)
         plan = self.operation.plan(chip, "a size is symbolic" if symbolic else None)
@@ -87,6 +94,8 @@ class _Call:
             return [jnp.zeros(result.shape, result.dtype) for result in results]
         if plan.implementation == "xla":
             return self.by_xla(chip, *leaves)
+        if plan.implementation == "native":
+            return self.by_native(*leaves)
         if plan.interpreted:
             return jax.pure_callback(functools.partial(_interpret, self, plan), results, *leaves)
         return self.by_kernel(plan, *leaves)
@@ -136,7 +145,8 @@ def _types(*leaves: Any, call: _Call, **_: Any) -> list[Any]:
 
 
 def _lower(platform: str, context: Any, *leaves: Any, call: _Call, request: Any) -> Any:
-    chip = Chip.lowering_for(platform, context.avals_in[0])
+    exported = context.module_context.lowering_parameters.for_export
+    chip = Chip.lowering_for(platform, context.avals_in[0], exported)
     local = functools.partial(call.on_one_device, chip)
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
 

@@ -1,14 +1,20 @@
 import functools
 import json
+import os
 import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 import gizquant_jax as gq
+from gizquant_jax._backends.native import library
 from gizquant_jax.cli import main
+from gizquant_jax.formats.base import STORED
+from gizquant_jax.view import View
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -20,6 +26,11 @@ MAIN = [*OWN, "w4", "k4", "k6", "int4", "uint4", "int2", "uint2"]
 EVERY = list(gq.formats.FORMATS)
 FAMILIES = ["q4", "f8", "w4", "k4", "uint4"]
 """One format of each class."""
+NEEDS_NATIVE = pytest.mark.skipif(
+    bool(library.load().obstacle) and not os.environ.get("GIZQUANT_TEST_NATIVE"),
+    reason=str(library.load().obstacle),
+)
+"""CI sets that variable, so that a library which failed to build fails the tests."""
 
 
 def gaussian(*shape, seed=0):
@@ -29,6 +40,29 @@ def gaussian(*shape, seed=0):
 @functools.cache
 def weight(format, outputs=32, inputs=256):
     return gq.encode(gaussian(outputs, inputs), format)
+
+
+def random_weight(format, outputs, inputs):
+    """Random bits for codes, which reach values that no encoder would write, with random scales."""
+    scheme, book = gq.formats.parse_format(format).with_book(None)
+    if not scheme.mirrored and isinstance(scheme, gq.formats.Codebook):
+        book = np.sort(gaussian(1 << scheme.bits)).astype(book.dtype)
+    if scheme.fallback(inputs) != scheme:
+        inputs += -inputs % scheme.input_multiple
+    view, rng = View((outputs, inputs), (1,)), np.random.default_rng(0)
+    leaves = {}
+    for name, leaf in scheme.outline(view, "float32").leaves.items():
+        if name == "codebook":
+            leaves[name] = book
+        elif jnp.issubdtype(leaf.dtype, jnp.floating):
+            size = 100 if name == "groups" else 1  # W4's levels are scaled up to INT8.
+            leaves[name] = rng.uniform(-size, 2 * size, leaf.shape).astype(leaf.dtype)
+        else:
+            data = rng.bytes(leaf.size * leaf.dtype.itemsize)
+            leaves[name] = np.frombuffer(data, leaf.dtype).reshape(leaf.shape)
+    if scheme.float_type:  # Without the top bit of its exponent, a float is finite and small.
+        leaves["codes"] = leaves["codes"] & (0xBFBFBFBF if scheme.bits == 8 else 0xBFFFBFFF)
+    return gq.relayout(scheme.weight(leaves, view, "float32", STORED), "cpu")
 
 
 def dense(q):

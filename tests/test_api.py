@@ -23,7 +23,7 @@ LAYERS = [
     "bits bytefields view",
     "tiles rotation codebook",
     "formats",
-    "trees xla pallas",
+    "trees xla pallas _backends",
     "dispatch feedback",
     "operations",
     "sharding",

@@ -90,11 +90,11 @@ def test_nan_is_refused_or_under_jit_stays_visible(format):
 
 
 @pytest.mark.parametrize("format", EVERY)
-def test_linear_equals_the_decoded_product(format):
+def test_xla_s_linear_equals_the_decoded_product(format):
     q = weight(format, 256)
     for tokens in (1, 17):
         x = gaussian(tokens, 256, seed=1)
-        assert distance(gq.linear(x, q), x @ dense(q).T) < 1e-5
+        assert distance(gq.linear(x, q, "xla"), x @ dense(q).T) < 1e-5
 
 
 @pytest.mark.parametrize("format", MAIN)
@@ -122,7 +122,8 @@ def test_ragged_shapes_work_and_report_their_padding(format, shape):
     w, x = gaussian(*shape), gaussian(2, shape[1], seed=1)
     q = gq.encode(w, format)
     assert squared_error(q, w) < 1.5 * PROMISED[format][0]
-    assert distance(gq.linear(x, q), x @ dense(q).T) < 1e-5
+    for implementation in (None, "xla"):
+        assert distance(gq.linear(x, q, implementation), x @ dense(q).T) < 1e-5
     assert q.bits_per_weight == 8 * sum(leaf.nbytes for leaf in jax.tree.leaves(q)) / w.size
 
 
@@ -176,4 +177,5 @@ def test_temporaries_do_not_grow_with_the_rows(format):
     (small, _), (large, q) = sizes(512), sizes(5120)
     assert large < 2 * small + q.nbytes
     for tokens in (1, 16):
-        assert temporaries(gq.linear, gaussian(tokens, 2048), q) < 4 * q.size / 10
+        by_xla = temporaries(lambda x, q: gq.linear(x, q, "xla"), gaussian(tokens, 2048), q)
+        assert by_xla < 4 * q.size / 10

@@ -7,7 +7,7 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax import dispatch, selftest
-from gizquant_jax.dispatch import Chip
+from gizquant_jax.dispatch import Chip, Request
 from tests.helpers import dense, distance, gaussian, refusal, run, weight
 
 NEEDS_GPU_INTERPRETER = pytest.mark.skipif(
@@ -70,22 +70,20 @@ def test_selftest_passes_and_can_fail(monkeypatch):
         ("tpu", "TPU v5 lite", "pallas"),
         ("tpu", "TPU v4", "xla"),
         ("cuda", "NVIDIA A100", "xla"),
-        ("cpu", "cpu", "xla"),
+        ("metal", "Apple M2", "xla"),
     ],
 )
 def test_the_automatic_choice(platform, kind, path):
-    assert (
-        dispatch.plan(Chip(platform, kind), weight("q4").scheme, "cpu", None).implementation == path
-    )
+    assert dispatch.plan(Chip(platform, kind), Request("cpu")).implementation == path
 
 
 def test_hopper_gets_kernels_from_a_jax_that_has_them():
-    plan = dispatch.plan(Chip("cuda", "NVIDIA H100 80GB HBM3"), weight("q4").scheme, "gpu", None)
+    plan = dispatch.plan(Chip("cuda", "NVIDIA H100 80GB HBM3"), Request("gpu"))
     assert (plan.implementation == "pallas") == (jax.version.__version_info__ >= (0, 11, 2))
 
 
 def test_asking_for_a_kernel_that_cannot_run_says_why():
     with pytest.raises(gq.GizquantError, match="need a Hopper GPU"):
-        dispatch.plan(Chip("cuda", "NVIDIA A100"), weight("q4").scheme, "gpu", "pallas")
+        dispatch.plan(Chip("cuda", "NVIDIA A100"), Request("gpu", "pallas"))
     with pytest.raises(gq.GizquantError, match="bfloat16"):
         gq.linear(gaussian(2, 256), weight("q4"), "pallas", precision="highest")

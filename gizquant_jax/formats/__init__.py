@@ -2,8 +2,10 @@
 
 import dataclasses
 import difflib
+import functools
 import json
 import typing
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -99,9 +101,12 @@ def options_of(scheme: Any) -> dict[str, Any]:
     return {key: value for key, value in vars(scheme).items() if key not in _IN_THE_NAME}
 
 
+_option_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+
+
 def with_options(scheme: Any, options: dict[str, Any]) -> Format:
     """The format with some options changed, once they are seen to be its own and of their types."""
-    known, types = options_of(scheme), typing.get_type_hints(type(scheme))
+    known, types = options_of(scheme), _option_types(type(scheme))
     for key, value in options.items():
         if key not in known:
             have = f"it has {', '.join(known)}" if known else "it has none"

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from gizquant_jax import bits, codebook, tiles
 from gizquant_jax.bits import GROUP, SLAB
 from gizquant_jax.errors import GizquantError
+from gizquant_jax.formats.ggml_types import Subs
 from gizquant_jax.view import View
 
 Layout = Literal["cpu", "tpu", "gpu"]
@@ -30,6 +31,26 @@ class Side(NamedTuple):
     dtype: DTypeLike
     per_span: int = 1
     """Its values for each span of a row, or 0 if one value serves the whole row."""
+
+
+class AffineForm(NamedTuple):
+    """A promise that each weight is `level * scale + offset`, and the sides that hold those.
+
+    It is all that the native kernels need to know about a format.
+    """
+
+    rotation: Literal["signed", "regular"] | None = None
+    """Which Hadamard matrix `Format.rotation` is."""
+    scales: str | None = None
+    offsets: str | None = None
+    zero_points: str | None = None
+    """In place of offsets: they are subtracted from the level before it is scaled."""
+    centre: int = 0
+    """The zero point where none is held. Levels less this should fit in an int8."""
+    multipliers: str | None = None
+    """A level is first multiplied by these, and rounded to INT8."""
+    subs: Subs | None = None
+    """GGUF's sub-scales, in the side "subs". With them, offsets are subtracted."""
 
 
 class SideReader(Protocol):
@@ -113,6 +134,11 @@ class Format(abc.ABC):
         """The `codebook` leaf, if there is one."""
         return None
 
+    @property
+    def affine_form(self) -> AffineForm | None:
+        """What `factors` and `apply` come to, if the native kernels may rely on it."""
+        return None
+
     def with_book(self, codebook: ArrayLike | None) -> tuple[Format, Array | None]:
         """The format and `codebook` leaf that stand for a user's sorted book, or the default."""
         if codebook is not None:
@@ -166,6 +192,14 @@ class Format(abc.ABC):
         if table is None:
             return self.level(leading)
         return codebook.lookup_leading(table, leading, self.mirrored)
+
+    def every_level(self, book: Array | None) -> Array:
+        """The float32 levels of the codes from 0 to `2 ** bits - 1`."""
+        table = self.table(book)
+        if table is None:
+            return self.level(jnp.arange(1 << self.bits, dtype=jnp.uint32) << (32 - self.bits))
+        table = table.astype(jnp.float32)
+        return jnp.concatenate([table, -table]) if self.mirrored else table
 
     def is_finite(self, q: Quantized) -> Array:
         """Whether the weight decodes to finite numbers."""

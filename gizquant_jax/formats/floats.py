@@ -12,7 +12,7 @@ from gizquant_jax import rotation
 from gizquant_jax.bits import GROUP, as_signed
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.formats import fitting
-from gizquant_jax.formats.base import Format, Quantized, Side, weight_class
+from gizquant_jax.formats.base import AffineForm, Format, Quantized, Side, weight_class
 
 BF16, F16, F8 = 16, 17, 18
 """The formats' numbers in gizml:quant."""
@@ -75,6 +75,7 @@ class Float8(Format):
     scaled = True
     float_type = np.dtype(jnp.float8_e4m3fn)
     weight_type = F8Weight
+    affine_form = AffineForm("signed", scales="scales")
 
     @property
     def rotation(self) -> np.ndarray:
@@ -106,6 +107,7 @@ class Half(Format):
 
     bits = 16
     weight_type = HalfWeight
+    affine_form = AffineForm("signed")
 
     def __post_init__(self) -> None:
         if self.kind not in ("bf16", "f16"):

@@ -15,7 +15,7 @@ from gizquant_jax import codebook, rotation
 from gizquant_jax.bits import GROUP
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.formats import fitting
-from gizquant_jax.formats.base import Format, Quantized, Side, weight_class
+from gizquant_jax.formats.base import AffineForm, Format, Quantized, Side, weight_class
 
 # Multiples of a block's deviation. A fine book reaches further than 128 samples do, so its best
 # scales lie lower.
@@ -44,6 +44,7 @@ class Codebook(Format):
 
     scaled = True
     weight_type = CodebookWeight
+    affine_form = AffineForm("signed", scales="scales")
 
     def __post_init__(self) -> None:
         if self.bits not in range(2, 9):
@@ -81,6 +82,13 @@ class Codebook(Format):
         values = codebook.checked(book, self.bits).astype(jnp.bfloat16)
         return Codebook(self.bits, mirrored), values[len(values) // 2 :] if mirrored else values
 
+    def trial_scales(self, book: Array) -> Array:
+        """Where the search for a block's scale starts, as multiples of its mean magnitude."""
+        # The mean magnitude stands in for the deviation: squares would overflow or vanish.
+        deviation = math.sqrt(math.pi / 2)
+        stretch = float(codebook.gaussian(self.bits)[-1]) / jnp.abs(book).max().astype(jnp.float32)
+        return deviation * stretch * np.array(_STARTS[self.bits], np.float32)
+
     def fit(
         self, values: Array, held: Mapping[str, Array], importance: Array | None
     ) -> dict[str, Array]:
@@ -92,10 +100,8 @@ class Codebook(Format):
         book, blocks = held["codebook"], values.reshape(-1, GROUP)
         targets = jnp.abs(blocks) if self.mirrored else blocks
         rounding = functools.partial(codebook.nearest_value, book=book)
-        # The mean magnitude stands in for the deviation: squares would overflow or vanish.
-        deviation = jnp.abs(blocks).mean(axis=-1, keepdims=True) * math.sqrt(math.pi / 2)
-        stretch = float(codebook.gaussian(self.bits)[-1]) / jnp.abs(book).max().astype(jnp.float32)
-        trials = (deviation * stretch)[None] * fitting.starts(_STARTS[self.bits], blocks)
+        mean_magnitude = jnp.abs(blocks).mean(axis=-1, keepdims=True)
+        trials = mean_magnitude[None] * self.trial_scales(book)[:, None, None]
         settings = rounding, fitting.shares_of(importance, blocks)
         scales, _ = fitting.refit(targets, fitting.scale(targets, trials, *settings), *settings)
         return {"scales": fitting.stored(scales.reshape(len(values), -1), jnp.bfloat16)}

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from gizquant_jax import bits, codebook, rotation
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.formats import fitting
-from gizquant_jax.formats.base import Format, Quantized, Side, weight_class
+from gizquant_jax.formats.base import AffineForm, Format, Quantized, Side, weight_class
 
 DEFAULT_BOOK = (
     *(-0.980602, -0.794529, -0.638165, -0.500986, -0.377321, -0.263187, -0.155210, -0.050720),
@@ -129,6 +129,11 @@ class W4(Int8Grid):
     def book(self) -> ShapeDtypeStruct | None:
         return ShapeDtypeStruct((1 << self.bits,), jnp.float32) if self.has_codebook else None
 
+    @property
+    def affine_form(self) -> AffineForm:
+        offsets = "correction" if self.correction_dtype else None
+        return AffineForm("regular", scales="scale", offsets=offsets, multipliers="groups")
+
     def with_book(self, book: ArrayLike | None) -> tuple[Format, Array | None]:
         if book is None and not self.has_codebook:
             return self, None
@@ -216,6 +221,10 @@ class Int8Tensorwise(Int8Grid):
     def sides(self) -> dict[str, Side]:
         return {"scale": Side(jnp.float32, 0)}
 
+    @property
+    def affine_form(self) -> AffineForm:
+        return AffineForm("regular" if self.rotation_size else None, scales="scale")
+
     def grid(self, level: Array, *factors: Array) -> Array:
         return level
 
@@ -227,21 +236,3 @@ class Int8Tensorwise(Int8Grid):
         self, values: Array, held: Mapping[str, Array], importance: Array | None
     ) -> dict[str, Array]:
         return {"scale": held.get("scale", jnp.abs(values).max(axis=1, keepdims=True) / 127)}
-
-
-def activation_scale(largest: Array) -> Array:
-    """The scale of a row of activations with this largest magnitude."""
-    return jnp.maximum(largest / 127, 1e-30)
-
-
-def activation_codes(rotated: Array, scale: Array) -> Array:
-    """float32 activations as INT8."""
-    nearest = lax.round(rotated / scale, lax.RoundingMethod.TO_NEAREST_EVEN)
-    return jnp.clip(nearest, -128, 127).astype(jnp.int32).astype(jnp.int8)
-
-
-def int8_rows(rotated: Array) -> tuple[Array, Array]:
-    """Rotated activations as INT8 codes, with a float32 scale `[..., 1]` for each row."""
-    rotated = rotated.astype(jnp.float32)
-    scale = activation_scale(jnp.abs(rotated).max(axis=-1, keepdims=True, initial=0))
-    return activation_codes(rotated, scale), scale

@@ -170,9 +170,8 @@ def _gather(self: Interpreter, eqn: JaxprEqn, weight: Lazy, indices: Array) -> A
     if not (taken and fills and taken.looked_up):
         return taken
     fill = eqn.params["fill_value"]
-    return jnp.where(
-        places < 0, jnp.array(math.nan if fill is None else fill, weight.dtype), taken.dense()
-    )
+    fill = jnp.array(math.nan if fill is None else fill, weight.dtype)
+    return jnp.where(places < 0, fill, self.densify(taken, "gather"))
 
 
 def _stop_gradient(_: Interpreter, eqn: JaxprEqn, weight: Lazy) -> Lazy:

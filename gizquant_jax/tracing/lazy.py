@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from gizquant_jax import ops
+from gizquant_jax.dispatch import Implementation
 from gizquant_jax.formats.base import Quantized
 from gizquant_jax.formats.rows import take_rows
 from gizquant_jax.view import View
@@ -89,8 +90,8 @@ class Lazy:
     def replace(self, **changes: Any) -> "Lazy":
         return dataclasses.replace(self, **changes)
 
-    def dense(self) -> Array:
-        values = ops.decode(self.source) if self.packed else self.source
+    def dense(self, implementation: Implementation = None) -> Array:
+        values = ops.decode(self.source, None, implementation) if self.packed else self.source
         atoms = self.atoms()
         own = sorted(atoms)
         ordered = values.reshape(sizes(own)).transpose([own.index(atom) for atom in atoms])

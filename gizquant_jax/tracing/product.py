@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
 
 from gizquant_jax import ops
+from gizquant_jax.dispatch import Implementation
 from gizquant_jax.tracing.lazy import Atom, Lazy, sizes
 
 
@@ -57,13 +58,22 @@ class Product:
         x = jnp.broadcast_to(x, (*sizes(stack), count, *sizes(inputs)))
         return x.reshape(*weight.source.shape[:stack_dims], count, math.prod(sizes(inputs)))
 
-    def packed(self) -> Array | None:
+    def packed(
+        self, implementation: Implementation = None, activations: Literal["int8"] | None = None
+    ) -> Array | None:
         """The result, from the packed weight. It may be summed over its inputs or its outputs."""
         q, weight = self.weight.source, self.weight
         outputs = [len(q.stack) + axis for axis in q.view.output_axes]
         for own, other in ((q.input_axes, outputs), (outputs, q.input_axes)):
             if (rows := self.rows(len(q.stack), own)) is not None:
-                y = ops.multiply(rows, q, transposed=own is outputs, precision=self.precision)
+                y = ops.multiply(
+                    rows,
+                    q,
+                    transposed=own is outputs,
+                    precision=self.precision,
+                    implementation=implementation,
+                    activations=activations,
+                )
                 return self._arranged(
                     y, self._of_axes(range(len(q.stack))), self._of_axes(other), weight
                 )

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from gizquant_jax import tiles
-from gizquant_jax.formats import w4
+from gizquant_jax.formats import activations
 from gizquant_jax.pallas import shared
 from gizquant_jax.pallas.gpu import launch
 
@@ -170,10 +170,12 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
         scales = plgpu.layout_cast(
             lax.broadcast_in_dim(scales, values.shape, (0,)), plgpu.Layout.WGMMA
         )
-        return w4.activation_codes(values, scales)
+        return activations.activation_codes(values, scales)
 
     largest = _rotating("gizquant_rotated_peak", x, turn, 3, measure, interpret, out_type=room)
-    scale = w4.activation_scale(largest[:count].reshape(len(x), -1).max(axis=1, keepdims=True))
+    scale = activations.activation_scale(
+        largest[:count].reshape(len(x), -1).max(axis=1, keepdims=True)
+    )
     each = jnp.repeat(scale[:, 0], count // len(x))
     each = jnp.pad(each, (0, room.size - count), constant_values=1)
     return _written("gizquant_rotate_int8", x, turn, jnp.int8, convert, interpret, each), scale

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from gizquant_jax import tiles
 from gizquant_jax.bits import GROUP
-from gizquant_jax.formats import w4
+from gizquant_jax.formats import activations
 from gizquant_jax.formats.base import Quantized
 from gizquant_jax.pallas import shared
 from gizquant_jax.pallas.shared import Block
@@ -54,8 +54,8 @@ def _int8_rotation(q: Quantized) -> np.ndarray:
 def _linear_in_two_bytes(x: Array, q: Quantized, interpret: bool) -> Array:
     """W4 decodes quickest to INT8, so an activation becomes an INT8 and an INT8 of its rest."""
     rotated = rotate(x, _int8_rotation(q), jnp.float32, interpret)
-    coarse, scale = w4.int8_rows(rotated)
-    fine = w4.activation_codes(rotated - coarse * scale, scale / 254)
+    coarse, scale = activations.int8_rows(rotated)
+    fine = activations.activation_codes(rotated - coarse * scale, scale / 254)
     sums = matmul(jnp.concatenate([coarse, fine]), q, interpret).astype(jnp.float32)
     return (sums[: len(x)] + sums[len(x) :] / 254) * (scale * q.sides["scale"])
 

@@ -1,0 +1,196 @@
+#include "activations.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+namespace gizquant {
+namespace {
+
+// Applies `butterfly` to each four values that differ only in one base-4 digit of their index.
+template <class Butterfly>
+void for_digit(float* row, int64_t count, int64_t stride, Butterfly butterfly) {
+  if (stride == 1) {  // By itself, so that this loop is the one that is vectorized.
+    for (float* at = row; at < row + count; at += 4) butterfly(at[0], at[1], at[2], at[3]);
+    return;
+  }
+  for (float* group = row; group < row + count; group += 4 * stride) {
+    for (float* at = group; at < group + stride; ++at) {
+      butterfly(at[0], at[stride], at[2 * stride], at[3 * stride]);
+    }
+  }
+}
+
+void rotate_signed(float* row, int64_t count, const float* signs) {
+  const float norm = 1 / std::sqrt(static_cast<float>(kBlock));
+  for (float* block = row; block < row + count; block += kBlock) {
+    for (int low = 0, high = kBlock / 2; high < kBlock; ++low, ++high) {
+      float first = block[low] * signs[low] * norm, second = block[high] * signs[high] * norm;
+      block[low] = first + second;
+      block[high] = first - second;
+    }
+  }
+  for (int64_t stride : {1, 4, 16}) {
+    for_digit(row, count, stride, [](float& a, float& b, float& c, float& d) {
+      float a_plus_b = a + b, a_minus_b = a - b, c_plus_d = c + d, c_minus_d = c - d;
+      a = a_plus_b + c_plus_d;
+      b = a_minus_b + c_minus_d;
+      c = a_plus_b - c_plus_d;
+      d = a_minus_b - c_minus_d;
+    });
+  }
+}
+
+// The matrix is a Kronecker power of a 4 x 4 one: halves, negative on the antidiagonal.
+void rotate_regular(float* row, int64_t count, int64_t size) {
+  for (int64_t stride = 1; stride < size; stride *= 4) {
+    for_digit(row, count, stride, [](float& a, float& b, float& c, float& d) {
+      float a_plus_b = a + b, a_minus_b = a - b, c_plus_d = c + d, c_minus_d = c - d;
+      a = (a_plus_b + c_minus_d) / 2;
+      b = (a_plus_b - c_minus_d) / 2;
+      c = (c_plus_d + a_minus_b) / 2;
+      d = (c_plus_d - a_minus_b) / 2;
+    });
+  }
+}
+
+// It is not finite unless all the values are.
+float largest_magnitude(const float* values, int64_t count) {
+  // As integers, magnitudes keep their order and NaN is the greatest.
+  int32_t largest = 0;
+  for (int64_t index = 0; index < count; ++index) {
+    int32_t bits;
+    std::memcpy(&bits, values + index, sizeof bits);
+    largest = std::max(largest, bits & 0x7FFFFFFF);
+  }
+  float magnitude;
+  std::memcpy(&magnitude, &largest, sizeof magnitude);
+  return magnitude;
+}
+
+float int8_scale(const float* values, int64_t count) {
+  return std::max(largest_magnitude(values, count) / 127, 1e-30f);
+}
+
+float nearest_whole(float value) { return value + kRoundingShift - kRoundingShift; }
+
+// Returns the scale.
+float store_fixed_point(const float* values, uint32_t* words, int32_t* sums) {
+  const float scale = std::max(largest_magnitude(values, kBlock) / 32767, FLT_MIN);
+  int16_t halves[2][kBlock] = {};
+  if (std::isfinite(scale)) {  // Or else the scale alone turns the result into NaN.
+    for (int input = 0; input < kBlock; ++input) {
+      float steps = values[input] / scale, high = nearest_whole(steps);
+      halves[0][input] = static_cast<int16_t>(high);
+      halves[1][input] = static_cast<int16_t>(nearest_whole((steps - high) * kLowHalfSteps));
+    }
+  }
+  std::memcpy(words, halves, sizeof halves);
+  for (int half = 0; half < 2; ++half) {
+    sums[half] = std::accumulate(halves[half], halves[half] + kBlock, 0);
+  }
+  return scale;
+}
+
+void round_to_int8(const float* values, float scale, int8_t* numbers) {
+  if (!std::isfinite(scale)) {  // The scale alone then turns the result into NaN.
+    std::fill_n(numbers, kBlock, 0);
+    return;
+  }
+  for (int input = 0; input < kBlock; ++input) {
+    numbers[input] = static_cast<int8_t>(nearest_whole(values[input] / scale));
+  }
+}
+
+uint32_t to_bfloat16(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+template <class Sum, class Value>
+void sum_segments(const Value* values, const Side& side, Sum* sums) {
+  int length = 1 << side.segment_bits;
+  for (int segment = 0; segment < side.segments(); ++segment, values += length) {
+    sums[segment] = std::accumulate(values, values + length, Sum{0});
+  }
+}
+
+void store_quads(const int8_t* numbers, bool regrouped, uint32_t* words) {
+  int8_t bytes[kQuads][4];
+  for (int quad = 0; quad < kQuads; ++quad) {
+    for (int byte = 0; byte < 4; ++byte) {
+      int input = regrouped ? regrouped_quad_input(quad, byte) : quad_input(quad, byte);
+      bytes[quad][byte] = numbers[input];
+    }
+  }
+  std::memcpy(words, bytes, sizeof bytes);
+}
+
+}  // namespace
+
+ActivationBuffers::ActivationBuffers(const Weight& weight, Route route, int64_t most_tokens) {
+  int64_t count = weight.columns / kBlock * most_tokens;
+  if (takes_bytes(route) || route == Route::kStreamedGrid) {
+    words_ = allocate<uint32_t>(count * words_in_block(route));
+    scales_ = allocate<float>(count);
+    integer_sums_ = allocate<int32_t>(count * integer_sums_in_block(route, weight));
+  } else if (route == Route::kBFloat16) {
+    words_ = allocate<uint32_t>(count * words_in_block(route));
+  } else {
+    values_ = allocate<float>(count * kBlock);
+  }
+  // The other routes add the offsets to the weights in their panels.
+  if (weight.offset_side().present() && (is_streamed(route) || takes_bytes(route))) {
+    sums_ = allocate<float>(count * weight.offset_side().segments());
+  }
+}
+
+Activations ActivationBuffers::for_tokens(int64_t tokens) const {
+  return {tokens, values_.get(), words_.get(), scales_.get(), integer_sums_.get(), sums_.get()};
+}
+
+void prepare_token(const Product& product, const Rotation& rotation, Rounding rounding,
+                   int64_t token, float* row) {
+  const Weight& weight = product.weight;
+  const Activations& x = product.x;
+  if (rotation.kind == RotationKind::kSignedHadamard) {
+    rotate_signed(row, weight.columns, rotation.signs);
+  } else if (rotation.kind == RotationKind::kRegularHadamard) {
+    rotate_regular(row, weight.columns, rotation.size);
+  }
+  float scale = rounding == Rounding::kInt8ByToken ? int8_scale(row, weight.columns) : 0;
+  for (int64_t block = 0; block < weight.columns / kBlock; ++block) {
+    float* values = row + block * kBlock;
+    int64_t place = block * x.tokens + token;
+    int8_t numbers[kBlock] = {};
+    if (rounding == Rounding::kInt8ByBlock) scale = int8_scale(values, kBlock);
+    if (rounding == Rounding::kInt8ByBlock || rounding == Rounding::kInt8ByToken) {
+      round_to_int8(values, scale, numbers);
+      for (int input = 0; input < kBlock; ++input) values[input] = numbers[input] * scale;
+    }
+    if (takes_bytes(product.route)) {
+      store_quads(numbers, weight.scales.segments() > 1, x.words + place * kQuads);
+      x.scales[place] = scale;
+      sum_segments(numbers, weight.scales, x.integer_sums + place * weight.scales.segments());
+    } else if (product.route == Route::kStreamedGrid) {
+      x.scales[place] =
+          store_fixed_point(values, x.words + place * kBlock, x.integer_sums + 2 * place);
+    } else if (product.route == Route::kBFloat16) {
+      uint32_t* pairs = x.words + place * kBlock / 2;
+      for (int pair = 0; pair < kBlock / 2; ++pair) {
+        pairs[pair] = to_bfloat16(values[2 * pair]) | to_bfloat16(values[2 * pair + 1]) << 16;
+      }
+    } else {
+      std::copy_n(values, kBlock, x.values + place * kBlock);
+    }
+    if (x.sums) {
+      const Side& offsets = weight.offset_side();
+      sum_segments(values, offsets, x.sums + place * offsets.segments());
+    }
+  }
+}
+
+}  // namespace gizquant

@@ -1,0 +1,37 @@
+// Taking activations to the weight's basis, and to the form that a route multiplies.
+#pragma once
+
+#include <cstdint>
+
+#include "aligned.h"
+#include "product.h"
+
+namespace gizquant {
+
+enum class RotationKind : int64_t { kNone, kSignedHadamard, kRegularHadamard };
+
+struct Rotation {
+  RotationKind kind;
+  int64_t size;
+  const float* signs;  // [size], for `kSignedHadamard`.
+};
+
+enum class Rounding : int64_t { kNone, kBFloat16, kInt8ByBlock, kInt8ByToken };
+
+// Owns the arrays of `Activations`.
+class ActivationBuffers {
+ public:
+  ActivationBuffers(const Weight& weight, Route route, int64_t most_tokens);
+  Activations for_tokens(int64_t tokens) const;
+
+ private:
+  Aligned<float> values_, scales_, sums_;
+  Aligned<uint32_t> words_;
+  Aligned<int32_t> integer_sums_;
+};
+
+// Fills in one token of `product.x`. `row` has its inputs, and is overwritten.
+void prepare_token(const Product& product, const Rotation& rotation, Rounding rounding,
+                   int64_t token, float* row);
+
+}  // namespace gizquant

@@ -1,0 +1,207 @@
+// AVX-512, and its extensions for INT8 (VNNI) and bfloat16 products.
+
+#include "../simd/prelude.h"
+
+#if defined(__x86_64__)
+
+#if defined(GIZQUANT_EMULATE_AVX512)  // So that the tests can run it on any x86 CPU.
+#include "emulated_avx512.h"
+#define BEGIN_AVX512(extensions)
+#define END_AVX512
+#define CPU_HAS(feature) true
+#else
+#include <immintrin.h>
+#define BEGIN_AVX512(features) GIZQUANT_BEGIN_TARGET(features)
+#define END_AVX512 GIZQUANT_END_TARGET
+#define CPU_HAS(feature) __builtin_cpu_supports(feature)
+#endif
+
+BEGIN_AVX512("avx512f,avx512bw,avx512dq,avx512vl,fma")
+namespace gizquant::avx512 {
+
+constexpr int kLanes = 16, kPanelVectors = 2, kFloatTokens = 12;
+constexpr Tables kTables = Tables::kPermuted;
+
+#include "../simd/vectors.h"
+
+template <class Vector>
+GIZQUANT_INLINE __m512i raw(Vector vector) {
+  return reinterpret_cast<__m512i>(vector);
+}
+
+// Where an intrinsic is called with this mask, GCC 12 would warn about its own unmasked form.
+constexpr uint16_t kAllLanes = 0xFFFF;
+
+GIZQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+
+GIZQUANT_INLINE Floats round_to_int8(Floats values) {
+  // These return their second operand if it is NaN.
+  values = _mm512_maskz_max_ps(kAllLanes, splat(-127.0f), values);
+  values = _mm512_maskz_min_ps(kAllLanes, splat(127.0f), values);
+  return _mm512_maskz_roundscale_ps(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT);
+}
+
+GIZQUANT_INLINE Words load_widened(const uint8_t* from) {
+  return as<Words>(_mm512_maskz_cvtepu8_epi32(kAllLanes, load<__m128i>(from)));
+}
+
+GIZQUANT_INLINE Words load_widened(const uint16_t* from) {
+  return as<Words>(_mm512_maskz_cvtepu16_epi32(kAllLanes, load<__m256i>(from)));
+}
+
+GIZQUANT_INLINE Floats load_float16(const uint16_t* from) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, load<__m256i>(from));
+}
+
+GIZQUANT_INLINE Bytes load_table(const uint8_t* table) {
+  return as<Bytes>(_mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(table)));
+}
+
+GIZQUANT_INLINE Bytes load_tables(const uint8_t* tables, const uint16_t* places) {
+  __m512i all = raw(load_table(tables + places[0]));
+  GIZQUANT_UNROLL
+  for (int part = 1; part < 4; ++part) {
+    all =
+        _mm512_mask_broadcast_i32x4(all, 0xF << 4 * part, load<__m128i>(tables + places[4 * part]));
+  }
+  return as<Bytes>(all);
+}
+
+GIZQUANT_INLINE Bytes shuffle(Bytes table, Bytes indices) {
+  return as<Bytes>(_mm512_shuffle_epi8(raw(table), raw(indices)));
+}
+
+GIZQUANT_INLINE Bytes shuffle_or_zero(Bytes table, Bytes indices) {
+  return shuffle(table, indices);
+}
+
+GIZQUANT_INLINE Bytes zip_low_bytes(Bytes a, Bytes b) {
+  return as<Bytes>(_mm512_unpacklo_epi8(raw(a), raw(b)));
+}
+
+GIZQUANT_INLINE Bytes zip_high_bytes(Bytes a, Bytes b) {
+  return as<Bytes>(_mm512_unpackhi_epi8(raw(a), raw(b)));
+}
+
+GIZQUANT_INLINE Bytes zip_low_halves(Bytes a, Bytes b) {
+  return as<Bytes>(_mm512_unpacklo_epi16(raw(a), raw(b)));
+}
+
+GIZQUANT_INLINE Bytes zip_high_halves(Bytes a, Bytes b) {
+  return as<Bytes>(_mm512_unpackhi_epi16(raw(a), raw(b)));
+}
+
+GIZQUANT_INLINE Words zip_low_words(Words a, Words b) {
+  return as<Words>(_mm512_maskz_unpacklo_epi32(kAllLanes, raw(a), raw(b)));
+}
+
+GIZQUANT_INLINE Words zip_high_words(Words a, Words b) {
+  return as<Words>(_mm512_maskz_unpackhi_epi32(kAllLanes, raw(a), raw(b)));
+}
+
+GIZQUANT_INLINE Words add_half_products(Words sums, Words a, Words b) {
+  return sums + as<Words>(_mm512_madd_epi16(raw(a), raw(b)));
+}
+
+GIZQUANT_INLINE Floats permute(Floats table, Words indices) {
+  return _mm512_maskz_permutexvar_ps(kAllLanes, raw(indices), table);
+}
+
+// The instruction multiplies unsigned bytes by signed ones, so the weights hand their signs to the
+// inputs. Inputs stop at -127, so a sum of two products cannot saturate.
+struct ByteWeights {
+  static constexpr int kTokens = 8, kBias = 0;
+  __m512i magnitudes;
+  uint64_t negative;
+
+  GIZQUANT_INLINE explicit ByteWeights(Words quads)
+      : magnitudes(_mm512_abs_epi8(raw(quads))), negative(_mm512_movepi8_mask(raw(quads))) {}
+
+  GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
+    __m512i flipped = _mm512_mask_sub_epi8(raw(inputs), negative, raw(Words{}), raw(inputs));
+    __m512i pairs = _mm512_maddubs_epi16(magnitudes, flipped);
+    return sums + as<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  }
+};
+
+GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, Words) {
+  return ByteWeights(weights).add(sums, inputs);
+}
+
+#include "../simd/all.h"
+#include "../simd/byte_products.h"
+
+}  // namespace gizquant::avx512
+END_AVX512
+
+BEGIN_AVX512("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni")
+namespace gizquant::avx512::vnni {
+
+struct ByteWeights {
+  static constexpr int kTokens = 8, kBias = 128;
+  __m512i biased;
+
+  GIZQUANT_INLINE explicit ByteWeights(Words quads) : biased(raw(quads ^ kBias * kEveryByte)) {}
+
+  GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
+    return as<Ints>(_mm512_dpbusd_epi32(raw(sums), biased, raw(inputs)));
+  }
+};
+
+#include "../simd/byte_products.h"
+
+}  // namespace gizquant::avx512::vnni
+END_AVX512
+
+BEGIN_AVX512("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512bf16")
+namespace gizquant::avx512::bf16 {
+
+struct PairStep {
+  static constexpr int kSteps = kBlock / 2;
+  static GIZQUANT_INLINE const uint32_t* inputs(const Activations& x) { return x.words; }
+  static GIZQUANT_INLINE Floats add(Floats sums, Floats weights, Words input) {
+    return _mm512_dpbf16_ps(sums, as<__m512bh>(weights), as<__m512bh>(input));
+  }
+};
+
+#include "../simd/float_products.h"
+
+inline void multiply_bfloat16(const Panel& panel, const void* decoded) {
+  const FloatPanel& values = *static_cast<const FloatPanel*>(decoded);
+  Floats pairs[kBlock / 2][kPanelVectors];
+  for (int pair = 0; pair < kBlock / 2; ++pair) {
+    for (int vector = 0; vector < kPanelVectors; ++vector) {
+      // This rounds ties away from zero, and keeps a quiet NaN unless all its bits are set.
+      Words even = as<Words>(values[2 * pair][vector]) + 0x8000;
+      Words odd = as<Words>(values[2 * pair + 1][vector]) + 0x8000;
+      pairs[pair][vector] = as<Floats>(even >> 16 | (odd & kHighHalf));
+    }
+  }
+  for_all_tokens<FloatMicrokernel<PairStep>, kFloatTokens>(panel, pairs);
+}
+
+}  // namespace gizquant::avx512::bf16
+END_AVX512
+
+void gizquant::add_avx512_kernels(std::vector<Kernels>& found) {
+  if (!CPU_HAS("avx512f") || !CPU_HAS("avx512bw")) return;
+  if (!CPU_HAS("avx512dq") || !CPU_HAS("avx512vl") || !CPU_HAS("fma")) return;
+  Kernels kernels{"avx512", avx512::multiply_tile<>, avx512::encode_rows, avx512::multiply_bytes};
+  found.push_back(kernels);
+  if (!CPU_HAS("avx512vnni")) return;
+  kernels.name = "avx512_vnni";
+  kernels.multiply_bytes = avx512::vnni::multiply_bytes;
+  found.push_back(kernels);
+  if (!CPU_HAS("avx512bf16")) return;
+  kernels.name = "avx512_bf16";
+  kernels.multiply_bfloat16 = avx512::bf16::multiply_bfloat16;
+  found.push_back(kernels);
+}
+
+#else
+
+void gizquant::add_avx512_kernels(std::vector<Kernels>&) {}
+
+#endif

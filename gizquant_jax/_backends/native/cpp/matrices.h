@@ -1,0 +1,67 @@
+// The arrays that cross into the library, and the checks on them.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+namespace gizquant {
+
+// Inputs in a block: the unit of packing.
+constexpr int kBlock = 128;
+// Rows are padded to a multiple of this. Their words fill one cache line.
+constexpr int kRowMultiple = 16;
+
+enum class DType : int64_t { kF32, kBF16, kF16, kE4M3, kS8, kU8, kU16, kU32, kS32 };
+
+inline int64_t size_of(DType dtype) {
+  constexpr int64_t kSizes[] = {4, 2, 2, 1, 1, 1, 2, 4, 4};
+  return kSizes[static_cast<int>(dtype)];
+}
+
+// A row-major array [count, height, width]. An empty one stands for an operand that is left out.
+struct Matrices {
+  void* data;
+  DType dtype;
+  int64_t count, height, width;
+
+  bool empty() const { return count == 0 || height == 0 || width == 0; }
+
+  template <class T = char>
+  T* matrix(int64_t index) const {
+    return reinterpret_cast<T*>(static_cast<char*>(data) + index * height * width * size_of(dtype));
+  }
+};
+
+inline void require(bool condition, const char* complaint) {
+  if (!condition) throw std::invalid_argument(complaint);
+}
+
+inline void require_dtype(const char* name, const Matrices& array,
+                          std::initializer_list<DType> allowed) {
+  for (DType dtype : allowed) {
+    if (array.dtype == dtype) return;
+  }
+  throw std::invalid_argument(std::string(name) + " has a dtype that the kernels do not read");
+}
+
+inline void require_shape(const char* name, const Matrices& array, int64_t count, int64_t height,
+                          int64_t width) {
+  if (array.count == count && array.height == height && array.width == width) return;
+  auto spell = [](int64_t first, int64_t second, int64_t third) {
+    using std::to_string;
+    return "[" + to_string(first) + ", " + to_string(second) + ", " + to_string(third) + "]";
+  };
+  throw std::invalid_argument(std::string(name) + " has the shape " +
+                              spell(array.count, array.height, array.width) + ", not " +
+                              spell(count, height, width));
+}
+
+inline int64_t ceil_div(int64_t count, int64_t divisor) { return (count + divisor - 1) / divisor; }
+
+inline int64_t round_up(int64_t count, int64_t multiple) {
+  return ceil_div(count, multiple) * multiple;
+}
+
+}  // namespace gizquant

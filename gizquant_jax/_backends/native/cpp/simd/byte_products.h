@@ -1,0 +1,48 @@
+// The product of an int8 panel with int8 tokens.
+//
+// `ByteWeights` holds four weights in each lane, ready for its instructions. It has:
+//   kTokens            whose sums fit in registers
+//   kBias              added to each weight, if the instructions need them unsigned
+//   ByteWeights(quads)
+//   add(sums, inputs)  plus the four products of each lane
+
+struct ByteMicrokernel {
+  template <int kTokens>
+  static void run(const Panel& panel, const void* decoded, int64_t first_token) {
+    const Words* quads = static_cast<const Words*>(decoded);
+    const uint32_t* x = panel.x.words + first_token * kQuads;
+    const int segments = panel.scales.segments(), length = 1 << (panel.scales.segment_bits - 2);
+    for (int segment = 0; segment < segments; ++segment) {
+      Ints partial[kTokens][kPanelVectors] = {};
+      GIZQUANT_KEEP_LOOP
+      for (const uint32_t* end = x + length; x < end; ++x, quads += kPanelVectors) {
+        GIZQUANT_UNROLL
+        for (int vector = 0; vector < kPanelVectors; ++vector) {
+          const ByteWeights weights(quads[vector]);
+          GIZQUANT_UNROLL
+          for (int token = 0; token < kTokens; ++token) {
+            Ints& sums = partial[token][vector];
+            sums = weights.add(sums, splat(x[token * kQuads]));
+          }
+        }
+      }
+      GIZQUANT_UNROLL
+      for (int token = 0; token < kTokens; ++token) {
+        const int64_t place = first_token + token;
+        const int32_t excess =
+            ByteWeights::kBias * panel.x.integer_sums[place * segments + segment];
+        GIZQUANT_UNROLL
+        for (int vector = 0; vector < kPanelVectors; ++vector) {
+          float* sums = panel.sums + place * kPanelRows + vector * kLanes;
+          Floats scale = load_factor(panel, panel.scales, 4 * length * segment, vector);
+          Floats product = to_floats(partial[token][vector] - excess) * panel.x.scales[place];
+          store(sums, multiply_add(product, scale, load<Floats>(sums)));
+        }
+      }
+    }
+  }
+};
+
+inline void multiply_bytes(const Panel& panel, const void* quads) {
+  for_all_tokens<ByteMicrokernel, ByteWeights::kTokens>(panel, quads);
+}

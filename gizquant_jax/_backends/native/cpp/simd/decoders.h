@@ -1,0 +1,255 @@
+// From words of codes to levels. A decoder has:
+//   kBits
+//   arrange(word)             applied once to each word as it is loaded
+//   decode(slabs, run)        the levels of quad `4 * run + word`, for the word of those slabs
+//   decode_bytes(...)         the same as int8 numbers, if the levels can be such
+
+struct Quad {
+  Floats levels[4];
+};
+
+// One of the four words of each slab of a block, for a vector of rows.
+template <class D>
+class Slabs {
+ public:
+  GIZQUANT_INLINE Slabs(const Panel& panel, int vector, int word)
+      : first_(panel.codes + word * panel.word_stride + row_of(panel, vector)),
+        stride_(4 * panel.word_stride) {}
+
+  GIZQUANT_INLINE Words operator[](int slab) const {
+    return D::arrange(load<Words>(first_ + slab * stride_));
+  }
+
+ private:
+  const uint32_t* first_;
+  int64_t stride_;
+};
+
+// A run's field in each byte of a slab, moved to start at bit `place`.
+template <int kWidth>
+GIZQUANT_INLINE Words field_of(Words slab, int run, int place) {
+  const int from = run / kWidth * kWidth;
+  const Words moved = from >= place ? slab >> (from - place) : slab << (place - from);
+  return moved & (((1u << kWidth) - 1) << place) * kEveryByte;
+}
+
+// One plane of four codes, moved to `shift` bits above its place in each byte.
+template <int kWidth, class D>
+GIZQUANT_INLINE Words plane_of(const Slabs<D>& slabs, int run, int shift = 0) {
+  if constexpr ((D::kBits & kWidth) == 0) {
+    return Words{};
+  } else {
+    constexpr int kStart = D::kBits & ~(2 * kWidth - 1);
+    return field_of<kWidth>(slabs[kStart + run % kWidth], run, kStart + shift);
+  }
+}
+
+// The codes of a quad, one in each byte.
+template <class D>
+GIZQUANT_INLINE Words codes_of(const Slabs<D>& slabs, int run) {
+  return plane_of<8>(slabs, run) | plane_of<4>(slabs, run) | plane_of<2>(slabs, run) |
+         plane_of<1>(slabs, run);
+}
+
+template <int kCodeBits>
+struct Decoder {
+  static constexpr int kBits = kCodeBits;
+  static GIZQUANT_INLINE Words arrange(Words word) { return word; }
+};
+
+// Shuffles look up one byte of each level, and zips join those bytes. Zips mix the bytes of four
+// lanes, so these orders first put each byte where it will come back to its own lane.
+alignas(16) constexpr uint8_t kOrderForTwoBytes[] = {0, 1, 4, 5, 8,  9,  12, 13,
+                                                     2, 3, 6, 7, 10, 11, 14, 15};
+alignas(16) constexpr uint8_t kEvenBytesFirst[] = {0, 2, 4, 6, 8, 10, 12, 14,
+                                                   1, 3, 5, 7, 9, 11, 13, 15};
+alignas(16) constexpr uint8_t kOrderForFourBytes[] = {0, 4, 8,  12, 1, 5, 9,  13,
+                                                      2, 6, 10, 14, 3, 7, 11, 15};
+
+template <int kBits>
+struct BFloat16Shuffles : Decoder<kBits> {
+  static GIZQUANT_INLINE Words arrange(Words word) {
+    return as<Words>(shuffle(as<Bytes>(word), load_table(kOrderForTwoBytes)));
+  }
+
+  static GIZQUANT_INLINE Quad join(Bytes low, Bytes high) {
+    Words first = as<Words>(zip_low_bytes(low, high)), last = as<Words>(zip_high_bytes(low, high));
+    return {{low_bfloat16(first), high_bfloat16(first), low_bfloat16(last), high_bfloat16(last)}};
+  }
+};
+
+template <int kBits>
+struct SmallBF16Table : BFloat16Shuffles<kBits> {
+  Bytes low, high;
+
+  GIZQUANT_INLINE explicit SmallBF16Table(const Levels& levels)
+      : low(load_table(levels.byte_tables[2])), high(load_table(levels.byte_tables[3])) {}
+
+  GIZQUANT_INLINE Quad decode(const Slabs<SmallBF16Table>& slabs, int run) const {
+    Bytes codes = as<Bytes>(codes_of(slabs, run));
+    return this->join(shuffle(low, codes), shuffle(high, codes));
+  }
+};
+
+template <int kBits>
+struct MirroredTable : BFloat16Shuffles<kBits> {
+  const Levels& levels;
+
+  GIZQUANT_INLINE explicit MirroredTable(const Levels& levels) : levels(levels) {}
+
+  GIZQUANT_INLINE Quad decode(const Slabs<MirroredTable>& slabs, int run) const {
+    constexpr int kMagnitudes = 1 << (kBits - 1);
+    Words codes = codes_of(slabs, run);
+    Bytes index = as<Bytes>(codes & (kMagnitudes - 1) * kEveryByte);
+    Bytes low = {}, high = as<Bytes>(codes << (8 - kBits) & 0x80 * kEveryByte);
+    // Each table holds the change from the one before, and an index stops at its own.
+    GIZQUANT_UNROLL
+    for (int table = 0; table < kMagnitudes / 16; ++table, index -= 16) {
+      low ^= shuffle_or_zero(load_table(levels.byte_tables[2 * table]), index);
+      high ^= shuffle_or_zero(load_table(levels.byte_tables[2 * table + 1]), index);
+    }
+    return this->join(low, high);
+  }
+};
+
+template <int kBits>
+struct SmallTable : Decoder<kBits> {
+  Bytes tables[4];
+
+  GIZQUANT_INLINE explicit SmallTable(const Levels& levels) {
+    for (int byte = 0; byte < 4; ++byte) tables[byte] = load_table(levels.byte_tables[byte]);
+  }
+
+  static GIZQUANT_INLINE Words arrange(Words word) {
+    return as<Words>(shuffle(as<Bytes>(word), load_table(kOrderForFourBytes)));
+  }
+
+  GIZQUANT_INLINE Quad decode(const Slabs<SmallTable>& slabs, int run) const {
+    Bytes codes = as<Bytes>(codes_of(slabs, run));
+    Bytes byte0 = shuffle(tables[0], codes), byte1 = shuffle(tables[1], codes);
+    Bytes byte2 = shuffle(tables[2], codes), byte3 = shuffle(tables[3], codes);
+    Bytes first_low = zip_low_bytes(byte0, byte1), first_high = zip_low_bytes(byte2, byte3);
+    Bytes last_low = zip_high_bytes(byte0, byte1), last_high = zip_high_bytes(byte2, byte3);
+    return {{as<Floats>(zip_low_halves(first_low, first_high)),
+             as<Floats>(zip_high_halves(first_low, first_high)),
+             as<Floats>(zip_low_halves(last_low, last_high)),
+             as<Floats>(zip_high_halves(last_low, last_high))}};
+  }
+};
+
+template <int kBits>
+struct PermutedTable : Decoder<kBits> {
+  Floats table;
+
+  GIZQUANT_INLINE explicit PermutedTable(const Levels& levels)
+      : table(load<Floats>(levels.table)) {}
+
+  GIZQUANT_INLINE Quad decode(const Slabs<PermutedTable>& slabs, int run) const {
+    // A permutation reads only four bits, so those need no mask.
+    Words codes = kBits == 4 ? slabs[run % 4] >> run / 4 * 4 : codes_of(slabs, run);
+    return {{permute(table, codes), permute(table, codes >> 8), permute(table, codes >> 16),
+             permute(table, codes >> 24)}};
+  }
+};
+
+template <int kBits>
+struct GatheredTable : Decoder<kBits> {
+  const float* table;
+
+  GIZQUANT_INLINE explicit GatheredTable(const Levels& levels) : table(levels.table) {}
+
+  GIZQUANT_INLINE Quad decode(const Slabs<GatheredTable>& slabs, int run) const {
+    uint8_t codes[kLanes][4];
+    store(codes, codes_of(slabs, run));
+    Quad quad = {};
+    GIZQUANT_UNROLL
+    for (int byte = 0; byte < 4; ++byte) {
+      GIZQUANT_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) quad.levels[byte][lane] = table[codes[lane][byte]];
+    }
+    return quad;
+  }
+};
+
+template <int kBits>
+struct SmallInt8Table : Decoder<kBits> {
+  Bytes table;
+
+  GIZQUANT_INLINE explicit SmallInt8Table(const Levels& levels)
+      : table(load_table(levels.int8_table)) {}
+
+  GIZQUANT_INLINE Words decode_bytes(const Slabs<SmallInt8Table>& slabs, int run) const {
+    return as<Words>(shuffle(table, as<Bytes>(codes_of(slabs, run))));
+  }
+};
+
+template <int kBits>
+struct Integers : Decoder<kBits> {
+  Words flip, lowest;
+
+  GIZQUANT_INLINE explicit Integers(const Levels& levels)
+      : flip(splat(levels.flip * kEveryByte)), lowest(splat((levels.lowest & 0xFF) * kEveryByte)) {}
+
+  GIZQUANT_INLINE Words decode_bytes(const Slabs<Integers>& slabs, int run) const {
+    return as<Words>(as<Bytes>(codes_of(slabs, run) ^ flip) + as<Bytes>(lowest));
+  }
+
+  GIZQUANT_INLINE Quad decode(const Slabs<Integers>& slabs, int run) const {
+    Words bytes = decode_bytes(slabs, run);
+    return {{to_floats(as<Ints>(bytes << 24) >> 24), to_floats(as<Ints>(bytes << 16) >> 24),
+             to_floats(as<Ints>(bytes << 8) >> 24), to_floats(as<Ints>(bytes) >> 24)}};
+  }
+};
+
+// Consecutive levels at their cheapest. A code becomes the top of the mantissa of a bfloat16 from
+// 128 to 256, and neighbouring inputs share a word. The upper one is not even masked: the lower
+// merely lengthens its mantissa. All this is linear in the codes, so the inputs can undo it.
+template <int kBits>
+struct MantissaIntegers : Decoder<kBits> {
+  static constexpr int kShift = 7 - kBits;
+  static constexpr uint8_t kHighByte = 0x43;  // Of 128.
+  Words flip;
+
+  static bool serves(const Levels& levels) {
+    return levels.consecutive && levels.flip % (1 << kTopStart) == 0;
+  }
+
+  GIZQUANT_INLINE explicit MantissaIntegers(const Levels& levels)
+      : flip(splat((levels.flip >> kTopStart) * (0xFFFFFFFF / ((1u << kTopWidth) - 1)))) {}
+
+  static GIZQUANT_INLINE Words arrange(Words word) {
+    return as<Words>(shuffle(as<Bytes>(word), load_table(kEvenBytesFirst)));
+  }
+
+  GIZQUANT_INLINE Quad decode(const Slabs<MantissaIntegers>& slabs, int run) const {
+    const Words top = slabs[kTopStart + run % kTopWidth] ^ flip;
+    Words codes = field_of<kTopWidth>(top, run, kTopStart + kShift);
+    if constexpr (kTopWidth < 4) codes |= plane_of<4>(slabs, run, kShift);
+    if constexpr (kTopWidth < 2) codes |= plane_of<2>(slabs, run, kShift);
+    const Bytes high_bytes = Bytes{} + kHighByte;
+    const Words near = as<Words>(zip_low_bytes(as<Bytes>(codes), high_bytes));
+    const Words far = as<Words>(zip_high_bytes(as<Bytes>(codes), high_bytes));
+    return {{low_bfloat16(near), low_bfloat16(far), as<Floats>(near), as<Floats>(far)}};
+  }
+
+ private:
+  // The narrowest plane has the top bits.
+  static constexpr int kTopWidth = kBits & -kBits, kTopStart = kBits - kTopWidth;
+};
+
+template <class D>
+constexpr bool kIsMantissa = std::is_same_v<D, MantissaIntegers<D::kBits>>;
+
+template <Decoding kType>
+struct HalfFloats : Decoder<16> {
+  GIZQUANT_INLINE explicit HalfFloats(const Levels&) {}
+
+  static GIZQUANT_INLINE Floats widen(Words leading) {
+    return kType == Decoding::kF16 ? widen_float16(leading) : as<Floats>(leading);
+  }
+
+  GIZQUANT_INLINE Quad decode(const Slabs<HalfFloats>& slabs, int run) const {
+    Words near = slabs[run], far = slabs[run + 8];
+    return {{widen(near << 16), widen(far << 16), widen(near & kHighHalf), widen(far & kHighHalf)}};
+  }
+};

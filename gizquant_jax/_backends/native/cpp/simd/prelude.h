@@ -1,0 +1,53 @@
+// What a file in `isa/` includes before it turns on its instructions.
+//
+// The headers of `simd/` have no include guards and include nothing: each instruction set includes
+// them in its own namespace, between GIZQUANT_BEGIN_TARGET and GIZQUANT_END_TARGET. All else is
+// compiled for the oldest CPU, so the linker cannot pick a copy that this one lacks. They use no
+// lambdas, which some compilers leave out of the target.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "../aligned.h"
+#include "../kernels.h"
+
+#define GIZQUANT_PRAGMA(text) _Pragma(#text)
+
+#if defined(__clang__)
+#define GIZQUANT_BEGIN_TARGET(features) \
+  GIZQUANT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define GIZQUANT_END_TARGET GIZQUANT_PRAGMA(clang attribute pop)
+#else
+#define GIZQUANT_BEGIN_TARGET(features) \
+  GIZQUANT_PRAGMA(GCC push_options) GIZQUANT_PRAGMA(GCC target(features))
+#define GIZQUANT_END_TARGET GIZQUANT_PRAGMA(GCC pop_options)
+#endif
+
+#if defined(__SANITIZE_ADDRESS__)  // With its checks, unrolled loops take many minutes to compile.
+#define GIZQUANT_INLINE inline
+#define GIZQUANT_UNROLL
+#define GIZQUANT_KEEP_LOOP
+#elif defined(__clang__)
+#define GIZQUANT_INLINE inline __attribute__((always_inline))
+#define GIZQUANT_UNROLL GIZQUANT_PRAGMA(unroll)
+#define GIZQUANT_KEEP_LOOP GIZQUANT_PRAGMA(nounroll)
+#else
+#define GIZQUANT_INLINE inline __attribute__((always_inline))
+#define GIZQUANT_UNROLL GIZQUANT_PRAGMA(GCC unroll 32)
+#define GIZQUANT_KEEP_LOOP GIZQUANT_PRAGMA(GCC unroll 1)
+#endif
+
+namespace gizquant {
+
+// How an instruction set looks up levels.
+enum class Tables {
+  kGathered,  // From memory, one lane at a time.
+  kShuffled,  // By shuffling 16 bytes.
+  kPermuted,  // That too, but a small table fits in one vector of floats.
+};
+
+}  // namespace gizquant

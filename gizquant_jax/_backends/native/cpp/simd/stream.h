@@ -1,0 +1,177 @@
+// The products for one token: each level is multiplied while it is still in a register.
+//
+// They take a panel in two passes. Pass 0 has the runs 0, 1, 4 and 5, which for 4-bit codes are all
+// of two slabs. So each cache line is read once, and in full.
+
+// The 16 inputs from here on are those of one half of two neighbouring runs.
+constexpr int first_input(int pass, int upper, int half) {
+  return 16 * pass + 32 * upper + 64 * half;
+}
+
+// Where the factor of each 16 inputs lies, so that the loops need not work it out.
+struct FactorPlaces {
+  const float* of_16_inputs[kBlock / 16] = {};
+
+  GIZQUANT_INLINE explicit FactorPlaces(const Factor& factor) {
+    if (!factor.values) return;
+    for (int index = 0; index < kBlock / 16; ++index)
+      of_16_inputs[index] = factor.of_input(16 * index);
+  }
+
+  GIZQUANT_INLINE Floats load_for(const Panel& panel, int input, int vector) const {
+    return load<Floats>(of_16_inputs[input / 16] + panel.first_row + row_of(panel, vector));
+  }
+};
+
+// A block of the token, with each number in all lanes of a vector. That spares the loops a
+// broadcast.
+using SpreadInputs = Floats[kBlock + kBlock / 16];
+
+inline void spread_floats(const Levels&, const Activations& x, SpreadInputs& inputs) {
+  for (int input = 0; input < kBlock; ++input) inputs[input] = splat(x.values[input]);
+}
+
+// Inputs that undo what `MantissaIntegers` does, and then where the sum of each 16 of them starts.
+template <class D>
+void spread_for_mantissas(const Levels& levels, const Activations& x, SpreadInputs& inputs) {
+  constexpr float kStep = 1.0f / (1 << D::kShift);
+  // A word read as a float is its upper bfloat16, plus this much of `lower + kLowerBits`.
+  constexpr float kLowerShare = 1.0f / (1 << 16), kLowerBits = (D::kHighByte << 8) - 128;
+  const double level_of_zero = levels.lowest - 128 * kStep;
+  for (int first = 0; first < kBlock; first += 16) {
+    double lowers = 0, uppers = 0;
+    for (int input = first; input < first + 16; input += 2) {
+      const float lower = x.values[input], upper = x.values[input + 1];
+      inputs[input] = splat((lower - upper * kLowerShare) * kStep);
+      inputs[input + 1] = splat(upper * kStep);
+      lowers += lower;
+      uppers += upper;
+    }
+    const double start =
+        (lowers + uppers) * level_of_zero - uppers * (kStep * kLowerShare * kLowerBits);
+    inputs[kBlock + first / 16] = splat(static_cast<float>(start));
+  }
+}
+
+// The quads, and then their magnitudes.
+inline void spread_quads(const Levels&, const Activations& x, SpreadInputs& inputs) {
+  for (int quad = 0; quad < kQuads; ++quad) {
+    const Bytes numbers = as<Bytes>(splat(x.words[quad]));
+    inputs[quad] = as<Floats>(numbers);
+    inputs[kQuads + quad] = as<Floats>(numbers < 128 ? numbers : -numbers);
+  }
+}
+
+template <class D, bool kGrid>
+void stream_floats(Panel panel, Prefetcher ahead, const Floats* inputs) {
+  const D decoder(*panel.levels);
+  const FactorPlaces scales(panel.scales), multipliers(panel.multipliers);
+  for (; panel.rows_left > 0; advance(panel)) {
+    GIZQUANT_UNROLL
+    for (int pass = 0; pass < 2; ++pass) {
+      ahead.fetch(kPanelRows / 2, D::kBits);
+      Floats partial[kPanelVectors][2][2] = {};
+      GIZQUANT_UNROLL
+      for (int part = 0; part < (kIsMantissa<D> ? 4 * kPanelVectors : 0); ++part) {
+        const int upper = part / 2 % 2, half = part % 2;
+        partial[part / 4][upper][half] = inputs[kBlock + first_input(pass, upper, half) / 16];
+      }
+      GIZQUANT_KEEP_LOOP
+      for (int word = 0; word < 4; ++word) {
+        GIZQUANT_UNROLL
+        for (int step = 0; step < 2 * kPanelVectors; ++step) {
+          const int vector = step % kPanelVectors;
+          GIZQUANT_UNROLL
+          for (int upper = 0; upper < 2; ++upper) {
+            const int run = 2 * pass + step / kPanelVectors + 4 * upper;
+            Quad quad = decoder.decode(Slabs<D>(panel, vector, word), run);
+            GIZQUANT_UNROLL
+            for (int byte = 0; byte < 4; ++byte) {
+              Floats level = quad.levels[byte], &sum = partial[vector][upper][byte % 2];
+              if constexpr (kGrid) {
+                int input = first_input(pass, upper, byte % 2);
+                level = round_to_int8(level * multipliers.load_for(panel, input, vector));
+              }
+              sum = multiply_add(level, inputs[quad_input(4 * run + word, byte)], sum);
+            }
+          }
+        }
+      }
+      GIZQUANT_UNROLL
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        Floats total = load<Floats>(panel.sums + vector * kLanes);
+        GIZQUANT_UNROLL
+        for (int part = 0; part < 4; ++part) {
+          Floats scale = scales.load_for(panel, first_input(pass, part / 2, part % 2), vector);
+          total = multiply_add(partial[vector][part / 2][part % 2], scale, total);
+        }
+        store(panel.sums + vector * kLanes, total);
+      }
+    }
+  }
+}
+
+// For weights with one scale in a block.
+template <class D, class Multiplier>
+void stream_bytes(Panel panel, Prefetcher ahead, const Floats* inputs) {
+  const D decoder(*panel.levels);
+  static_assert(Multiplier::kBias == 0);
+  const float input_scale = *panel.x.scales;
+  for (; panel.rows_left > 0; advance(panel)) {
+    Ints partial[kPanelVectors] = {};
+    GIZQUANT_UNROLL
+    for (int pass = 0; pass < 2; ++pass) {
+      ahead.fetch(kPanelRows / 2, D::kBits);
+      GIZQUANT_KEEP_LOOP
+      for (int word = 0; word < 4; ++word) {
+        GIZQUANT_UNROLL
+        for (int step = 0; step < 2 * kPanelVectors; ++step) {
+          const int vector = step % kPanelVectors;
+          GIZQUANT_UNROLL
+          for (int upper = 0; upper < 2; ++upper) {
+            const int run = 2 * pass + step / kPanelVectors + 4 * upper;
+            const Words weights = decoder.decode_bytes(Slabs<D>(panel, vector, word), run);
+            const Floats* quad = inputs + 4 * run + word;
+            if constexpr (D::kBits == 8) {
+              partial[vector] = Multiplier(weights).add(partial[vector], as<Words>(quad[0]));
+            } else {
+              partial[vector] = add_byte_products(partial[vector], weights, as<Words>(quad[0]),
+                                                  as<Words>(quad[kQuads]));
+            }
+          }
+        }
+      }
+    }
+    GIZQUANT_UNROLL
+    for (int vector = 0; vector < kPanelVectors; ++vector) {
+      float* sums = panel.sums + vector * kLanes;
+      Floats product = to_floats(partial[vector]) * input_scale;
+      Floats scale = load_factor(panel, panel.scales, 0, vector);
+      store(sums, multiply_add(product, scale, load<Floats>(sums)));
+    }
+  }
+}
+
+// For products that left the offsets out of the weights: each meets the sum of its inputs.
+inline void add_offsets(Panel panel) {
+  const int segments = panel.offsets.segments();
+  for (; panel.rows_left > 0; advance(panel)) {
+    for (int64_t token = 0; token < panel.x.tokens; ++token) {
+      const float* input_sums = panel.x.sums + token * segments;
+      const float* offsets = panel.offsets.values + panel.first_row;
+      float* sums = panel.sums + token * kPanelRows;
+      Floats totals[kPanelVectors] = {};
+      for (int segment = 0; segment < segments; ++segment, offsets += kFactorStride) {
+        GIZQUANT_UNROLL
+        for (int vector = 0; vector < kPanelVectors; ++vector) {
+          Floats offset = load<Floats>(offsets + row_of(panel, vector));
+          totals[vector] = multiply_add(offset, splat(input_sums[segment]), totals[vector]);
+        }
+      }
+      GIZQUANT_UNROLL
+      for (int vector = 0; vector < kPanelVectors; ++vector, sums += kLanes) {
+        store(sums, load<Floats>(sums) + totals[vector]);
+      }
+    }
+  }
+}

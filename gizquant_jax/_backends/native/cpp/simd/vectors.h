@@ -1,0 +1,127 @@
+// The vector layer. A lane is a row of the weight, so no kernel ever sums across lanes.
+//
+// An instruction set first defines these constants:
+//   kLanes         32-bit lanes in a vector
+//   kPanelVectors  vectors of rows that are multiplied together
+//   kFloatTokens   tokens whose sums for such a panel fit in registers
+//   kTables        its best `Tables`
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr int kPanelRows = kPanelVectors * kLanes;
+static_assert(kTileMultiple % kPanelRows == 0);
+
+// Then it defines these operations.
+
+// `a * b + c`, fused where that is faster.
+GIZQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
+// The nearest whole number from -127 to 127, even on a tie. NaN stays NaN.
+GIZQUANT_INLINE Floats round_to_int8(Floats values);
+// `kLanes` narrow numbers, extended with zeros.
+GIZQUANT_INLINE Words load_widened(const uint8_t* from);
+GIZQUANT_INLINE Words load_widened(const uint16_t* from);
+// `kLanes` float16 numbers.
+GIZQUANT_INLINE Floats load_float16(const uint16_t* from);
+
+// Unless its tables are `kGathered`, it also defines these, which act on each 16 bytes by
+// themselves.
+
+// The same 16 bytes in all of a vector.
+GIZQUANT_INLINE Bytes load_table(const uint8_t* table);
+// In the nth 16 bytes, the table at `tables + places[4 * n]`.
+GIZQUANT_INLINE Bytes load_tables(const uint8_t* tables, const uint16_t* places);
+// `table[index]`, for indices below 16.
+GIZQUANT_INLINE Bytes shuffle(Bytes table, Bytes indices);
+// `table[index % 16]`, or zero for indices from 128 up.
+GIZQUANT_INLINE Bytes shuffle_or_zero(Bytes table, Bytes indices);
+// Elements of 1, 2 or 4 bytes from `a` and `b` in turn, out of their low or their high 8 bytes.
+GIZQUANT_INLINE Bytes zip_low_bytes(Bytes a, Bytes b);
+GIZQUANT_INLINE Bytes zip_high_bytes(Bytes a, Bytes b);
+GIZQUANT_INLINE Bytes zip_low_halves(Bytes a, Bytes b);
+GIZQUANT_INLINE Bytes zip_high_halves(Bytes a, Bytes b);
+GIZQUANT_INLINE Words zip_low_words(Words a, Words b);
+GIZQUANT_INLINE Words zip_high_words(Words a, Words b);
+// `sums` plus the products of int16 numbers, each added to any lane of its 16 bytes.
+GIZQUANT_INLINE Words add_half_products(Words sums, Words a, Words b);
+// `sums` plus the four products of int8 numbers in each lane. `magnitudes` are those of `inputs`,
+// and no weight is -128.
+GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, Words magnitudes);
+// The same for weights that meet many tokens, as `byte_products.h` describes.
+struct ByteWeights;
+
+// For `kPermuted` tables: `table[index % 16]` in each lane.
+GIZQUANT_INLINE Floats permute(Floats table, Words indices);
+
+// The rest is the same everywhere.
+
+template <class To, class From>
+GIZQUANT_INLINE To as(From vector) {
+  return reinterpret_cast<To>(vector);
+}
+
+template <class Vector>
+GIZQUANT_INLINE Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+GIZQUANT_INLINE void store(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+// Subtracting zero changes no float, where adding it would change -0.
+GIZQUANT_INLINE Floats splat(float value) { return value - Floats{}; }
+GIZQUANT_INLINE Words splat(uint32_t value) { return value + Words{}; }
+
+GIZQUANT_INLINE Floats to_floats(Ints numbers) { return __builtin_convertvector(numbers, Floats); }
+GIZQUANT_INLINE Ints to_ints(Floats values) { return __builtin_convertvector(values, Ints); }
+
+constexpr uint32_t kSignBit = 0x80000000, kHighHalf = 0xFFFF0000, kEveryByte = 0x01010101;
+
+GIZQUANT_INLINE Floats magnitude(Floats values) {
+  return as<Floats>(as<Words>(values) & ~kSignBit);
+}
+
+// The bfloat16 numbers in the low and in the high half of each word.
+GIZQUANT_INLINE Floats low_bfloat16(Words pairs) { return as<Floats>(pairs << 16); }
+GIZQUANT_INLINE Floats high_bfloat16(Words pairs) { return as<Floats>(pairs & kHighHalf); }
+
+// The nearest bfloat16, in the low half of each word.
+GIZQUANT_INLINE Words to_bfloat16(Floats values) {
+  Words bits = as<Words>(values);
+  return values == values ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : splat(0x7FC0u);
+}
+
+// A narrow float in the top bits of each word, above zeros. Magnitudes from `kNotFinite` up are
+// infinite or NaN. It meets no float32 subnormal, since XLA's threads flush those to zero.
+template <int kExponentBits, uint32_t kNotFinite>
+GIZQUANT_INLINE Floats widen_float(Words leading) {
+  constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
+  constexpr int kShift = 8 - kExponentBits;
+  constexpr float kLeastNormal = 1.0f / (1 << (kBias - 1));
+  Ints fields = as<Ints>(leading & ~kSignBit) >> kShift;
+  Floats value = as<Floats>(fields + ((127 - kBias) << 23));
+  value = fields < (1 << 23) ? multiply_add(value, splat(2.0f), splat(-kLeastNormal)) : value;
+  Ints not_finite = (fields >= static_cast<int32_t>(kNotFinite >> kShift)) & 0x7F800000;
+  return as<Floats>(as<Words>(value) | as<Words>(not_finite) | (leading & kSignBit));
+}
+
+GIZQUANT_INLINE Floats widen_float16(Words leading) { return widen_float<5, 0x7C000000>(leading); }
+GIZQUANT_INLINE Floats widen_e4m3(Words leading) { return widen_float<4, 0x7F000000>(leading); }
+
+// The first row of a panel's vector. If the rows end early, its first vector stands in.
+GIZQUANT_INLINE int row_of(const Panel& panel, int vector) {
+  return kPanelRows > kRowMultiple && panel.rows_left < kPanelRows ? 0 : vector * kLanes;
+}
+
+// A factor of one input, for a vector of the panel's rows.
+GIZQUANT_INLINE Floats load_factor(const Panel& panel, const Factor& factor, int input,
+                                   int vector) {
+  return load<Floats>(factor.of_input(input) + panel.first_row + row_of(panel, vector));
+}

@@ -1,0 +1,76 @@
+// A packed matrix, in terms that serve every format. A weight is
+//
+//     level * scale + offset
+//
+// where the level is first multiplied and rounded to INT8 if there are multipliers.
+#pragma once
+
+#include <cstdint>
+
+#include "levels.h"
+#include "matrices.h"
+
+namespace gizquant {
+
+// Each of these has one matrix for each weight of a stack, but for `sub_layout`.
+struct WeightOperands {
+  Matrices codes;        // uint32 [words, rows]. `bits.py` describes their order.
+  Matrices levels;       // float32 [1, 2 ** bits], or empty if codes are floats.
+  Matrices scales;       // These four are [groups, rows], or empty.
+  Matrices offsets;      //
+  Matrices zero_points;  // An offset is then `(centre - zero_point) * scale`.
+  Matrices multipliers;  //
+  Matrices subs;         // GGUF's sub-scales: [superblocks * words, rows], or empty.
+  Matrices sub_layout;   // int32 [1 or 2, groups, 4]: a `SubField` for each scale, then each min.
+};
+
+struct WeightOptions {
+  int64_t bits;
+  int64_t float_codes;  // For 16 bits, the `DType` of the codes.
+  int64_t centre;
+  int64_t sub_flip, sub_zero;  // A sub-scale is `(field ^ sub_flip) - sub_zero`.
+};
+
+// Where the low and the high bits of a sub-scale lie among the words of its superblock.
+struct SubField {
+  struct {
+    int32_t position, width;
+  } low, high;
+};
+
+// An array [groups, rows] beside the codes.
+struct Side {
+  const char* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t groups = 1;
+  int64_t group_size = 0;
+  // If set, each group is a superblock, and each of its parts has a sub-scale.
+  const SubField* sub_fields = nullptr;
+  int64_t parts = 1;
+
+  // The neighbouring inputs of a block that surely share a value are `2 ** segment_bits`.
+  int segment_bits = 7;
+
+  bool present() const { return data != nullptr; }
+  int segments() const { return kBlock >> segment_bits; }
+};
+
+struct Weight {
+  int64_t rows, columns;
+  const uint32_t* codes;
+  Levels levels;
+  Side scales, offsets, zero_points, multipliers, subs;
+  WeightOptions options;
+
+  // The side that tells whether and how often the offset changes.
+  const Side& offset_side() const { return zero_points.present() ? zero_points : offsets; }
+};
+
+// Throws unless the operands make up `count` weights of this size.
+void check_weights(const WeightOperands& operands, const WeightOptions& options, int64_t count,
+                   int64_t rows, int64_t columns);
+
+// One weight of a stack that has passed `check_weights`.
+Weight weight_at(const WeightOperands& operands, const WeightOptions& options, int64_t index);
+
+}  // namespace gizquant

@@ -1,0 +1,36 @@
+"""Encoding a stack of weights, in the terms of `cpp/encode.h`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from gizquant_jax import rotation
+from gizquant_jax._backends.native.library import Call
+from gizquant_jax.bits import GROUP
+from gizquant_jax.formats.base import Format
+from gizquant_jax.formats.rotated import Codebook
+from gizquant_jax.view import View
+
+
+def unsupported(scheme: Format) -> str | None:
+    """Why the encoder does not take this format, if it does not."""
+    if isinstance(scheme, Codebook) and scheme.mirrored and scheme.bits <= 4:
+        return None
+    return "the native encoder takes only q2 to q4, with a mirrored codebook"
+
+
+def call(w: Array, books: Array, scheme: Codebook, view: View) -> Call:
+    """Codes `[stack, words, rows]` and scales `[stack, blocks, rows]` for a stack of matrices."""
+    rows, columns = scheme.padded(view)
+    operands: list[Array | np.ndarray] = [
+        w if w.dtype in (jnp.bfloat16, jnp.float16) else w.astype(jnp.float32),
+        rotation.signs()[None, None],
+        books.astype(jnp.float32)[:, None],
+        jax.vmap(scheme.trial_scales)(books)[:, None],
+    ]
+    results = [
+        ShapeDtypeStruct((len(w), columns * scheme.bits // 32, rows), jnp.uint32),
+        ShapeDtypeStruct((len(w), columns // GROUP, rows), jnp.bfloat16),
+    ]
+    return Call("encode", operands, results, [scheme.bits, view.inputs_first])

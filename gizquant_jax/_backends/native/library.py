@@ -1,0 +1,69 @@
+"""Loading the compiled library, and calling its handlers."""
+
+import ctypes
+import functools
+import itertools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from gizquant_jax._backends.native import sources
+
+_HANDLERS = ("linear", "encode")
+_FILE = "gizquant_jax/_backends/native/_kernels*.so"
+
+
+class Library(NamedTuple):
+    instruction_sets: tuple[str, ...] = ()
+    """Those that this CPU runs, slowest first."""
+    obstacle: str | None = None
+    """Why there are none."""
+
+
+class Call(NamedTuple):
+    """A call of a handler. Every array has three axes, of which the first counts matrices."""
+
+    handler: str
+    operands: Sequence[Array | np.ndarray]
+    results: Sequence[ShapeDtypeStruct]
+    options: Sequence[int]
+
+    def run(self, instruction_set: str | None = None) -> Sequence[Array]:
+        """The results, by default from the fastest instruction set."""
+        return jax.ffi.ffi_call(f"gizquant_{self.handler}", self.results)(
+            *self.operands,
+            instruction_set=instruction_set or load().instruction_sets[-1],
+            options=np.array(self.options, np.int64),
+        )
+
+
+@functools.cache
+def load() -> Library:
+    """Register the handlers with XLA, if the library was built."""
+    # Python started in a clone imports the clone, while `pip install .` put the library elsewhere.
+    roots = [Path(__file__).parents[3], *map(Path, sys.path)]
+    obstacle = "the native library was not built; reinstall with a C++17 compiler at hand"
+    for path in itertools.chain.from_iterable(root.glob(_FILE) for root in roots):
+        try:
+            return _register(ctypes.CDLL(str(path)))
+        except (OSError, jax.errors.JaxRuntimeError) as error:
+            obstacle = f"the native library {path} does not load ({error}); reinstall to rebuild it"
+    return Library(obstacle=obstacle)
+
+
+def _register(library: ctypes.CDLL) -> Library:
+    library.gizquant_source_digest.restype = ctypes.c_uint64
+    if library.gizquant_source_digest() != sources.digest():
+        raise OSError("it was built from other sources")
+    for handler in _HANDLERS:
+        capsule = jax.ffi.pycapsule(library[f"gizquant_{handler}"])
+        jax.ffi.register_ffi_target(f"gizquant_{handler}", capsule, platform="cpu")
+    name_of = library.gizquant_instruction_set
+    name_of.argtypes, name_of.restype = [ctypes.c_size_t], ctypes.c_char_p
+    names = itertools.takewhile(bool, map(name_of, itertools.count()))
+    return Library(tuple(name.decode() for name in names))

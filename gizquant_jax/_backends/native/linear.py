@@ -1,0 +1,87 @@
+"""A product with a stack of packed weights, in the terms of `cpp/linear.h` and `cpp/weight.h`."""
+
+import enum
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from gizquant_jax import rotation
+from gizquant_jax._backends.native.library import Call
+from gizquant_jax.formats.base import AffineForm, Format, Quantized
+from gizquant_jax.formats.ggml_types import Subs
+
+_ABSENT = np.zeros((0, 0, 0), np.float32)
+DTYPES = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8", "uint16", "uint32"]
+"""In the order of `DType`."""
+_ROTATIONS = [None, "signed", "regular"]
+"""In the order of `RotationKind`."""
+
+
+class Rounding(enum.IntEnum):
+    """What the activations lose once they are rotated."""
+
+    NONE = 0
+    BFLOAT16 = 1
+    """Only where that is faster. The weights are then rounded too."""
+    INT8_BY_BLOCK = 2
+    INT8_BY_TOKEN = 3
+
+
+def unsupported(scheme: Format) -> str | None:
+    """Why the kernels do not take this format, if they do not."""
+    return None if scheme.affine_form else f"{scheme.name} has no form that the native kernels read"
+
+
+def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None) -> Call:
+    """float32 `[stack, tokens, rows]`, for `x` of `[stack, tokens, columns]` in its own basis.
+
+    `gains`, of shape `[stack]`, multiply the results.
+    """
+    scheme, form = q.scheme, q.scheme.affine_form
+    assert form is not None
+    sides = [form.scales, form.offsets, form.zero_points, form.multipliers]
+    operands = [
+        x.astype(jnp.float32),
+        rotation.signs()[None, None] if form.rotation == "signed" else _ABSENT,
+        _ABSENT if gains is None else gains[:, None, None],
+        q.words,
+        _ABSENT if scheme.bits == 16 else _levels(q, form)[:, None],
+        *(_readable(q.sides[name]) if name else _ABSENT for name in sides),
+        q.sides["subs"] if form.subs else _ABSENT,
+        _sub_layout(form.subs) if form.subs else _ABSENT,
+    ]
+    options = [
+        _ROTATIONS.index(form.rotation),
+        1 if scheme.rotation is None else len(scheme.rotation),
+        rounding,
+        scheme.bits,
+        DTYPES.index(scheme.float_type.name) if scheme.float_type else 0,
+        form.centre,
+        form.subs.flip if form.subs else 0,
+        form.subs.zero if form.subs else 0,
+    ]
+    result = ShapeDtypeStruct((*x.shape[:2], q.padded[0]), jnp.float32)
+    return Call("linear", operands, [result], options)
+
+
+def _levels(q: Quantized, form: AffineForm) -> Array:
+    """The level of each code, less the centre: float32 `[stack, 2 ** bits]`."""
+    every_level = jax.vmap(q.scheme.every_level, axis_size=len(q.codes))
+    return every_level(q.book) - form.centre
+
+
+def _readable(side: Array) -> Array:
+    """A user may have cast a leaf to any type."""
+    return side if side.dtype.name in DTYPES else side.astype(jnp.float32)
+
+
+def _sub_layout(subs: Subs) -> np.ndarray:
+    """The position and width of each sub-scale's low and high piece, then those of each min."""
+    kinds = [subs.scales, subs.mins] if subs.mins else [subs.scales]
+    layout = np.zeros((len(kinds), len(subs.scales), 2, 2), np.int32)
+    for kind, groups in enumerate(kinds):
+        for group, pieces in enumerate(groups):
+            layout[kind, group, : len(pieces)] = pieces
+    return layout.reshape(len(kinds), -1, 4)

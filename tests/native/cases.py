@@ -1,0 +1,111 @@
+"""Calls of the native library, each with what XLA's reference makes of the same operands."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import gizquant_jax as gq
+from gizquant_jax._backends.native import encode
+from gizquant_jax._backends.native.library import Call
+from gizquant_jax.operations import Product
+from gizquant_jax.view import View
+from tests.helpers import EVERY, distance, gaussian, random_weight
+
+OPTIONS = [
+    "q4:mirrored=false",
+    "q6:mirrored=false",
+    "w4:group_size=4:rotation_size=16",
+    "w4:group_size=48:rotation_size=64",
+    "w4:group_size=64:group_dtype=float32",
+    "w4:correction_dtype=bfloat16",
+    "w6:has_codebook=true",
+    "int8_tensorwise:rotation_size=none",
+    "int4:block_size=none:scale_dtype=float16",
+    "int4:block_size=1",
+    "int8:block_size=24:zero_points=integer",
+    "uint4:block_size=256:zero_points=float:scale_dtype=bfloat16",
+    "uint8:zero_points=none",
+]
+"""Each of these takes a branch of the kernels that no format takes by default."""
+FORMATS = [*EVERY, *OPTIONS]
+
+# With INT8, a sum in another order may move an activation to the next step.
+TOLERANCES = {"float32": 2e-6, "int8": 1e-3, "bfloat16": 8e-3}
+
+
+class Case(NamedTuple):
+    name: str
+    call: Call
+    wanted: np.ndarray
+    tolerance: float
+
+    def failure(self, results):
+        """What is wrong with these results, or None."""
+        found = np.asarray(results[0])[0, :, : self.wanted.shape[1]]
+        if not np.array_equal(np.isnan(found), np.isnan(self.wanted)):
+            return f"{self.name}: NaN in other places than the reference"
+        error = distance(np.nan_to_num(found), np.nan_to_num(self.wanted))
+        return None if error <= self.tolerance else f"{self.name}: off by {error:.2g}"
+
+
+def cases_for(q, x, counts, modes=tuple(TOLERANCES)):
+    """The products of `q` with the first rows of `x`, for each count of them."""
+    exact = x.astype(np.float64) @ np.asarray(gq.decode(q, "float32", "xla"), np.float64).T
+    stack_of_one = jax.tree.map(lambda leaf: np.asarray(leaf)[None], q)
+    padded = np.pad(x, [(0, 0), (0, q.padded[1] - x.shape[1])])[None]
+    for mode in modes:
+        int8 = mode == "int8" and "correction" not in q.sides
+        wanted = np.asarray(gq.linear(x, q, "xla", activations="int8")) if int8 else exact
+        product = Product(scheme=q.scheme, layout=q.layout, int8=int8, bfloat16=True)
+        typed = padded.astype(jnp.bfloat16 if mode == "bfloat16" else np.float32)
+        call = product.native_call(typed, stack_of_one)
+        for count in counts:
+            first_tokens = call._replace(
+                operands=[call.operands[0][:, :count], *call.operands[1:]],
+                results=[jax.ShapeDtypeStruct((1, count, q.padded[0]), np.float32)],
+            )
+            name = f"{gq.formats.spell(q.scheme)}{q.shape}, {count} tokens of {mode}"
+            yield Case(name, first_tokens, wanted[:count], TOLERANCES[mode])
+
+
+@functools.cache
+def of_format(format):
+    """Rows and inputs that end within a panel and a block, for one token and for several."""
+    q = random_weight(format, 300, 600)
+    return list(cases_for(q, gaussian(7, q.shape[1]), [1, 7]))
+
+
+@functools.cache
+def of_sizes():
+    """Each count of tokens that has its own microkernel, and sizes that take tiles and threads."""
+    return [
+        *cases_for(random_weight("q4", 5, 100), gaussian(26, 100), range(2, 27)),
+        *cases_for(random_weight("q4", 150, 128), gaussian(263, 128), [263]),
+        *cases_for(random_weight("k6", 4200, 768), gaussian(2, 768), [1, 2], ["float32"]),
+    ]
+
+
+@functools.cache
+def of_nans():
+    """A NaN in a token spoils just that token, and one in a scale just that row."""
+    cases = []
+    for format, side in [("q4", "scales"), ("w4", "groups"), ("k6", "scales")]:
+        q, x = random_weight(format, 20, 256), gaussian(3, 256)
+        spoiled = np.array(q.sides[side])
+        spoiled[0, 3] = np.nan
+        cases += cases_for(q.replace(**{side: spoiled}), x, [1, 3], ["float32", "bfloat16"])
+        x[0, 200] = np.nan
+        cases += cases_for(q, x, [1, 3])
+    return cases
+
+
+def encodings():
+    """Calls of the encoder: each width, dtype and order of axes, with ragged edges and a NaN."""
+    for bits, dtype, input_axis in [(2, jnp.float16, 1), (3, jnp.bfloat16, 0), (4, np.float32, 1)]:
+        scheme, book = gq.formats.Codebook(bits).with_book(None)
+        w = gaussian(1, 150, 300).astype(dtype)
+        w[0, 5, 5], w[0, 9] = np.nan, 0
+        yield encode.call(w, book[None], scheme, View(w.shape[1:], (input_axis,)))

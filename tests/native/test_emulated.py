@@ -1,0 +1,76 @@
+"""Each instruction set against XLA, whatever this machine's own, and under AddressSanitizer."""
+
+import functools
+
+import pytest
+
+from tests.helpers import assert_same
+from tests.native import cases, runner
+
+pytestmark = pytest.mark.emulated
+
+BUILDS = {
+    "sanitized": [
+        *("g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+        *("-DGIZQUANT_EMULATE_AVX512", "-Wno-psabi"),
+    ],
+    "clang": ["clang++"],
+    "arm": ["aarch64-linux-gnu-g++", "-static"],
+}
+HASWELL, GRAVITON_2 = ["qemu-x86_64", "-cpu", "Haswell"], ["qemu-aarch64", "-cpu", "neoverse-n1"]
+RUNS = {
+    "portable": ("sanitized", []),
+    "avx2": ("sanitized", []),
+    "avx512": ("sanitized", []),
+    "avx512_vnni": ("sanitized", []),
+    "avx512_bf16": ("sanitized", []),
+    "neon": ("arm", ["qemu-aarch64", "-cpu", "cortex-a53"]),
+    "neon_dotprod": ("arm", GRAVITON_2),
+}
+"""For each instruction set, the build that has it and the emulator that runs it."""
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return functools.cache(lambda name: runner.build(tmp_path_factory.mktemp(name), *BUILDS[name]))
+
+
+def failures(command, instruction_set, chosen):
+    results = runner.run(command, instruction_set, [case.call for case in chosen])
+    return list(filter(None, map(cases.Case.failure, chosen, results)))
+
+
+@pytest.mark.parametrize("instruction_set", RUNS)
+def test_products_in_every_format(program, instruction_set):
+    build, emulator = RUNS[instruction_set]
+    chosen = [case for format in cases.FORMATS for case in cases.of_format(format)]
+    chosen += cases.of_sizes() + cases.of_nans()
+    assert failures([*emulator, program(build)], instruction_set, chosen) == []
+
+
+@pytest.mark.parametrize("instruction_set", RUNS)
+def test_the_encoder_writes_the_same_bytes(program, instruction_set):
+    build, emulator = RUNS[instruction_set]
+    calls = list(cases.encodings())
+    found = runner.run([*emulator, program(build)], instruction_set, calls)
+    assert_same(found, [list(call.run()) for call in calls])
+
+
+def test_no_instruction_set_goes_untested(program):
+    on_x86 = runner.instruction_sets([program("sanitized")])
+    on_arm = runner.instruction_sets([*GRAVITON_2, program("arm")])
+    assert {*on_x86, *on_arm} == set(RUNS)
+
+
+@pytest.mark.parametrize(
+    ("build", "emulator", "best"),
+    [
+        ("clang", ["qemu-x86_64", "-cpu", "Nehalem"], "portable"),
+        ("clang", HASWELL, "avx2"),
+        ("arm", RUNS["neon"][1], "neon"),
+    ],
+)
+def test_an_older_cpu_meets_no_newer_instruction(program, build, emulator, best):
+    command = [*emulator, program(build)]
+    assert runner.instruction_sets(command)[-1] == best
+    assert failures(command, best, cases.of_format("q4") + cases.of_format("w4")) == []

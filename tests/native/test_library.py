@@ -1,0 +1,83 @@
+"""The installed library, on each instruction set that this CPU has."""
+
+import jax
+import numpy as np
+import pytest
+
+from gizquant_jax._backends.native import library
+from tests.helpers import NEEDS_NATIVE, assert_same
+from tests.native import cases
+
+pytestmark = NEEDS_NATIVE
+
+
+def failures(chosen):
+    return [
+        f"{name}: {failure}"
+        for case in chosen
+        for name, results in on_each_instruction_set(case.call).items()
+        if (failure := case.failure(results))
+    ]
+
+
+def on_each_instruction_set(call):
+    def run(operands):
+        return {name: call._replace(operands=operands).run(name) for name in names}
+
+    names = library.load().instruction_sets
+    return jax.jit(run)(call.operands)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", cases.FORMATS)
+def test_products(format):
+    assert failures(cases.of_format(format)) == []
+
+
+@pytest.mark.slow
+def test_sizes():
+    assert failures(cases.of_sizes()) == []
+
+
+@pytest.mark.slow
+def test_a_nan_spreads_as_in_the_reference():
+    assert failures(cases.of_nans()) == []
+
+
+def test_the_encoder_writes_the_same_bytes():
+    for call in cases.encodings():
+        results = on_each_instruction_set(call)
+        for found in results.values():
+            assert_same(found, results["portable"])
+
+
+def misfits(call):
+    """The call with one array longer along one axis, or of another dtype."""
+    for field in ("operands", "results"):
+        arrays = getattr(call, field)
+        for index, array in enumerate(arrays):
+            if not array.size:
+                continue
+            grown = np.add(array.shape, np.eye(3, dtype=int))
+            others = [(tuple(map(int, shape)), array.dtype) for shape in grown]
+            for shape, dtype in [*others, (array.shape, np.int16), (array.shape[1:], array.dtype)]:
+                make = np.zeros if field == "operands" else jax.ShapeDtypeStruct
+                changed = [*arrays[:index], make(shape, dtype), *arrays[index + 1 :]]
+                yield call._replace(**{field: changed})
+
+
+def test_the_handler_refuses_arrays_that_do_not_fit():
+    call = cases.of_format("k4")[0].call
+    others = [
+        call._replace(operands=call.operands[:-1]),
+        call._replace(operands=[*call.operands[:-1], call.operands[-1] + 1000]),
+        *(
+            call._replace(options=[*call.options[:at], 99, *call.options[at + 1 :]])
+            for at in (0, 3)
+        ),
+    ]
+    for misfit in [*misfits(call), *others]:
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="gizquant: "):
+            jax.block_until_ready(misfit.run())
+    with pytest.raises(jax.errors.JaxRuntimeError, match="does not run the instruction set mmx"):
+        jax.block_until_ready(call.run("mmx"))
