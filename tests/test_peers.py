@@ -36,6 +36,21 @@ def logits_by_transformers(source, tokens):
     return model(torch.tensor([tokens])).logits.detach().numpy()
 
 
+def test_a_real_model_chats_as_it_does_in_transformers():
+    import transformers
+
+    tokenizer, question = transformers.AutoTokenizer.from_pretrained(SMOL), "Why is the sky blue?"
+    messages = [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )
+    original = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+    tokens = original.generate(**inputs, max_new_tokens=12, do_sample=False)[0]
+    found = models.generate(models.load(SMOL), question, chat=True, max_tokens=12)
+    assert found.prompt_tokens == inputs["input_ids"].shape[1]
+    assert "".join(found) == tokenizer.decode(tokens[found.prompt_tokens :])
+
+
 def log_probabilities_by_llama_cpp(path, text, length):
     """Those of a window's second half, which llama-perplexity saves in 16 bits."""
     saved = path.with_suffix(".logits")

@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import time
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,21 +13,43 @@ from gizquant_jax.cli import values
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.text import printable, table
 
+if TYPE_CHECKING:
+    from gizquant_jax.models.generation import Generation
+
 _tokenizer = click.option(
     "--tokenizer", metavar="FILE", help="A tokenizer.json to use in place of the model's own."
 )
 
 
+_activations = click.option(
+    "--activations",
+    type=click.Choice(["int8"], case_sensitive=False),
+    help="Round the inputs of packed products, which is faster on a CPU.",
+)
+_MAX_TOKENS, _MAX_CHAT_TOKENS = 64, 512
+
+
+def _speeds(generation: "Generation") -> str:
+    parts = {
+        "prompt": (generation.prompt_tokens, generation.prompt_seconds),
+        "answer": (generation.answer_tokens, generation.answer_seconds),
+    }
+    return "; ".join(
+        f"{name}: {tokens} tokens, {tokens / seconds:.1f} tokens/s"
+        for name, (tokens, seconds) in parts.items()
+        if tokens
+    )
+
+
 @click.command()
 @click.argument("model")
 @click.option("-p", "--prompt", required=True, help="The text to go on from.")
+@click.option("--chat", is_flag=True, help="Answer the prompt, by the model's own chat template.")
 @click.option(
     "-n",
     "--max-tokens",
-    default=64,
     type=click.IntRange(1),
-    show_default=True,
-    help="The most tokens to add.",
+    help=f"The most tokens to add. [default: {_MAX_TOKENS}, or {_MAX_CHAT_TOKENS} with --chat]",
 )
 @click.option(
     "--temperature",
@@ -36,24 +59,48 @@ _tokenizer = click.option(
     help="0 takes the likeliest token.",
 )
 @click.option(
+    "--top-p",
+    default=1.0,
+    type=click.FloatRange(0, 1, min_open=True),
+    show_default=True,
+    help="For a temperature above 0: draw from the likeliest tokens that add up to this.",
+)
+@click.option(
     "--seed",
     default=0,
     type=click.IntRange(0, 2**31 - 1),
     show_default=True,
     help="For a temperature above 0.",
 )
+@_activations
 @_tokenizer
-def generate(model: str, prompt: str, tokenizer: str | None, **settings: Any) -> None:
+def generate(
+    model: str,
+    prompt: str,
+    chat: bool,
+    max_tokens: int | None,
+    tokenizer: str | None,
+    **settings: Any,
+) -> None:
     """Stream text from a GPT-2 or Llama-family model."""
     from gizquant_jax import models
+    from gizquant_jax.cli import compile_cache
 
     if prompt != prompt.encode(errors="replace").decode():
         raise GizquantError("the prompt is not UTF-8; check the terminal's encoding")
-    pieces = models.generate(models.load(model, tokenizer=tokenizer), prompt, **settings)
-    click.echo(printable(prompt, "\n\t"), nl=False)
-    for piece in pieces:
+    if settings["top_p"] < 1 and settings["temperature"] == 0:
+        warnings.warn("--top-p has no effect without a --temperature above 0", stacklevel=1)
+    compile_cache.enable()
+    loaded = models.load(model, tokenizer=tokenizer)
+    chat_tokens = min(_MAX_CHAT_TOKENS, loaded.config.context // 2)
+    max_tokens = max_tokens or (chat_tokens if chat else _MAX_TOKENS)
+    generation = models.generate(loaded, prompt, chat=chat, max_tokens=max_tokens, **settings)
+    if not chat:
+        click.echo(printable(prompt, "\n\t"), nl=False)
+    for piece in generation:
         click.echo(printable(piece, "\n\t"), nl=False)
     click.echo()
+    click.echo(_speeds(generation), err=True)
 
 
 @click.command("eval")
@@ -70,10 +117,16 @@ def generate(model: str, prompt: str, tokenizer: str | None, **settings: Any) ->
 @click.option(
     "--length", default=512, type=click.IntRange(2), show_default=True, help="Tokens in a window."
 )
+@_activations
 @_tokenizer
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def evaluate(
-    model: str, against: str | None, text: str, tokenizer: str | None, as_json: bool, **sizes: int
+    model: str,
+    against: str | None,
+    text: str,
+    tokenizer: str | None,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Measure perplexity, and KL and top-1 agreement with the original."""
     sample = values.read_text(text)
@@ -86,7 +139,7 @@ def evaluate(
         own,
         sample,
         original,
-        **sizes,
+        **settings,
         progress=lambda windows: Progress(as_json).over(windows, "scoring"),
     )
     found = {key: value for key, value in dataclasses.asdict(scores).items() if value is not None}

@@ -12,7 +12,7 @@ from gizquant_jax.convert import recode
 from gizquant_jax.convert.progress import Progress
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.io.checkpoint import Checkpoint
-from gizquant_jax.models import decoder, generation
+from gizquant_jax.models import decoder, sampling
 from gizquant_jax.models import tokenizer as tokenizers
 from gizquant_jax.models.config import Config
 from gizquant_jax.models.evaluation import WINDOW, windows_of
@@ -61,7 +61,8 @@ class Layerwise:
         batches = []
         for start in range(0, count, _SAMPLED_AT_ONCE):
             own = firsts[start : start + _SAMPLED_AT_ONCE]
-            steps = generation.sample(self.config, params, blocks, own, length - 1, 1.0, start)
+            model = sampling.CachedDecoder(self.config, params, blocks)
+            steps = sampling.sample(model, own, length - 1, temperature=1.0, seed=start)
             batches.append(
                 np.column_stack([own, *self.progress.over(steps, "sampling", length - 1)])
             )

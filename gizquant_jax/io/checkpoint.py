@@ -129,10 +129,14 @@ def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     return found
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_bytes(path: Path) -> bytes:
     if path.stat().st_size > MAX_HEADER:
         raise GizquantError(f"{path} is over the limit of {MAX_HEADER:,} bytes for a JSON file")
-    return parse_json(path.read_bytes(), str(path))
+    return path.read_bytes()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_json_bytes(path), str(path))
 
 
 def inside(folder: Path, name: Any) -> Path:

@@ -3,6 +3,7 @@
 Parameters have GGUF's names: `params["token_embd.weight"]`, `params["blk"][0]["attn_q.weight"]`.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,8 @@ from gizquant_jax.models.config import Config
 
 Params = Mapping[str, Any]
 Cache = tuple[Array, Array]
-"""One block's keys and values, each `[batch, key heads, positions, head size]`."""
+"""One block's keys `[batch * key heads, head size, positions]`, and its values with the last two
+axes swapped. Products read them as they lie: any reshape would make XLA copy the whole cache."""
 
 
 def _norm(config: Config, params: Params, name: str, x: Array) -> Array:
@@ -52,18 +54,19 @@ def attention(
         q, k = _norm(config, params, "attn_q_norm", q), _norm(config, params, "attn_k_norm", k)
     if config.architecture != "gpt2":
         q, k = _rope(config, q, positions), _rope(config, k, positions)
-    q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
+    # Each key head becomes a matrix, which the queries of all its heads meet in one product.
+    matrices = batch * config.kv_heads
+    q, k, v = (part.swapaxes(1, 2).reshape(matrices, -1, config.head_size) for part in (q, k, v))
+    k = k.mT
     if cache is not None:
-        k, v = (
-            lax.dynamic_update_slice_in_dim(*pair, start, 2)
-            for pair in zip(cache, (k, v), strict=True)
-        )
-    shared = config.heads // config.kv_heads
-    ages = jnp.tile(positions, shared)[:, None] - jnp.arange(k.shape[2])
-    seen = (ages >= 0) & (ages < (config.window or k.shape[2]))
-    scores = q.reshape(batch, config.kv_heads, -1, config.head_size) @ k.mT * config.head_size**-0.5
+        k = lax.dynamic_update_slice_in_dim(cache[0], k, start, axis=2)
+        v = lax.dynamic_update_slice_in_dim(cache[1], v, start, axis=1)
+    length = v.shape[1]
+    ages = jnp.tile(positions, config.heads // config.kv_heads)[:, None] - jnp.arange(length)
+    seen = (ages >= 0) & (ages < (config.window or length))
+    scores = q @ k * config.head_size**-0.5
     mixed = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf)) @ v
-    mixed = mixed.reshape(q.shape).swapaxes(1, 2).reshape(batch, tokens, -1)
+    mixed = mixed.reshape(batch, config.heads, tokens, -1).swapaxes(1, 2).reshape(batch, tokens, -1)
     return x + _linear(config, params, "attn_output", mixed), (k, v)
 
 
@@ -85,7 +88,9 @@ def block(config: Config, params: Params, x: Array) -> Array:
 def embed(config: Config, params: Params, tokens: Array, start: Any = 0) -> Array:
     x = jnp.take(params["token_embd.weight"], tokens, axis=0).astype(jnp.float32)
     if config.architecture == "gpt2":
-        x += jnp.take(params["position_embd.weight"], start + jnp.arange(tokens.shape[1]), axis=0)
+        # Padding may lie past the last position, where a lookup would give NaN.
+        positions = jnp.minimum(start + jnp.arange(tokens.shape[1]), config.context - 1)
+        x += jnp.take(params["position_embd.weight"], positions, axis=0)
     return x
 
 
@@ -102,9 +107,21 @@ def logits(config: Config, params: Params, tokens: Array) -> Array:
     return head(config, params, x)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_cache(config: Config, batch: int, length: int) -> Cache:
-    shape = (batch, config.kv_heads, length, config.head_size)
-    return jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)
+    matrices, size = batch * config.kv_heads, config.head_size
+    return jnp.zeros((matrices, size, length), jnp.float32), jnp.zeros(
+        (matrices, length, size), jnp.float32
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def lengthened(cache: Cache, extra: int) -> Cache:
+    """The cache with room for `extra` more positions."""
+    keys, values = cache
+    return jnp.pad(keys, [(0, 0), (0, 0), (0, extra)]), jnp.pad(
+        values, [(0, 0), (0, extra), (0, 0)]
+    )
 
 
 def cached_block(

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -59,10 +59,12 @@ def evaluate(
     windows: int = 8,
     length: int = WINDOW,
     progress: Callable[[Any], Iterable[Any]] = iter,
+    activations: Literal["int8"] | None = None,
 ) -> Scores:
     """Perplexity on the first windows of a text and, `against` an original, KL and agreement.
 
-    `progress` wraps the windows, as `tqdm` does.
+    `progress` wraps the windows, as `tqdm` does. `activations` is as for `linear`, and leaves
+    the original alone.
     """
     settings = text, windows, min(length, model.config.context)
     batches, means = windows_of(model.tokenizer, *settings), []
@@ -71,7 +73,7 @@ def evaluate(
         if len(sizes) > 1 or not np.array_equal(windows_of(against.tokenizer, *settings), batches):
             raise GizquantError("the two models have different tokens; compare with the original")
     for tokens in progress(batches):
-        logits = model.logits(tokens[None])[0]
+        logits = model.logits(tokens[None], activations=activations)[0]
         original = logits if against is None else against.logits(tokens[None])[0]
         means.append(np.asarray(_means(logits, original, tokens)))
     own, other, kl, agreement = np.mean(means, axis=0, dtype=float).tolist()

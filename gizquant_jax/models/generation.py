@@ -1,90 +1,93 @@
-"""Sampling tokens with a key and value cache."""
+"""From a prompt to the text that follows it."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from gizquant_jax import tiles
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.fusion import fuse
-from gizquant_jax.models import decoder
-from gizquant_jax.models.config import Config
-from gizquant_jax.models.model import Model, checked_tokens, compiled
+from gizquant_jax.models import sampling
+from gizquant_jax.models.model import Model, checked_tokens
 
 
-@functools.cache
-def _step(config: Config) -> Callable[..., Any]:
-    # By default XLA leaves half of a CPU's widest registers unused, and decoding needs them.
-    wide = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
-    block = fuse(functools.partial(decoder.cached_block, config))
-    return jax.jit(block, donate_argnums=3, compiler_options=wide)
+class Generation(Iterator[str]):
+    """The text, piece by piece, and how long its tokens have taken so far, compiling included."""
+
+    def __init__(
+        self, model: Model, prompt: Sequence[int], steps: Iterator[np.ndarray], ends: set[int]
+    ) -> None:
+        self.prompt_tokens = len(prompt)
+        self.prompt_seconds = 0.0
+        """Until the first token."""
+        self.answer_tokens = 0
+        """After the first, which comes with the prompt. An end token counts."""
+        self.answer_seconds = 0.0
+        self._pieces = model.tokenizer.stream(prompt, self._until_end(steps, ends))
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def _until_end(self, steps: Iterator[np.ndarray], ends: set[int]) -> Iterator[int]:
+        resumed = time.perf_counter()
+        for index, [token] in enumerate(steps):
+            seconds = time.perf_counter() - resumed
+            if index == 0:
+                self.prompt_seconds = seconds
+            else:
+                self.answer_tokens += 1
+                self.answer_seconds += seconds
+            if token in ends:
+                return
+            yield int(token)
+            resumed = time.perf_counter()
 
 
-def _last_logits(config: Config, params: decoder.Params, x: Array) -> Array:
-    return decoder.head(config, params, x[:, -1])
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _pick(logits: Array, temperature: float, key: Array, step: int) -> Array:
-    if temperature == 0:
-        return jnp.argmax(logits, axis=-1)[:, None]
-    # One number a row is much cheaper than `categorical`'s noise for every token.
-    totals = jnp.cumsum(jax.nn.softmax(logits / temperature), axis=-1)
-    drawn = jax.random.uniform(jax.random.fold_in(key, step), (len(logits), 1)) * totals[:, -1:]
-    return jnp.argmax(totals > drawn, axis=-1)[:, None]
-
-
-def sample(
-    config: Config,
-    outer: Mapping[str, Any],
-    blocks: Sequence[decoder.Params],
-    prompts: np.ndarray,
-    count: int,
-    temperature: float,
-    seed: int,
-) -> Iterator[np.ndarray]:
-    """`count` times the next token of each prompt."""
-    length = tiles.round_up(prompts.shape[1] + count, 64)
-    caches = [decoder.empty_cache(config, len(prompts), length) for _ in range(config.layers)]
-    tokens, start, key = jnp.asarray(prompts, jnp.int32), 0, jax.random.key(seed)
-    step = _step(config)
-    for number in range(count):
-        x = compiled(decoder.embed, config)(outer, tokens, start)
-        for layer, cache in enumerate(caches):
-            x, caches[layer] = step(blocks[layer], x, start, cache)
-        start += tokens.shape[1]
-        tokens = _pick(compiled(_last_logits, config)(outer, x), temperature, key, number)
-        yield np.asarray(tokens)[:, 0]
-
-
-def _continuation(model: Model, prompt: Sequence[int], *settings: Any) -> Iterator[int]:
-    blocks = model.params["blk"]
-    for [token] in sample(model.config, model.outer, blocks, np.array([prompt]), *settings):
-        if token in model.tokenizer.ends:
-            return
-        yield int(token)
+def _prompt_and_ends(model: Model, prompt: str, chat: bool) -> tuple[list[int], set[int]]:
+    tokenizer = model.tokenizer
+    if not chat:
+        only_begin = [] if tokenizer.begin is None else [tokenizer.begin]
+        return tokenizer.encode(prompt) or only_begin, set(tokenizer.ends)
+    if model.chat_template is None:
+        raise GizquantError("this model has no chat template; open it with `models.load`")
+    template = model.chat_template()
+    named_ends = map(tokenizer.inner.token_to_id, template.end_tokens)
+    ends = {*tokenizer.ends, *(token for token in named_ends if token is not None)}
+    # A template spells out the first token itself.
+    return tokenizer.encode(template.render(prompt), begin=False), ends
 
 
 def generate(
-    model: Model, prompt: str, *, max_tokens: int = 64, temperature: float = 0.0, seed: int = 0
-) -> Iterator[str]:
+    model: Model,
+    prompt: str,
+    *,
+    max_tokens: int = 64,
+    temperature: float = 0.0,
+    seed: int = 0,
+    top_p: float = 1.0,
+    chat: bool = False,
+    activations: Literal["int8"] | None = None,
+) -> Generation:
     """The text that follows a prompt, piece by piece. A temperature of 0 takes the likeliest token.
 
-    print("".join(generate(load("gpt2-q4"), "The capital of France is")))
+    Above 0, tokens are drawn from the likeliest ones whose probabilities add up to `top_p`. With
+    `chat`, the prompt is a user's message in the model's own template. `activations` is as for
+    `linear`.
+
+        print("".join(generate(load("gpt2-q4"), "The capital of France is")))
     """
-    tokenizer, context = model.tokenizer, model.config.context
-    tokens = tokenizer.encode(prompt) or ([] if tokenizer.begin is None else [tokenizer.begin])
+    tokens, ends = _prompt_and_ends(model, prompt, chat)
     if not tokens or not temperature >= 0:
         raise GizquantError("generating needs a prompt, and a temperature of 0 or more")
+    if not 0 < top_p <= 1:
+        raise GizquantError(f"top_p is above 0 and at most 1, not {top_p}")
+    context = model.config.context
     if len(tokens) + max_tokens > context:
         raise GizquantError(
             f"the prompt's {len(tokens)} tokens and {max_tokens} more pass the model's {context}; "
             "shorten the prompt, or ask for fewer"
         )
-    checked_tokens(model.config, model.params["token_embd.weight"].shape[0], tokens)
-    return tokenizer.stream(tokens, _continuation(model, tokens, max_tokens, temperature, seed))
+    prompts = checked_tokens(model.config, model.params["token_embd.weight"].shape[0], [tokens])
+    decoder = sampling.CachedDecoder(model.config, model.outer, model.params["blk"], activations)
+    steps = sampling.sample(decoder, prompts, max_tokens, temperature, top_p, seed)
+    return Generation(model, tokens, steps, ends)

@@ -9,8 +9,8 @@ from gguf import GGUFValueType
 
 from gizquant_jax import ops
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.io.checkpoint import Checkpoint, Entry, read_json
-from gizquant_jax.models import tokenizer
+from gizquant_jax.io.checkpoint import Checkpoint, Entry
+from gizquant_jax.models import chat, tokenizer
 from gizquant_jax.models.config import GGUF_KEYS, Config, epsilon_key
 from gizquant_jax.models.roles import ROPE_DIVISORS, Roles, roles_of
 
@@ -35,13 +35,7 @@ def _model_values(config: Config, vocabulary: int) -> dict[str, Any]:
 
 
 def _chat_template(checkpoint: Checkpoint) -> dict[str, str]:
-    if path := checkpoint.companion("chat_template.jinja"):
-        template: Any = path.read_text(encoding="utf-8-sig")
-    else:
-        path = checkpoint.companion("tokenizer_config.json")
-        template = read_json(path).get("chat_template", []) if path else []
-    named = [{"name": "default", "template": template}] if isinstance(template, str) else template
-    keys = {f"tokenizer.chat_template.{own['name']}": own["template"] for own in named or ()}
+    keys = {f"{chat.GGUF_KEY}.{name}": text for name, text in chat.sources_of(checkpoint).items()}
     return {key.removesuffix(".default"): text for key, text in keys.items()}
 
 

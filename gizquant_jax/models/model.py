@@ -4,31 +4,51 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gizquant_jax import trees
+from gizquant_jax import dispatch, trees
+from gizquant_jax.dispatch import Choice
 from gizquant_jax.errors import GizquantError, concerning
 from gizquant_jax.fusion import fuse
 from gizquant_jax.io import sources
 from gizquant_jax.io.api import placed
 from gizquant_jax.io.checkpoint import Checkpoint
-from gizquant_jax.models import decoder
+from gizquant_jax.models import chat, decoder
 from gizquant_jax.models import tokenizer as tokenizers
 from gizquant_jax.models.config import Config
 from gizquant_jax.models.roles import roles_of
 from gizquant_jax.models.tokenizer import Tokenizer
 
 
-@functools.cache
-def compiled(part: Callable[..., Any], config: Config) -> Callable[..., Any]:
+def compiled(
+    part: Callable[..., Any],
+    config: Config,
+    activations: Literal["int8"] | None = None,
+    donate: tuple[int, ...] = (),
+) -> Callable[..., Any]:
     """A part of the decoder, for packed weights too. Alike blocks share one compilation."""
-    return jax.jit(fuse(functools.partial(part, config)))
+    return _compiled(part, config, activations, donate, dispatch.choose(None))
+
+
+@functools.cache
+def _compiled(
+    part: Callable[..., Any],
+    config: Config,
+    activations: Literal["int8"] | None,
+    donate: tuple[int, ...],
+    choice: Choice,  # Only a key of the cache: a trace reads the environment once.
+) -> Callable[..., Any]:
+    # By default XLA leaves half of a CPU's widest registers unused. Only a `jit` that no other
+    # encloses may have options, and one that donates is such.
+    outermost_on_cpu = donate and jax.default_backend() == "cpu"
+    options = {"xla_cpu_prefer_vector_width": 512} if outermost_on_cpu else None
+    fused = fuse(functools.partial(part, config), activations=activations)
+    return jax.jit(fused, donate_argnums=donate, compiler_options=options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +57,10 @@ class Model:
     params: dict[str, Any] = dataclasses.field(repr=False)
     """Arrays and packed weights, by their names in GGUF. `params["blk"]` lists the blocks."""
     tokenizer: Tokenizer = dataclasses.field(repr=False)
+    chat_template: Callable[[], chat.ChatTemplate] | None = dataclasses.field(
+        default=None, repr=False
+    )
+    """Reads it only when it is needed, so that a broken one spoils nothing else."""
 
     def apply(self, params: Any, tokens: Array) -> Array:
         """The plain, dense function from `[batch, tokens]` to logits, to `fuse` or to calibrate."""
@@ -50,13 +74,13 @@ class Model:
         """The parameters outside the blocks."""
         return {name: leaf for name, leaf in self.params.items() if name != "blk"}
 
-    def logits(self, tokens: ArrayLike) -> Array:
+    def logits(self, tokens: ArrayLike, *, activations: Literal["int8"] | None = None) -> Array:
         """`[batch, tokens, vocabulary]`, compiled and run a block at a time."""
         tokens = checked_tokens(self.config, self.params["token_embd.weight"].shape[0], tokens)
         x = compiled(decoder.embed, self.config)(self.outer, tokens)
         for block in self.params["blk"]:
-            x = compiled(decoder.block, self.config)(block, x)
-        return compiled(decoder.head, self.config)(self.outer, x)
+            x = compiled(decoder.block, self.config, activations)(block, x)
+        return compiled(decoder.head, self.config, activations)(self.outer, x)
 
 
 def checked_tokens(config: Config, vocabulary: int, tokens: Any) -> np.ndarray:
@@ -72,9 +96,9 @@ def checked_tokens(config: Config, vocabulary: int, tokens: Any) -> np.ndarray:
 
 def tensor_of(checkpoint: Checkpoint, name: str) -> Any:
     """A tensor on the default device. A CPU gets float32, which it would make at every step."""
-    tensor = placed(checkpoint.entries[name].read())
+    tensor = checkpoint.entries[name].read()
     widen = not trees.is_packed(tensor) and jax.default_backend() == "cpu"
-    return jnp.asarray(tensor, jnp.float32) if widen else tensor
+    return placed(np.asarray(tensor, np.float32) if widen else tensor)
 
 
 def load(source: sources.Source, *, tokenizer: sources.Source | None = None) -> Model:
@@ -91,4 +115,4 @@ def load(source: sources.Source, *, tokenizer: sources.Source | None = None) -> 
         own = tokenizers.from_file(Path(tokenizer).expanduser(), checkpoint.config or keys)
     assert own is not None
     params = roles.params(functools.cache(functools.partial(tensor_of, checkpoint)))
-    return Model(roles.config, params, own)
+    return Model(roles.config, params, own, functools.partial(chat.template_of, checkpoint))

@@ -10,9 +10,10 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.io.checkpoint import Checkpoint, read_json
+from gizquant_jax.io.checkpoint import Checkpoint, read_json, read_json_bytes
 
 _PREFIX = "tokenizer.ggml."
+_END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
@@ -73,9 +74,9 @@ def of_checkpoint(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def from_file(path: Path, config: Mapping[str, Any]) -> Tokenizer:
-    text = json.dumps(read_json(path))
+    data = read_json_bytes(path)
     try:
-        inner = tokenizers.Tokenizer.from_str(text)
+        inner = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
     except Exception as error:
         raise GizquantError(f"{path} is no tokenizer ({error}); download it again") from None
     inner.no_truncation()
@@ -104,7 +105,7 @@ def _from_gguf(keys: Mapping[str, Any]) -> Tokenizer:
     for token, own in zip(tokens, keys.get("token_type", ()), strict=False):
         if own in (_UNKNOWN, _CONTROL, _USER_DEFINED):
             inner.add_tokens([AddedToken(token, special=own != _USER_DEFINED, normalized=False)])
-    ends = tuple(keys[key] for key in ("eos_token_id", "eot_token_id") if key in keys)
+    ends = tuple(keys[key] for key in _END_KEYS if key in keys)
     adds_begin = keys.get("add_bos_token", kind == "llama" or rule == "llama-bpe")
     return Tokenizer(inner, keys.get("bos_token_id"), ends, adds_begin)
 
@@ -163,6 +164,6 @@ def gguf_values(tokenizer: Tokenizer, count: int) -> dict[str, Any]:
         **{"model": "gpt2", "pre": rule, "tokens": tokens, "token_type": types},
         "merges": [" ".join(pair) for pair in described["model"]["merges"]],
         **{"add_bos_token": tokenizer.adds_begin, "bos_token_id": tokenizer.begin},
-        **dict(zip(("eos_token_id", "eot_token_id"), tokenizer.ends, strict=False)),
+        **dict(zip(_END_KEYS, tokenizer.ends, strict=False)),
     }
     return {_PREFIX + key: value for key, value in values.items() if value is not None}
