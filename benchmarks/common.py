@@ -1,3 +1,4 @@
+import random
 import statistics
 import subprocess
 import sys
@@ -7,6 +8,15 @@ import jax
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-m", "gizquant_jax"]
+# A small process does the starting, since a child's peak memory counts from its parent's.
+_PEAK = """import resource, subprocess, sys
+subprocess.check_output(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
+def peak_memory(command) -> int:
+    """In bytes."""
+    return 1024 * int(subprocess.check_output([sys.executable, "-c", _PEAK, *map(str, command)]))
 
 
 def gizquant(*words) -> str:
@@ -20,8 +30,12 @@ def seconds(call) -> float:
 
 
 def medians(calls: dict, rounds: int) -> dict:
-    """Seconds for each call. They take turns, so that a slow spell hits them all."""
-    times = [{name: seconds(call) for name, call in calls.items()} for _ in range(rounds + 1)]
+    """Seconds for each call. They take turns, so that a slow spell hits them all.
+
+    The order changes, since a call is slower after one that has swept the caches.
+    """
+    orders = [random.Random(seed).sample(list(calls), len(calls)) for seed in range(rounds + 1)]
+    times = [{name: seconds(calls[name]) for name in order} for order in orders]
     return {name: statistics.median(own[name] for own in times[1:]) for name in calls}
 
 

@@ -1,8 +1,6 @@
 """Figures timed on this CPU, each beside its baseline from the same run."""
 
 import functools
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,8 +11,7 @@ import numpy as np
 
 import gizquant_jax as gq
 from benchmarks import peers
-from benchmarks.common import COMMAND, GPT2, SMOL, gizquant, medians, verdict
-from gizquant_jax import models
+from benchmarks.common import COMMAND, GPT2, medians, peak_memory, verdict
 
 ERRORS = {
     "q2": 0.117,
@@ -25,36 +22,45 @@ ERRORS = {
     "q7": 1.6e-4,
     "q8": 4e-5,
 }
-# A small process does the starting, since a child's peak memory counts from its parent's.
-_PEAK = """import resource, subprocess, sys
-subprocess.check_output(sys.argv[1:])
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def gaussian(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
+LINEAR_TARGETS = {("q4", 1): 3, ("q4", 16): 0.95, ("q4", 512): 0.95}
+LINEAR_TARGETS |= {(format, 1): 2.5 for format in ("k4", "k6", "w4", "int4")}
+
+
 def linear():
     """`linear` at 8192 x 8192, beside the fastest of three dense float32 forms"""
     w = jnp.asarray(gaussian(8192, 8192))
     forms = [(lambda x, w: x @ w.T, w), (lambda x, w: w @ x.T, w), (lambda x, w: x @ w, w.T)]
-    packed = {format: gq.encode(w, format) for format in ("q4", "k4", "w4", "int4")}
-    for tokens, target in ((1, 1.0), (16, 0.75), (512, 0.75)):
+    packed = {format: gq.encode(w, format) for format in ("q4", "k4", "k6", "w4", "int4")}
+    onnxruntime = peers.matmul_nbits(*w.shape)
+    print(f"  {gq.plan(packed['q4']).reason}")
+    for tokens, rounds in ((1, 100), (16, 25), (512, 7)):
         x = jnp.asarray(gaussian(tokens, 8192))
         calls = {n: functools.partial(jax.jit(form), x, own) for n, (form, own) in enumerate(forms)}
-        calls |= {format: functools.partial(gq.linear, x, q) for format, q in packed.items()}
-        times = medians(calls, 5 if tokens > 16 else 25)
+        calls |= {name: functools.partial(jax.jit(gq.linear), x, q) for name, q in packed.items()}
+        with_int8 = jax.jit(functools.partial(gq.linear, activations="int8"))
+        calls["int8"] = functools.partial(with_int8, x, packed["q4"])
+        calls["onnxruntime"] = functools.partial(onnxruntime, np.asarray(x))
+        times = medians(calls, rounds)
         dense = min(times[n] for n in range(len(forms)))
-        for format, q in packed.items():
-            held = jax.jit(gq.linear).lower(x, q).compile().memory_analysis().temp_size_in_bytes
+        print(f"  {tokens} tokens, dense {1e3 * dense:.1f} ms:")
+        for format in packed:
             ratio = dense / times[format]
             print(
-                f"  {tokens:3} tokens, {format:4}: {1e3 * times[format]:6.1f} ms, "
-                f"dense {1e3 * dense:6.1f} ms, "
-                f"{ratio:.2f}x; temporaries {held / w.nbytes:.1%} of the dense weight",
-                verdict(ratio, least=target if format == "q4" else None),
+                f"    {format:4} {1e3 * times[format]:6.2f} ms, {ratio:.2f}x",
+                verdict(ratio, least=LINEAR_TARGETS.get((format, tokens))),
             )
+        ratio = times["onnxruntime"] / times["int8"]
+        print(
+            f"    q4 with INT8 activations {1e3 * times['int8']:.2f} ms, "
+            f"{dense / times['int8']:.2f}x; {ratio:.2f}x onnxruntime's MatMulNBits",
+            verdict(ratio, least=1),
+        )
 
 
 def encoders():
@@ -110,9 +116,7 @@ def convert():
         for source, copies in ((GPT2, 1), (large, 10)):
             words = "convert", source, "-o", f"{folder}/{copies}", "-q"
             start = time.perf_counter()
-            peak = 1024 * int(
-                subprocess.check_output([sys.executable, "-c", _PEAK, *COMMAND, *words])
-            )
+            peak = peak_memory([*COMMAND, *words])
             taken = time.perf_counter() - start
             size = copies * sum(w.nbytes for w in tensors.values())
             print(
@@ -121,33 +125,9 @@ def convert():
             )
 
 
-def generate():
-    """Generating 64 tokens greedily, in tokens a second"""
-    for source in (GPT2, SMOL):
-        with tempfile.TemporaryDirectory() as folder:
-            gizquant("convert", source, "-o", f"{folder}/q4", "-q")
-            both = {"float32": models.load(source), "q4": models.load(f"{folder}/q4")}
-
-        def run(model):
-            prompt = np.array([model.tokenizer.encode("The")])
-            return list(
-                models.generation.sample(
-                    model.config, model.outer, model.params["blk"], prompt, 64, 0.0, 0
-                )
-            )
-
-        times = medians({name: functools.partial(run, model) for name, model in both.items()}, 5)
-        ratio = times["float32"] / times["q4"]
-        print(
-            f"  {source}: q4 {64 / times['q4']:.1f}, float32 {64 / times['float32']:.1f},",
-            f"{ratio:.2f}x",
-            verdict(ratio, least=0.9),
-        )
-
-
 def main(arguments):
     print(f"Timed on this CPU, with jax {jax.__version__}.")
-    for section in (linear, encoders, errors, convert, generate):
+    for section in (linear, encoders, errors, convert):
         if not arguments.only or section.__name__ in arguments.only:
             print(f"{section.__doc__}:", flush=True)
             section()

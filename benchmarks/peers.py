@@ -55,6 +55,37 @@ def ggml_encode(w: np.ndarray, kind: str) -> np.ndarray:
     return blocks
 
 
+def matmul_nbits(outputs: int, inputs: int):
+    """onnxruntime's product with random 4-bit weights in blocks of 128, and INT8 activations."""
+    import onnx
+    import onnxruntime
+
+    rng, blocks = np.random.default_rng(0), inputs // 128
+    initializers = {
+        "codes": rng.integers(256, size=(outputs, blocks, 64), dtype=np.uint8),
+        "scales": rng.random(outputs * blocks, np.float32),
+    }
+    options = {"K": inputs, "N": outputs, "bits": 4, "block_size": 128, "accuracy_level": 4}
+    node = onnx.helper.make_node(
+        "MatMulNBits", ["x", *initializers], ["y"], domain="com.microsoft", **options
+    )
+    graph = onnx.helper.make_graph(
+        [node],
+        "product",
+        [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [None, inputs])],
+        [onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None, outputs])],
+        [onnx.numpy_helper.from_array(array, name) for name, array in initializers.items()],
+    )
+    opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = len(os.sched_getaffinity(0))
+    # Threads that spin on after a call would slow down the one whose turn is next.
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    return lambda x: session.run(None, {"x": x})
+
+
 def ggml_rounded(w: np.ndarray, kind: str) -> np.ndarray:
     return gguf.dequantize(ggml_encode(w, kind), gguf.GGMLQuantizationType[kind])
 
