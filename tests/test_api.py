@@ -5,6 +5,7 @@ import inspect
 import json
 import types
 
+import jax
 import pytest
 
 import gizquant_jax as gq
@@ -83,6 +84,28 @@ def test_golden_files_open_whole(name, tmp_path):
         assert distance(values @ gaussian(values.shape[-1]), wanted[key]) < 1e-5, key
     gq.save(tmp_path / name, found)
     assert_same(gq.load(tmp_path / name), found)
+
+
+def one_golden_weight_of_each_class():
+    weights = {q.format: q for q in gq.load(DATA / "golden" / "v1.safetensors").values()}
+    return {k: weights[k] for k in ("q4", "f8", "bf16", "w4", "int8_tensorwise", "k4", "uint4")}
+
+
+def test_a_golden_exported_program_runs():
+    weights, x = one_golden_weight_of_each_class(), gaussian(1, 256)
+    program = jax.export.deserialize(bytearray((DATA / "golden" / "v1.exported").read_bytes()))
+    products = program.call(x, weights)
+    for format, q in weights.items():
+        assert distance(products[format], x @ dense(q).T) < 1e-5, format
+
+
+def test_a_golden_orbax_checkpoint_restores():
+    import orbax.checkpoint as ocp
+
+    weights = one_golden_weight_of_each_class()
+    template = jax.tree.map(jax.numpy.zeros_like, weights)
+    with ocp.StandardCheckpointer() as checkpointer:
+        assert_same(checkpointer.restore(DATA / "golden" / "v1-orbax", template), weights)
 
 
 def test_every_format_has_a_golden_weight():

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.formats.base import Format, Quantized
-from gizquant_jax.formats.floats import BF16, F8, F16, Float8, Half
-from gizquant_jax.formats.ggml import GGML, K4, K6
+from gizquant_jax.formats.floats import BF16, F8, F16, F8Weight, Float8, Half, HalfWeight
+from gizquant_jax.formats.ggml import GGML, K4, K6, GGMLWeight
 from gizquant_jax.formats.ggml_types import TYPES
-from gizquant_jax.formats.integer import Integer
-from gizquant_jax.formats.rotated import Codebook
-from gizquant_jax.formats.w4 import W4, Int8Tensorwise
+from gizquant_jax.formats.integer import Integer, IntegerWeight
+from gizquant_jax.formats.rotated import Codebook, CodebookWeight
+from gizquant_jax.formats.w4 import W4, Int8Tensorwise, Int8Weight, W4Weight
 from gizquant_jax.view import View
 
 __all__ = [
@@ -152,10 +152,21 @@ def _deserialized(data: bytes) -> Any:
     return parse_format(format), View(tuple(shape), tuple(axes)), jnp.dtype(dtype), layout
 
 
+# Exported programs hold these names, so they stay as they are if a class is renamed.
+_SERIALIZED_NAMES = {
+    CodebookWeight: "gizquant_jax.CodebookWeight",
+    F8Weight: "gizquant_jax.F8Weight",
+    GGMLWeight: "gizquant_jax.GGMLWeight",
+    HalfWeight: "gizquant_jax.HalfWeight",
+    Int8Weight: "gizquant_jax.Int8Weight",
+    IntegerWeight: "gizquant_jax.IntegerWeight",
+    W4Weight: "gizquant_jax.W4Weight",
+}
+
 for _type in {scheme.weight_type for scheme in FORMATS.values()}:
     jax.export.register_pytree_node_serialization(
         _type,
-        serialized_name=f"gizquant_jax.{_type.__name__}",
+        serialized_name=_SERIALIZED_NAMES[_type],
         serialize_auxdata=_serialized,
         deserialize_auxdata=_deserialized,
     )
