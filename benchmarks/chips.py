@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import topologies
 
 import gizquant_jax as gq
-from gizquant_jax.view import View
+from gizquant_jax._core.matrix_view import View
 
 # The H100 SXM's data sheet, as the compiler takes it.
 _H100 = {

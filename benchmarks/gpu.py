@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import gizquant_jax as gq
 from benchmarks.common import medians, verdict
-from gizquant_jax import selftest
+from gizquant_jax._ops import selftest
 
 OUTPUTS, INPUTS = 8192, 28672
 COPIES = 8

@@ -10,7 +10,7 @@ import jax
 import gizquant_jax as gq
 from benchmarks import chips
 from benchmarks.common import verdict
-from gizquant_jax import selftest
+from gizquant_jax._ops import selftest
 
 TARGETS = {"q4": 4, "k4": 6, "w4": 6}
 WEIGHTS_A_WGMMA = 64 * 16 // 128

@@ -11,7 +11,7 @@ import jax
 import gizquant_jax as gq
 from benchmarks import chips
 from benchmarks.common import verdict
-from gizquant_jax import selftest
+from gizquant_jax._ops import selftest
 
 SIZE, LANES, TRIPS = 8192, 512, 4
 """A grid step takes all inputs of `LANES` rows, in `TRIPS` trips of its loop."""

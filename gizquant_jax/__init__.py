@@ -10,14 +10,9 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles
-    from gizquant_jax.budget import choose_formats
-    from gizquant_jax.dispatch import Plan
-    from gizquant_jax.errors import DenseWarning, GizquantError
-    from gizquant_jax.formats.base import Format, Quantized
-    from gizquant_jax.fusion import fuse
-    from gizquant_jax.io.api import load, save
-    from gizquant_jax.linears import Linear, calibrate, find_linears
-    from gizquant_jax.ops import (
+    from gizquant_jax._backends.dispatch import Plan
+    from gizquant_jax._io.save_load import load, save
+    from gizquant_jax._ops.api import (
         decode,
         decode_int8,
         encode,
@@ -28,23 +23,28 @@ if TYPE_CHECKING:
         relayout,
         rotate,
     )
-    from gizquant_jax.sharding import partition_specs
-    from gizquant_jax.whole import quantize, summary
+    from gizquant_jax._ops.sharding import partition_specs
+    from gizquant_jax._transforms.choose_formats import choose_formats
+    from gizquant_jax._transforms.fuse import fuse
+    from gizquant_jax._transforms.linears import Linear, calibrate, find_linears
+    from gizquant_jax._transforms.quantize import quantize, summary
+    from gizquant_jax.errors import DenseWarning, GizquantError
+    from gizquant_jax.formats._base import Format, Quantized
 
 _HOMES = {
-    "budget": ["choose_formats"],
-    "dispatch": ["Plan"],
+    "_transforms.choose_formats": ["choose_formats"],
+    "_backends.dispatch": ["Plan"],
     "errors": ["DenseWarning", "GizquantError"],
-    "formats.base": ["Format", "Quantized"],
-    "fusion": ["fuse"],
-    "io.api": ["load", "save"],
-    "linears": ["Linear", "calibrate", "find_linears"],
-    "ops": [
+    "formats._base": ["Format", "Quantized"],
+    "_transforms.fuse": ["fuse"],
+    "_io.save_load": ["load", "save"],
+    "_transforms.linears": ["Linear", "calibrate", "find_linears"],
+    "_ops.api": [
         *("decode", "decode_int8", "encode", "fake_quantize", "int8_rows"),
         *("linear", "plan", "relayout", "rotate"),
     ],
-    "sharding": ["partition_specs"],
-    "whole": ["quantize", "summary"],
+    "_ops.sharding": ["partition_specs"],
+    "_transforms.quantize": ["quantize", "summary"],
 }
 _SUBMODULES = ["codebook", "formats", "models", "onnx", "rotation", "rowblocks", "tiles"]
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gizquant_jax.bits import as_signed
+from gizquant_jax._core.packing import as_signed
 from gizquant_jax.errors import GizquantError
 
 __all__ = ["fit", "gaussian", "lookup", "nearest", "nearest_value", "thresholds"]

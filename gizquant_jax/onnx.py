@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from gizquant_jax import bytefields
+from gizquant_jax._core import byte_packing
 from gizquant_jax.errors import GizquantError
 
 __all__ = [
@@ -43,7 +43,7 @@ def _wrapped(whole: Array, dtype: DTypeLike) -> Array:
 def pack(values: ArrayLike) -> Array:
     """The flattened values in bytes, the first in the lowest bits. Spare bits are zero."""
     values = jnp.asarray(values)
-    return bytefields.pack(values.astype(jnp.int32).reshape(-1), _info(values.dtype).bits)
+    return byte_packing.pack(values.astype(jnp.int32).reshape(-1), _info(values.dtype).bits)
 
 
 def unpack(data: ArrayLike, dtype: DTypeLike, shape: Sequence[int]) -> Array:
@@ -53,7 +53,9 @@ def unpack(data: ArrayLike, dtype: DTypeLike, shape: Sequence[int]) -> Array:
         raise GizquantError(
             f"{count} values of {width} bits take uint8[{size}], not {data.dtype}{list(data.shape)}"
         )
-    return _wrapped(bytefields.unpack(data, width)[:count].astype(jnp.int32), dtype).reshape(shape)
+    return _wrapped(byte_packing.unpack(data, width)[:count].astype(jnp.int32), dtype).reshape(
+        shape
+    )
 
 
 def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
@@ -124,13 +126,13 @@ def dequantize_linear(
 
 def to_tensor_proto(values: ArrayLike, name: str = "") -> Any:
     """An `onnx.TensorProto` with the values in its `raw_data`."""
-    from gizquant_jax.io import onnx_tensor
+    from gizquant_jax._io.onnx import tensor as onnx_tensor
 
     return onnx_tensor.proto_of(np.asarray(values), name)
 
 
 def from_tensor_proto(tensor: Any, folder: str | os.PathLike[str] | None = None) -> np.ndarray:
     """The values of an `onnx.TensorProto`. External data is looked for in `folder`."""
-    from gizquant_jax.io import onnx_tensor
+    from gizquant_jax._io.onnx import tensor as onnx_tensor
 
     return onnx_tensor.entry_of(tensor, None if folder is None else Path(folder)).read()

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gizquant_jax.bits import GROUP
+from gizquant_jax._core.packing import GROUP
 from gizquant_jax.errors import GizquantError
 
 __all__ = [

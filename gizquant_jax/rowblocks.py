@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gizquant_jax import ops, rotation, tiles, xla
+from gizquant_jax import rotation, tiles
+from gizquant_jax._backends import xla
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._ops import api as ops
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.formats import GGML, Codebook, Float8, FormatLike, Half, is_k, parse_format
-from gizquant_jax.formats.base import STORED, Quantized
-from gizquant_jax.formats.rows import from_rows
-from gizquant_jax.view import View
+from gizquant_jax.formats._base import STORED, Quantized
+from gizquant_jax.formats._unpacked import from_rows
 
 __all__ = [
     "KPacked",

@@ -7,7 +7,7 @@ wants them: lane `4 * g + q` finds word `q` of rows `g` and `g + 8` at places `l
 
 from jax import Array
 
-from gizquant_jax.bits import SLAB
+from gizquant_jax._core.packing import SLAB
 
 __all__ = ["ROWS", "round_up", "tile_col", "tile_row"]
 

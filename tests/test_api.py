@@ -20,21 +20,18 @@ MEMBERS = {
     "models.Model": "apply logits with_params",
 }
 LAYERS = [
-    "errors text",
-    "bits bytefields view",
+    "errors",
+    "_core",
     "tiles rotation codebook",
     "formats",
-    "trees xla pallas _backends",
-    "dispatch feedback",
-    "operations",
-    "sharding",
-    "partitioner",
-    "primitive",
-    "ops",
-    "tracing io rowblocks selftest",
-    "fusion linears onnx",
-    "whole budget models",
-    "convert",
+    "_trees pallas",
+    "_backends",
+    "_encoding",
+    "_ops",
+    "_tracing _io rowblocks",
+    "_transforms onnx",
+    "models",
+    "_convert",
     "cli",
     "__main__",
 ]
@@ -127,5 +124,6 @@ def test_imports_point_one_way():
             against |= {
                 (top.stem, other) for other in others if heights[other] >= heights[top.stem]
             }
-    assert against == {("formats", "ops")}  # For the `@` operator.
-    assert {path.stem for path in package.glob("*.py")} - set(heights) == {"__init__"}
+    assert against == {("formats", "_ops")}  # For the `@` operator.
+    modules = [*package.glob("*.py"), *(path.parent for path in package.glob("*/__init__.py"))]
+    assert {path.stem for path in modules} - set(heights) == {"__init__"}

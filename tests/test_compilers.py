@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 
 import gizquant_jax as gq
 from benchmarks import chips
-from gizquant_jax import selftest
+from gizquant_jax._ops import selftest
 
 pytestmark = pytest.mark.compiler
 CHIPS = pytest.mark.parametrize("chip", ["v5e", "v6e", "h100"])

@@ -145,7 +145,7 @@ def test_limits(tmp_path, monkeypatch):
     save_file({"a": np.zeros([1] * 9), "b": np.zeros(1)}, path)
     with pytest.raises(gq.GizquantError, match="9 axes, and the limit is 8"):
         gq.load(path)
-    monkeypatch.setattr("gizquant_jax.io.checkpoint.MAX_TENSORS", 1)
+    monkeypatch.setattr("gizquant_jax._io.checkpoint.MAX_TENSORS", 1)
     with pytest.raises(gq.GizquantError, match="2 tensors"):
         gq.load(path)
 

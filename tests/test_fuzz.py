@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import gizquant_jax as gq
-from gizquant_jax.io import sources
+from gizquant_jax._io import reading
 from tests.helpers import gaussian, join_file, split_file, weight
 from tests.test_onnx import model_of
 
@@ -38,7 +38,7 @@ def survives(path):
     tracemalloc.start()
     try:
         with warnings.catch_warnings(action="ignore"):
-            for entry in sources.read(path).entries.values():
+            for entry in reading.read(path).entries.values():
                 assert entry.read().shape == entry.spec.shape
         return True
     except gq.GizquantError:

@@ -11,8 +11,8 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax import models
-from gizquant_jax.models import sampling
-from gizquant_jax.models.chat import ChatTemplate
+from gizquant_jax.models import _sampling
+from gizquant_jax.models._chat import ChatTemplate
 from tests import tiny
 from tests.helpers import COMMAND, ROOT, distance, refusal, run
 
@@ -34,7 +34,7 @@ def chat_model(llama, tmp_path):
 
 
 def cached(model):
-    return sampling.CachedDecoder(model.config, model.outer, model.params["blk"])
+    return _sampling.CachedDecoder(model.config, model.outer, model.params["blk"])
 
 
 @pytest.mark.slow
@@ -68,7 +68,7 @@ def test_padding_may_pass_the_last_position(gpt2):
 def test_tokens_are_drawn_with_their_probabilities(temperature, top_p, wanted):
     draws = (np.arange(1000)[:, None] + 0.5) / 1000
     logits = np.tile(np.log([0.15, 0.5, 0.05, 0.3]), (1000, 1))
-    picked = sampling.pick(logits, temperature, top_p, draws)
+    picked = _sampling.pick(logits, temperature, top_p, draws)
     assert np.bincount(picked, minlength=4) / 1000 == pytest.approx(wanted, abs=1e-3)
 
 
@@ -114,7 +114,7 @@ def test_a_template_is_found_wherever_models_keep_it(chat_model, tmp_path):
 def test_chat_continues_the_template_and_stops_on_its_end_token(chat_model):
     model = models.load(chat_model)
     prompt = np.array([model.tokenizer.encode(RENDERED)])
-    tokens = [int(token) for [token] in sampling.sample(cached(model), prompt, 6)]
+    tokens = [int(token) for [token] in _sampling.sample(cached(model), prompt, 6)]
     words = "generate", chat_model, "--chat", "-p", "é <b>", "-n", 6
     assert f"prompt: {prompt.size} tokens" in run(*words).stderr
     assert "answer: 5 tokens" in run(*words).stderr

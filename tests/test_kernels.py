@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import gizquant_jax as gq
-from gizquant_jax import dispatch, selftest
-from gizquant_jax.dispatch import Chip, Request
+from gizquant_jax._backends import dispatch
+from gizquant_jax._backends.dispatch import Chip, Request
+from gizquant_jax._ops import selftest
 from tests.helpers import dense, distance, gaussian, refusal, run, weight
 
 NEEDS_GPU_INTERPRETER = pytest.mark.skipif(

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gizquant_jax as gq
-from gizquant_jax import bits, codebook, formats, rotation, rowblocks, tiles
+from gizquant_jax import codebook, formats, rotation, rowblocks, tiles
+from gizquant_jax._core import packing
 from tests import oracle
 from tests.helpers import dense, distance, gaussian, weight
 
@@ -20,9 +21,9 @@ seeds = st.integers(0, 2**31)
 @given(seed=seeds)
 def test_codes_take_exactly_their_bits_where_the_docs_say(width, seed):
     codes = np.random.default_rng(seed).integers(1 << width, size=(256, 32), dtype=np.uint32)
-    words = jax.jit(bits.pack, static_argnums=1)(codes, width)
+    words = jax.jit(packing.pack, static_argnums=1)(codes, width)
     assert words.nbytes * 8 == codes.size * width
-    assert np.array_equal(jax.jit(bits.unpack, static_argnums=1)(words, width), codes)
+    assert np.array_equal(jax.jit(packing.unpack, static_argnums=1)(words, width), codes)
     assert np.array_equal(oracle.codes_of(tiles.to_tiles(np.asarray(words)), width), codes.T)
 
 
@@ -38,7 +39,7 @@ def test_a_lane_finds_all_its_values_in_its_own_words():
         own = [(tiles.tile_row(g, j), tiles.tile_col(q, j)) for j in range(8)]
         codes = np.zeros((128, 16), np.uint32)
         codes[[col for _, col in own], [row for row, _ in own]] = 15
-        stored = np.asarray(tiles.to_tiles(bits.pack(jnp.array(codes), 4)))
+        stored = np.asarray(tiles.to_tiles(packing.pack(jnp.array(codes), 4)))
         assert set(np.nonzero(stored)[2]) == {4 * g + q, 32 + 4 * g + q}
         places |= set(own)
     assert len(places) == 256

@@ -212,7 +212,7 @@ def test_a_converted_model_runs_in_onnxruntime(format, dtype, tmp_path, monkeypa
     ]
     onnx.save(model_of(nodes, constants, x), tmp_path / "m.onnx", save_as_external_data=True)
     if format == "int2":
-        monkeypatch.setattr("gizquant_jax.io.onnx_writer.EXTERNAL_FROM", 0)
+        monkeypatch.setattr("gizquant_jax._io.onnx.writer.EXTERNAL_FROM", 0)
     run("convert", tmp_path / "m.onnx", "-o", output := tmp_path / "out.onnx", "-f", format)
     assert all(format.split(":")[0].strip("u") in own for own in formats_in(output).values())
     a, b = (dense(gq.load(output)[name]) for name in "ab")

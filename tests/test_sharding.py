@@ -8,7 +8,7 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 import gizquant_jax as gq
-from gizquant_jax.dispatch import Chip
+from gizquant_jax._backends.dispatch import Chip
 from tests.helpers import assert_same, dense, distance, gaussian, weight
 
 SPLITS = {"outputs": P(None, "m", None), "inputs": P(None, None, "m"), "stack": P("m", None, None)}

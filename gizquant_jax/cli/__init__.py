@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from gizquant_jax import __version__
-from gizquant_jax.cli import checkpoints, running
+from gizquant_jax._core.display import printable
+from gizquant_jax.cli import _checkpoints, _running
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.text import printable
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
@@ -45,8 +45,8 @@ def main() -> None:
     """
 
 
-main.add_command(checkpoints.convert)
-main.add_command(checkpoints.inspect)
-main.add_command(running.evaluate)
-main.add_command(running.generate)
-main.add_command(running.selftest)
+main.add_command(_checkpoints.convert)
+main.add_command(_checkpoints.inspect)
+main.add_command(_running.evaluate)
+main.add_command(_running.generate)
+main.add_command(_running.selftest)

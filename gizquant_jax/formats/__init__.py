@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gizquant_jax._core.matrix_view import View
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats.base import Format, Quantized
-from gizquant_jax.formats.floats import BF16, F8, F16, F8Weight, Float8, Half, HalfWeight
-from gizquant_jax.formats.ggml import GGML, K4, K6, GGMLWeight
-from gizquant_jax.formats.ggml_types import TYPES
-from gizquant_jax.formats.integer import Integer, IntegerWeight
-from gizquant_jax.formats.rotated import Codebook, CodebookWeight
-from gizquant_jax.formats.w4 import W4, Int8Tensorwise, Int8Weight, W4Weight
-from gizquant_jax.view import View
+from gizquant_jax.formats._base import Format, Quantized
+from gizquant_jax.formats._codebook import Codebook, CodebookWeight
+from gizquant_jax.formats._floats import BF16, F8, F16, F8Weight, Float8, Half, HalfWeight
+from gizquant_jax.formats._ggml import GGML, K4, K6, GGMLWeight
+from gizquant_jax.formats._ggml_types import TYPES
+from gizquant_jax.formats._integer import Integer, IntegerWeight
+from gizquant_jax.formats._w4 import W4, Int8Tensorwise, Int8Weight, W4Weight
 
 __all__ = [
     "BF16",

@@ -10,14 +10,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from gizquant_jax.bits import GROUP
-from gizquant_jax.formats.base import Quantized
-from gizquant_jax.pallas import shared
-from gizquant_jax.pallas.gpu import launch, steps
+from gizquant_jax._core.packing import GROUP
+from gizquant_jax.formats._base import Quantized
+from gizquant_jax.pallas import common
+from gizquant_jax.pallas.common import Block
+from gizquant_jax.pallas.gpu import dequant, launch
+from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu.pipeline import Pipeline, Refs, Scratch
 from gizquant_jax.pallas.gpu.rotate import PIECE, Turn, columns
-from gizquant_jax.pallas.gpu.threads import Threads
-from gizquant_jax.pallas.shared import Block
 
 _CHUNKS = 8  # For each program: enough to pay for its table, and few enough to fill the chip.
 
@@ -26,7 +26,7 @@ def decode(q: Quantized, dtype: DTypeLike, interpret: bool) -> Array:
     """`[outputs, columns]` in the original basis."""
     turn = None if q.scheme.rotation is None else Turn.of(q.scheme.rotation.T)
 
-    def fill(out: Any, step: steps.Steps, blocks: list[Block], squares: Any) -> None:
+    def fill(out: Any, step: dequant.Steps, blocks: list[Block], squares: Any) -> None:
         def piece(number: int) -> Array:
             block, first = divmod(PIECE * number, GROUP)
             runs = range(first // 8, (first + PIECE) // 8)
@@ -36,13 +36,13 @@ def decode(q: Quantized, dtype: DTypeLike, interpret: bool) -> Array:
             out[:, columns(number)] = values.astype(dtype)
 
         def rotated(at: int, turn: Turn) -> None:
-            terms = shared.terms_for(dtype)
+            terms = common.terms_for(dtype)
             turn.apply(squares, lambda n: piece(at + n), terms, lambda n, v: write(at + n, v))
 
         for at in range(0, GROUP * len(blocks) // PIECE, len(turn.choice) if turn else 1):
             rotated(at, turn) if turn else write(at, piece(at))
 
-    table = steps.table(q, jnp.float32)
+    table = dequant.table(q, jnp.float32)
     return _expand(q, jnp.int32(0), q.view.outputs, dtype, table, fill, interpret, turn)
 
 
@@ -56,7 +56,7 @@ def operand_rows(
 ) -> Array:
     """`count` rows of what the fused product would multiply by, in bfloat16 or INT8."""
 
-    def fill(out: Any, step: steps.Steps, blocks: list[Block], _: None) -> None:
+    def fill(out: Any, step: dequant.Steps, blocks: list[Block], _: None) -> None:
         for block in blocks:
             if dtype == jnp.int8:
                 values = step.threads.operand(step.numbers(block, dtype), dtype, width=2)
@@ -64,7 +64,7 @@ def operand_rows(
                 values = step.weights(block)
             out[:, pl.ds(block.first, GROUP)] = values
 
-    return _expand(q, start, count, dtype, steps.table(q, dtype), fill, interpret)
+    return _expand(q, start, count, dtype, dequant.table(q, dtype), fill, interpret)
 
 
 def _expand(
@@ -73,7 +73,7 @@ def _expand(
     count: int,
     dtype: DTypeLike,
     table: Array | None,
-    fill: Callable[[Any, steps.Steps, list[Block], Any], None],
+    fill: Callable[[Any, dequant.Steps, list[Block], Any], None],
     interpret: bool,
     turn: Turn | None = None,
 ) -> Array:
@@ -88,7 +88,7 @@ def _expand(
             plgpu.copy_gmem_to_smem(squares_ref, *rotation)
             plgpu.barrier_wait(rotation[1])
 
-        def use(chunk: Array, _: Array, step: steps.Steps, blocks: Iterator[Block]) -> None:
+        def use(chunk: Array, _: Array, step: dequant.Steps, blocks: Iterator[Block]) -> None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             fill(out_held, step, list(blocks), rotation and rotation[0])
             plgpu.commit_smem()

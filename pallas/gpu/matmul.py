@@ -11,15 +11,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from gizquant_jax import tiles
-from gizquant_jax.bits import GROUP
-from gizquant_jax.formats.base import Quantized
-from gizquant_jax.pallas import shared
-from gizquant_jax.pallas.gpu import launch, steps
+from gizquant_jax._core.packing import GROUP
+from gizquant_jax.formats._base import Quantized
+from gizquant_jax.pallas import common
+from gizquant_jax.pallas.common import Block
+from gizquant_jax.pallas.gpu import dequant, launch
 from gizquant_jax.pallas.gpu.decode import operand_rows
+from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu.pipeline import Pipeline, Refs, Scratch, shared_bytes
 from gizquant_jax.pallas.gpu.rotate import rotate, rotate_int8
-from gizquant_jax.pallas.gpu.threads import Threads
-from gizquant_jax.pallas.shared import Block
 
 _PROCESSORS, _SHARED_MEMORY = 132, 227 << 10  # An H100's.
 
@@ -40,12 +40,12 @@ def linear(x: Array, q: Quantized, interpret: bool) -> Array:
         x = rotate(x, rotation, jnp.bfloat16, interpret)
     product = matmul if len(x) <= _MANY_TOKENS else _decoded_matmul
     y = product(x.astype(jnp.bfloat16), q, interpret)
-    return y * q.sides["scale"] if shared.row_scaled(q.scheme) else y
+    return y * q.sides["scale"] if common.row_scaled(q.scheme) else y
 
 
 def linear_int8(x: Array, q: Quantized, interpret: bool) -> tuple[Array, Array]:
     """The int32 sums of W4A8 arithmetic, and each token's scale."""
-    rotation = shared.rotation_of(q.scheme)
+    rotation = common.rotation_of(q.scheme)
     if len(x) > _MANY_TOKENS:
         codes, scale = rotate_int8(x, rotation, interpret)
         return _decoded_matmul(codes, q, interpret), scale
@@ -74,7 +74,7 @@ def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
     width = tiles.round_up(pl.cdiv(tokens, pl.cdiv(tokens, 128)), 16 if tokens > 8 else 8)
     threads = Threads(128 if width <= 64 else 64, interpret)
     pipeline = Pipeline(scheme, columns, threads, stages=3 if width <= 16 else 2)
-    operands = pipeline.operands(q, steps.table(q, x.dtype))
+    operands = pipeline.operands(q, dequant.table(q, x.dtype))
     x_room = launch.swizzled((pipeline.stages, width, pipeline.chunk), x.dtype)
     scratch = [pipeline.scratch(operands, other_copies=1), x_room]
     grid = {"tokens": pl.cdiv(tokens, width), "rows": pl.cdiv(rows, threads.rows)}
@@ -91,7 +91,7 @@ def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
             plgpu.copy_gmem_to_smem(own, x_held.at[stage], arrived)
 
         def accumulate(total: Any) -> Array:
-            def use(_: Array, stage: Array, step: steps.Steps, blocks: Iterator[Block]) -> None:
+            def use(_: Array, stage: Array, step: dequant.Steps, blocks: Iterator[Block]) -> None:
                 for block in blocks:
                     if integer:
                         weights = threads.operand(step.numbers(block, jnp.int8), jnp.int8, width=4)

@@ -11,12 +11,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from gizquant_jax.bits import GROUP, SLAB
-from gizquant_jax.formats.base import Format, Quantized
-from gizquant_jax.pallas import shared
-from gizquant_jax.pallas.gpu import steps
-from gizquant_jax.pallas.gpu.threads import LAYOUT, Threads
-from gizquant_jax.pallas.shared import Block
+from gizquant_jax._core.packing import GROUP, SLAB
+from gizquant_jax.formats._base import Format, Quantized
+from gizquant_jax.pallas import common
+from gizquant_jax.pallas.common import Block
+from gizquant_jax.pallas.gpu import dequant
+from gizquant_jax.pallas.gpu.inline_mosaic import LAYOUT, Threads
 from gizquant_jax.tiles import ROWS
 
 
@@ -45,8 +45,8 @@ class Pipeline:
 
     @property
     def chunk(self) -> int:
-        narrow = self.columns % shared.LONGEST or self.scheme.bits > 8
-        return self.scheme.input_multiple if narrow else shared.LONGEST
+        narrow = self.columns % common.LONGEST or self.scheme.bits > 8
+        return self.scheme.input_multiple if narrow else common.LONGEST
 
     @property
     def chunks(self) -> int:
@@ -60,7 +60,7 @@ class Pipeline:
         return self.chunk // self.scheme.span * self.scheme.sides[name].per_span or 1
 
     def operands(self, q: Quantized, table: Array | None) -> Refs:
-        sides = {name: shared.as_bits(side) for name, side in q.sides.items()}
+        sides = {name: common.as_bits(side) for name, side in q.sides.items()}
         if table is not None:  # A copy moves a multiple of 128 bytes.
             line = 128 // table.dtype.itemsize
             table = jnp.pad(table, (0, -len(table) % line)).reshape(-1, line)
@@ -86,7 +86,7 @@ class Pipeline:
         row: Array,
         first: Array,
         count: Array,
-        use: Callable[[Array, Array, steps.Steps, Iterator[Block]], None],
+        use: Callable[[Array, Array, dequant.Steps, Iterator[Block]], None],
         also_fetch: Callable[[Array, Array, Any], None] = lambda *_: None,
     ) -> None:
         """Call `use(chunk, stage, steps, blocks)` for `count` chunks from `first`.
@@ -114,7 +114,10 @@ class Pipeline:
         if held.table is not None:
             plgpu.copy_gmem_to_smem(source.table, held.table, scratch.table_arrived)
             plgpu.barrier_wait(scratch.table_arrived)
-        step, own_row = steps.Steps.load(self.scheme, self.threads, held.table), self.threads.row()
+        step, own_row = (
+            dequant.Steps.load(self.scheme, self.threads, held.table),
+            self.threads.row(),
+        )
 
         def trip(number: Array, _: None) -> None:
             stage = number % self.stages
@@ -135,7 +138,7 @@ class Pipeline:
             found = self.threads.gather(ref, own_row, line * ref.shape[1])
             if scheme.sides[name].dtype == jnp.float16:
                 found = lax.bitcast_convert_type(found, jnp.float16)
-            return shared.widened(found, scheme.sides[name].dtype)
+            return common.widened(found, scheme.sides[name].dtype)
 
         # One block is loaded at a time, to spare registers.
         for number in range(self.chunk // GROUP):

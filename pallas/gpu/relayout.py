@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from gizquant_jax.bits import SLAB
+from gizquant_jax._core.packing import SLAB
 from gizquant_jax.pallas.gpu import launch
-from gizquant_jax.pallas.gpu.threads import Threads
+from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.tiles import ROWS
 
 _ROWS, _SLABS, _WIDTH = 64, 16, ROWS * SLAB

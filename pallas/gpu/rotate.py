@@ -16,8 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from gizquant_jax import tiles
-from gizquant_jax.formats import activations
-from gizquant_jax.pallas import shared
+from gizquant_jax.formats import _activations
+from gizquant_jax.pallas import common
 from gizquant_jax.pallas.gpu import launch
 
 PIECE = 64
@@ -35,7 +35,7 @@ class Turn:
 
     @classmethod
     def of(cls, rotation: np.ndarray) -> "Turn":
-        signs, factor = shared.sign_matrix(rotation)
+        signs, factor = common.sign_matrix(rotation)
         count = len(signs) // PIECE
         cut = signs.astype(np.int8).reshape(count, PIECE, count, PIECE).swapaxes(1, 2)
         squares, choice = np.unique(cut.reshape(-1, PIECE, PIECE), axis=0, return_inverse=True)
@@ -59,7 +59,7 @@ class Turn:
 
         def accumulate(*totals: Any) -> None:
             for number, choices in enumerate(self.choice):
-                for term in shared.split(piece(number), terms):
+                for term in common.split(piece(number), terms):
                     for total, choice in zip(totals, choices, strict=True):
                         plgpu.wgmma(total, term, squares.at[int(choice)])
                     plgpu.wgmma_wait(0)
@@ -127,7 +127,7 @@ def _written(
     count = x.size // turn.size
     out_type = jax.ShapeDtypeStruct((tiles.round_up(count, launch.TILE_ROWS), turn.size), dtype)
     room = [launch.swizzled((PIECE, turn.size), dtype, PIECE)]
-    terms = shared.terms_for(dtype)
+    terms = common.terms_for(dtype)
     out = _rotating(
         name, x, turn, terms, finish, interpret, *more, out_type=out_type, scratch_types=room
     )
@@ -170,10 +170,10 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
         scales = plgpu.layout_cast(
             lax.broadcast_in_dim(scales, values.shape, (0,)), plgpu.Layout.WGMMA
         )
-        return activations.activation_codes(values, scales)
+        return _activations.activation_codes(values, scales)
 
     largest = _rotating("gizquant_rotated_peak", x, turn, 3, measure, interpret, out_type=room)
-    scale = activations.activation_scale(
+    scale = _activations.activation_scale(
         largest[:count].reshape(len(x), -1).max(axis=1, keepdims=True)
     )
     each = jnp.repeat(scale[:, 0], count // len(x))

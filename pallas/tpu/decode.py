@@ -10,11 +10,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from gizquant_jax.bits import GROUP
-from gizquant_jax.formats.base import Quantized
-from gizquant_jax.pallas import shared
-from gizquant_jax.pallas.shared import Block
-from gizquant_jax.pallas.tpu import launch, steps
+from gizquant_jax._core.packing import GROUP
+from gizquant_jax.formats._base import Quantized
+from gizquant_jax.pallas import common
+from gizquant_jax.pallas.common import Block
+from gizquant_jax.pallas.tpu import dequant, launch
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
 from gizquant_jax.pallas.tpu.pipeline import Pipeline, Refs
 from gizquant_jax.pallas.tpu.rotate import turn
@@ -34,37 +34,37 @@ def decode_int8(q: Quantized, interpret: bool) -> Array:
 def _expand(q: Quantized, dtype: DTypeLike, rotation: np.ndarray | None, interpret: bool) -> Array:
     columns, grid = q.padded[1], dtype == jnp.int8
     pipeline = Pipeline(q.scheme, columns, LANES, 1024)
-    signs, factor = (None, 1.0) if rotation is None else shared.sign_matrix(rotation.T)
+    signs, factor = (None, 1.0) if rotation is None else common.sign_matrix(rotation.T)
     size = GROUP if signs is None else len(signs)
 
     def kernel(
         refs: Refs, table_ref: Any, signs_ref: Any, out_ref: Any, wide: Any, ordered: Any
     ) -> None:
-        step = steps.Steps.load(table_ref, interpret)
+        step = dequant.Steps.load(table_ref, interpret)
 
         def write(start: Any, blocks: list[Block]) -> None:
             for number, block in enumerate(blocks):
-                for run in steps.DOUBLE_RUNS:
+                for run in dequant.DOUBLE_RUNS:
                     for half, values in enumerate(step.values(block, run, grid)):
                         ordered[pl.ds(GROUP * number + 8 * run + half, SUBLANES, 2), :] = values
             target = out_ref.at[:, pl.ds(start, GROUP * len(blocks))]
             for at in range(0, GROUP * len(blocks), size):
                 values = ordered[pl.ds(at, size), :].T
                 if signs is not None:
-                    values = turn(values, signs_ref[...], factor, shared.terms_for(dtype))
+                    values = turn(values, signs_ref[...], factor, common.terms_for(dtype))
                 target[:, pl.ds(at, size)] = (values.astype(jnp.int32) if grid else values).astype(
                     dtype
                 )
 
         pipeline.run(refs, wide, 1, write)
 
-    table = steps.table(q, LANES)
+    table = dequant.table(q, LANES)
     return launch.call(
         kernel,
         f"gizquant_decode_{q.scheme.name}",
         (pl.cdiv(q.view.outputs, LANES), pipeline.steps),
         interpret,
-        in_specs=[pipeline.specs(), steps.whole(table), steps.whole(signs)],
+        in_specs=[pipeline.specs(), dequant.whole(table), dequant.whole(signs)],
         out_specs=pl.BlockSpec((LANES, pipeline.depth), lambda row, step: (row, step)),
         out_shape=jax.ShapeDtypeStruct((q.view.outputs, columns), dtype),
         scratch_shapes=[pipeline.scratch(), pltpu.VMEM((pipeline.chunk, LANES), jnp.float32)],

@@ -9,12 +9,12 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from gizquant_jax import tiles
-from gizquant_jax.bits import GROUP
-from gizquant_jax.formats import activations
-from gizquant_jax.formats.base import Quantized
-from gizquant_jax.pallas import shared
-from gizquant_jax.pallas.shared import Block
-from gizquant_jax.pallas.tpu import launch, steps
+from gizquant_jax._core.packing import GROUP
+from gizquant_jax.formats import _activations
+from gizquant_jax.formats._base import Quantized
+from gizquant_jax.pallas import common
+from gizquant_jax.pallas.common import Block
+from gizquant_jax.pallas.tpu import dequant, launch
 from gizquant_jax.pallas.tpu.launch import LANES
 from gizquant_jax.pallas.tpu.pipeline import Pipeline, Refs
 from gizquant_jax.pallas.tpu.rotate import rotate, rotate_int8
@@ -28,8 +28,8 @@ def linear(x: Array, q: Quantized, interpret: bool) -> Array:
     """float32 `[tokens, rows]` for padded activations `[tokens, columns]`."""
     if (
         len(x) <= _MOST_TOKENS // 2
-        and shared.has_grid_table(q.scheme)
-        and shared.row_scaled(q.scheme)
+        and common.has_grid_table(q.scheme)
+        and common.row_scaled(q.scheme)
     ):
         return _linear_in_two_bytes(x, q, interpret)
     rotation = q.scheme.rotation
@@ -46,7 +46,7 @@ def linear_int8(x: Array, q: Quantized, interpret: bool) -> tuple[Array, Array]:
 
 def _int8_rotation(q: Quantized) -> np.ndarray:
     """The format's rotation, with its results in the order of the INT8 weights."""
-    rotation, order = shared.rotation_of(q.scheme), steps.INT8_ORDER
+    rotation, order = common.rotation_of(q.scheme), dequant.INT8_ORDER
     wide = np.kron(np.eye(max(len(order) // len(rotation), 1)), rotation)
     return wide.reshape(-1, len(order), len(wide))[:, order].reshape(wide.shape)
 
@@ -54,8 +54,8 @@ def _int8_rotation(q: Quantized) -> np.ndarray:
 def _linear_in_two_bytes(x: Array, q: Quantized, interpret: bool) -> Array:
     """W4 decodes quickest to INT8, so an activation becomes an INT8 and an INT8 of its rest."""
     rotated = rotate(x, _int8_rotation(q), jnp.float32, interpret)
-    coarse, scale = activations.int8_rows(rotated)
-    fine = activations.activation_codes(rotated - coarse * scale, scale / 254)
+    coarse, scale = _activations.int8_rows(rotated)
+    fine = _activations.activation_codes(rotated - coarse * scale, scale / 254)
     sums = matmul(jnp.concatenate([coarse, fine]), q, interpret).astype(jnp.float32)
     return (sums[: len(x)] + sums[len(x) :] / 254) * (scale * q.sides["scale"])
 
@@ -68,11 +68,11 @@ def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
     few = height <= _FEW_TOKENS
     lanes = min(tiles.round_up(rows, LANES), 512 if rows >= 4096 else 256)
     pipeline = Pipeline(scheme, columns, lanes, 2048 if few else 512)
-    levels, grid = few and scheme.scaled, integer or shared.row_scaled(scheme)
+    levels, grid = few and scheme.scaled, integer or common.row_scaled(scheme)
     total_type = jnp.int32 if integer else jnp.float32
 
     def kernel(x_ref: Any, refs: Refs, table_ref: Any, out_ref: Any, wide: Any) -> None:
-        step = steps.Steps.load(table_ref, interpret)
+        step = dequant.Steps.load(table_ref, interpret)
 
         @pl.when(pl.program_id(2) == 0)
         def clear() -> None:
@@ -90,7 +90,7 @@ def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
                 total += product * block.factors(0)[0] if levels else product
             out_ref[...] = total
 
-        if integer and shared.has_grid_table(scheme):
+        if integer and common.has_grid_table(scheme):
             # No encoder writes negative scales, so they get a pass of their own, if there are any.
             negatives = refs.sides["groups"][...].astype(jnp.int32).max() >> 7
 
@@ -106,14 +106,14 @@ def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
             def scale() -> None:
                 out_ref[...] *= refs.sides["scale"][...]
 
-    table = steps.table(q, lanes)
+    table = dequant.table(q, lanes)
     x_spec = pl.BlockSpec((height, pipeline.depth), lambda row, token, step: (token, step))
     return launch.call(
         kernel,
         f"gizquant_matmul_{scheme.name}",
         (pl.cdiv(rows, lanes), pl.cdiv(tokens, height), pipeline.steps),
         interpret,
-        in_specs=[x_spec, pipeline.specs(), steps.whole(table)],
+        in_specs=[x_spec, pipeline.specs(), dequant.whole(table)],
         out_specs=pl.BlockSpec((height, lanes), lambda row, token, step: (token, row)),
         out_shape=jax.ShapeDtypeStruct((tokens, rows), total_type),
         scratch_shapes=[pipeline.scratch()],

@@ -13,14 +13,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from gizquant_jax import bits
-from gizquant_jax.bits import GROUP, SLAB
-from gizquant_jax.formats.base import Format, Quantized
-from gizquant_jax.pallas import shared
-from gizquant_jax.pallas.shared import Block
+from gizquant_jax._core import packing
+from gizquant_jax._core.packing import GROUP, SLAB
+from gizquant_jax.formats._base import Format, Quantized
+from gizquant_jax.pallas import common
+from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
 
-_DEPTH = 32 * shared.LONGEST  # A block of 8-bit sides needs a multiple of 32 spans.
+_DEPTH = 32 * common.LONGEST  # A block of 8-bit sides needs a multiple of 32 spans.
 
 
 class Refs(NamedTuple):
@@ -49,7 +49,7 @@ class Pipeline:
         return pl.cdiv(self.columns, self.depth)
 
     def operands(self, q: Quantized) -> Refs:
-        return Refs(q.codes, {name: shared.as_bits(side) for name, side in q.sides.items()})
+        return Refs(q.codes, {name: common.as_bits(side) for name, side in q.sides.items()})
 
     def specs(self) -> Refs:
         def spec(height: int) -> pl.BlockSpec:
@@ -69,7 +69,7 @@ class Pipeline:
 
         def room(name: str, spec: Any) -> Any:
             dtype = self.scheme.sides[name].dtype
-            if dtype == shared.E4M3:
+            if dtype == common.E4M3:
                 return [pltpu.VMEM((spec.block_shape[0], LANES), jnp.uint32)] * (
                     self.lanes // LANES
                 )
@@ -91,8 +91,8 @@ class Pipeline:
         With `only_sign`, E4M3 scales that have the other sign bit count as 0.
         """
         for name, side in self.scheme.sides.items():
-            values = shared.widened(refs.sides[name][...], side.dtype)
-            if side.dtype != shared.E4M3:
+            values = common.widened(refs.sides[name][...], side.dtype)
+            if side.dtype != common.E4M3:
                 wide[name][...] = values
                 continue
             if only_sign is not None:
@@ -121,7 +121,7 @@ class Pipeline:
         def side(span: int, name: str, value: int) -> Array:
             count = scheme.sides[name].per_span
             row = (index * (self.chunk // scheme.span) + span) * count + value if count else 0
-            if scheme.sides[name].dtype != shared.E4M3:
+            if scheme.sides[name].dtype != common.E4M3:
                 return wide[name][pl.ds(row, 1), :]
             rows = [column[pl.ds(row, 1), :] for column in wide[name]]
             return jnp.concatenate([jnp.broadcast_to(row, (SUBLANES, LANES)) for row in rows], 1)
@@ -133,14 +133,14 @@ class Pipeline:
 
 
 def _double_slabs(words: Any, start: int, width: int) -> Sequence[Array]:
-    """What `bits` takes for slabs: at each even run's place, its words above the next run's."""
+    """What `packing` takes for slabs: at an even run's place, its words above the next run's."""
 
     def realigned(upper: Array, lower: Array) -> Array:
         # A roll lands at the top of a register. Other joins are realigned again at every use.
         return pltpu.roll(jnp.concatenate([lower, upper]), SLAB, 0)
 
     slabs: list[Array] = []
-    for plane in bits.planes(width):
+    for plane in packing.planes(width):
         first = start + SLAB * plane.start
         if plane.width == 1:
             both = words[pl.ds(first, SLAB), :]

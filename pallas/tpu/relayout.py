@@ -13,7 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from gizquant_jax.bits import SLAB
+from gizquant_jax._core.packing import SLAB
 from gizquant_jax.pallas.tpu import launch
 from gizquant_jax.pallas.tpu.launch import LANES
 from gizquant_jax.tiles import ROWS

@@ -10,16 +10,16 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from gizquant_jax import tiles
-from gizquant_jax.formats import activations
-from gizquant_jax.pallas import shared
-from gizquant_jax.pallas.tpu import launch, steps
+from gizquant_jax.formats import _activations
+from gizquant_jax.pallas import common
+from gizquant_jax.pallas.tpu import dequant, launch
 
 
 def turn(values: Array, signs: Array, factor: float, terms: int) -> Array:
     """`values @ signs * factor` in float32, inside a kernel."""
     products = [
         jnp.dot(term, signs, preferred_element_type=jnp.float32, precision="default")
-        for term in shared.split(values, terms)
+        for term in common.split(values, terms)
     ]
     return sum(products[1:], products[0]) * factor
 
@@ -45,8 +45,8 @@ def _each_block(x_ref: Any, size: int, body: Any, carry: Any = None) -> Any:
 
 def rotate(x: Array, rotation: np.ndarray, dtype: DTypeLike, interpret: bool) -> Array:
     """`rotation @ block` for each block of `[tokens, columns]`."""
-    signs, factor = shared.sign_matrix(rotation)
-    tile, terms = _tile(x, len(signs)), shared.terms_for(dtype)
+    signs, factor = common.sign_matrix(rotation)
+    tile, terms = _tile(x, len(signs)), common.terms_for(dtype)
 
     def kernel(x_ref: Any, signs_ref: Any, out_ref: Any) -> None:
         def body(block: Any, _: None) -> None:
@@ -61,7 +61,7 @@ def rotate(x: Array, rotation: np.ndarray, dtype: DTypeLike, interpret: bool) ->
         "gizquant_rotate",
         (pl.cdiv(len(x), tile[0]), x.shape[1] // tile[1]),
         interpret,
-        in_specs=[spec, steps.whole(signs)],
+        in_specs=[spec, dequant.whole(signs)],
         out_specs=spec,
         out_shape=jax.ShapeDtypeStruct(x.shape, jnp.float32 if dtype == jnp.float16 else dtype),
     )(_loadable(x), signs).astype(dtype)
@@ -73,7 +73,7 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
     A first sweep finds each row's largest magnitude, and a second rotates again and rounds. Rows
     that fit one grid step are fetched only once.
     """
-    signs, factor = shared.sign_matrix(rotation)
+    signs, factor = common.sign_matrix(rotation)
     tile = _tile(x, len(signs))
     count = x.shape[1] // tile[1]
 
@@ -95,10 +95,10 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
 
         @pl.when(pl.program_id(1) >= count)
         def quantize() -> None:
-            scale = activations.activation_scale(largest_ref[...])
+            scale = _activations.activation_scale(largest_ref[...])
 
             def body(block: Any, _: None) -> None:
-                out_ref[:, block] = activations.activation_codes(rotated(block), scale)
+                out_ref[:, block] = _activations.activation_codes(rotated(block), scale)
 
             _each_block(x_ref, len(signs), body)
 
@@ -109,7 +109,7 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
         interpret,
         in_specs=[
             pl.BlockSpec(tile, lambda token, step: (token, step % count)),
-            steps.whole(signs),
+            dequant.whole(signs),
         ],
         out_specs=[
             pl.BlockSpec(tile, lambda token, step: (token, jnp.maximum(step - count, 0))),
@@ -120,4 +120,4 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
             jax.ShapeDtypeStruct((len(x), 1), jnp.float32),
         ],
     )(_loadable(x), signs)
-    return codes, activations.activation_scale(largest)
+    return codes, _activations.activation_scale(largest)

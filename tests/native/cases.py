@@ -10,8 +10,8 @@ import numpy as np
 import gizquant_jax as gq
 from gizquant_jax._backends.native import encode
 from gizquant_jax._backends.native.library import Call
-from gizquant_jax.operations import Product
-from gizquant_jax.view import View
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._ops.definitions import Product
 from tests.helpers import EVERY, distance, gaussian, random_weight
 
 OPTIONS = [

@@ -7,10 +7,10 @@ from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax import rotation
 from gizquant_jax._backends.native.library import Call
-from gizquant_jax.bits import GROUP
-from gizquant_jax.formats.base import Format
-from gizquant_jax.formats.rotated import Codebook
-from gizquant_jax.view import View
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.packing import GROUP
+from gizquant_jax.formats._base import Format
+from gizquant_jax.formats._codebook import Codebook
 
 
 def unsupported(scheme: Format) -> str | None:

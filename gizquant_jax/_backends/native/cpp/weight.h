@@ -14,7 +14,7 @@ namespace gizquant {
 
 // Each of these has one matrix for each weight of a stack, but for `sub_layout`.
 struct WeightOperands {
-  Matrices codes;        // uint32 [words, rows]. `bits.py` describes their order.
+  Matrices codes;        // uint32 [words, rows]. `packing.py` gives their order.
   Matrices levels;       // float32 [1, 2 ** bits], or empty if codes are floats.
   Matrices scales;       // These four are [groups, rows], or empty.
   Matrices offsets;      //

@@ -1,0 +1,272 @@
+"""Encoding, decoding and multiplying one matrix in plain XLA: the reference for the kernels.
+
+Everything here works through a weight a few rows at a time, so temporaries stay small.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from gizquant_jax import codebook, rotation, tiles
+from gizquant_jax._core import packing
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.packing import GROUP, RUNS, SLAB
+from gizquant_jax.formats._base import STORED, Format, Quantized, SideReader
+from gizquant_jax.formats._floats import widen
+
+
+def rows_at_once(columns: int, budget: int, multiple: int) -> int:
+    """How many rows hold about `budget` weights."""
+    return max(budget // max(columns, 1) // multiple, 1) * multiple
+
+
+def by_rows(piece: Callable[[Array, int], Any], rows: int, count: int, size: int) -> Any:
+    """Join the leaves `[values, count]` of `piece(start, count)` for `rows` rows, padded to `size`.
+
+    The last piece overlaps the one before it, so that no operand needs a padded copy.
+    """
+    count = min(count, rows)
+    part = jax.jit(lambda start: piece(start, count))
+    outlines = jax.eval_shape(part, jnp.int32(0))
+
+    # To update a narrow float, a CPU would convert the whole leaf there and back at every step.
+    def write(whole: Array, leaf: Array, start: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(whole, leaf.view(whole.dtype), start, 1)
+
+    def place(whole: Any, start: Array) -> tuple[Any, None]:
+        return jax.tree.map(functools.partial(write, start=start), whole, part(start)), None
+
+    zeros = jax.tree.map(
+        lambda own: jnp.zeros((len(own), size), f"u{own.dtype.itemsize}"), outlines
+    )
+    starts = jnp.minimum(jnp.arange(0, rows, count, dtype=jnp.int32), rows - count)
+    return jax.tree.map(
+        lambda whole, own: whole.view(own.dtype), lax.scan(place, zeros, starts)[0], outlines
+    )
+
+
+def _side_reader(scheme: Format, sides: Mapping[str, Array]) -> SideReader:
+    """Reads every span at once: `[spans, 1, rows]`, or `[spans, values, rows]` for a slice."""
+
+    def read(name: str, index: Any = 0) -> Array:
+        side = sides[name]
+        side = side.reshape(-1, scheme.sides[name].per_span or 1, side.shape[-1])
+        side = side[:, index] if isinstance(index, slice) else side[:, index : index + 1]
+        if side.dtype == jnp.float8_e4m3fn:  # XLA's own conversion does not vectorize.
+            return widen(side.view(jnp.uint8).astype(jnp.uint32) << 24, side.dtype)
+        floating = jnp.issubdtype(side.dtype, jnp.floating)
+        return side.astype(jnp.float32 if floating else jnp.uint32)
+
+    return read
+
+
+def factors(scheme: Format, sides: Mapping[str, Array], columns: int) -> list[Array]:
+    """The factors of all groups, each `[groups, rows]`."""
+    read, count = _side_reader(scheme, sides), scheme.span // scheme.grain
+    if all(side.per_span in (0, count) for side in scheme.sides.values()):
+        found = list(scheme.factors(read, slice(None)))
+    else:
+        groups = [scheme.factors(read, group) for group in range(count)]
+        found = [jnp.concatenate(parts, axis=1) for parts in zip(*groups, strict=True)]
+    shape = (columns // scheme.span, count)
+    return [jnp.broadcast_to(f, (*shape, f.shape[-1])).reshape(-1, f.shape[-1]) for f in found]
+
+
+def to_basis(values: Array, scheme: Format, columns: int) -> Array:
+    """Rows of inputs, padded to `columns` and rotated to the format's basis, in float32."""
+    values = jnp.pad(values.astype(jnp.float32), ((0, 0), (0, columns - values.shape[1])))
+    return values if scheme.rotation is None else rotation.transform(values, scheme.rotation)
+
+
+def from_basis(values: Array, scheme: Format, inputs: int) -> Array:
+    """The inverse of `to_basis`."""
+    if scheme.rotation is not None:
+        values = rotation.transform(values, scheme.rotation.T)
+    return values[:, :inputs]
+
+
+def _poisoned(sides: Mapping[str, Array], values: Array) -> dict[str, Array]:
+    """NaN for the sides of rows that are not finite. A CPU's `max` alone may drop a NaN."""
+    finite = jnp.isfinite(values.sum(axis=1))[None]
+    floats = [name for name, side in sides.items() if jnp.issubdtype(side.dtype, jnp.floating)]
+    return {**sides, **{name: jnp.where(finite, sides[name], jnp.nan) for name in floats}}
+
+
+def encode(
+    w: Array, book: Any, key: Any, importance: Array | None, scheme: Format, view: View, budget: int
+) -> dict[str, Array]:
+    """The leaves of one matrix, with outputs as the codes' last axis."""
+    rows, columns = scheme.padded(view)
+    held = {} if book is None else {"codebook": book}
+    if importance is not None:
+        importance = jnp.pad(importance, (0, columns - view.inputs))
+
+    def piece(start: Array, count: int) -> dict[str, Array]:
+        values = lax.dynamic_slice_in_dim(w, start, count, int(view.inputs_first))
+        values = to_basis(values.T if view.inputs_first else values, scheme, columns)
+        sides = {name: side.T for name, side in scheme.fit(values, held, importance).items()}
+        groups = values.reshape(count, -1, scheme.grain)
+        sides = _poisoned(sides, values)
+        cut = (
+            None
+            if key is None
+            else jax.random.uniform(jax.random.fold_in(key, start), groups.shape)
+        )
+        own = [factor.T[..., None] for factor in factors(scheme, sides, columns)]
+        codes = scheme.nearest(book, groups, cut, *own).reshape(values.shape)
+        # Fused with the write into the whole weight, packing would run on one core.
+        return {"codes": lax.optimization_barrier(packing.pack(codes.T, scheme.bits)), **sides}
+
+    count = rows_at_once(columns, budget, 8)
+    return {**by_rows(piece, view.outputs, count, rows), **held}
+
+
+Piece = tuple[Array, list[Array]]
+"""Some rows' words, with outputs last, and their factors."""
+
+
+def _piece(q: Quantized, start: Array, count: int) -> Piece:
+    """`count` of the padded rows. Both numbers are multiples of 16."""
+    if q.layout == STORED:
+        codes = lax.dynamic_slice_in_dim(q.codes, start // tiles.ROWS, count // tiles.ROWS)
+    else:
+        codes = lax.dynamic_slice_in_dim(q.codes, start, count, axis=1)
+    sides = {k: lax.dynamic_slice_in_dim(side, start, count, axis=1) for k, side in q.sides.items()}
+    return q.replace(codes=codes).words, factors(q.scheme, sides, q.padded[1])
+
+
+def _beside_codes(factor: Array, grain: int) -> Array:
+    """A factor `[groups, rows]`, ready to broadcast against unpacked codes."""
+    shared = math.gcd(grain, GROUP)
+    if shared < 8:
+        return jnp.repeat(factor, grain, axis=0).reshape(-1, *packing.BLOCK_SHAPE, factor.shape[1])
+    digits = (GROUP // shared).bit_length() - 1
+    factor = jnp.repeat(factor, grain // shared, axis=0)
+    return factor.reshape(-1, *[2] * digits, *[1] * (6 - digits), factor.shape[1])
+
+
+def values(q: Quantized, piece: Piece | None = None, *, grid: bool = False) -> Array:
+    """The padded matrix in the format's basis, or its INT8 grid: float32 `[columns, rows]`."""
+    scheme: Any = q.scheme
+    words, own = piece or (q.words, factors(scheme, q.sides, q.padded[1]))
+    levels = scheme.levels(q.book, packing.unpack_leading(words, scheme.bits))
+    own = [_beside_codes(factor, scheme.grain) for factor in own]
+    return (scheme.grid if grid else scheme.apply)(levels, *own).reshape(-1, words.shape[1])
+
+
+def _fold(
+    q: Quantized, budget: int, step: Callable[[Any, Piece, Array, Array], Any], total: Any
+) -> Any:
+    """`step(total, piece, start, first)` for each piece. Its rows from `first` on are new.
+
+    Each trip cuts out the next one's piece. Were that fused with the decoding, a CPU would work
+    out the factors again for every weight, and would not vectorize.
+    """
+    rows, columns = q.padded
+    count = min(rows_at_once(columns, budget, 128), rows)
+
+    # The checkpoint keeps decoded rows from being saved for a backward pass.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def trip(state: tuple[Any, Piece], first: Array) -> tuple[tuple[Any, Piece], None]:
+        start, following = (jnp.minimum(at, rows - count) for at in (first, first + count))
+        return (step(*state, start, first), _piece(q, following, count)), None
+
+    firsts = jnp.arange(0, rows, count, dtype=jnp.int32)
+    return lax.scan(trip, (total, _piece(q, firsts[0], count)), firsts)[0][0]
+
+
+def decode(q: Quantized, dtype: DTypeLike, budget: int) -> Array:
+    """The padded matrix `[rows, columns]` in its original basis, or for int8 its grid."""
+
+    def write(whole: Array, piece: Piece, start: Array, _: Array) -> Array:
+        part = values(q, piece, grid=dtype == jnp.int8).T
+        part = part if dtype == jnp.int8 else from_basis(part, q.scheme, q.padded[1])
+        return lax.dynamic_update_slice_in_dim(whole, part.astype(dtype), start, 0)
+
+    return _fold(q, budget, write, jnp.zeros(q.padded, dtype))
+
+
+def matmul(x: Array, q: Quantized, budget: int, precision: lax.Precision | None = None) -> Array:
+    """`[tokens, rows]` for `x` in the format's basis, decoding `budget` weights a step.
+
+    INT8 activations meet the INT8 grid, and give int32. Others give float32.
+    """
+    whole = x.dtype == jnp.int8
+
+    def write(y: Array, piece: Piece, start: Array, _: Array) -> Array:
+        part = values(q, piece, grid=whole).astype(x.dtype)
+        product = jnp.dot(x, part, precision=precision, preferred_element_type=y.dtype)
+        return lax.dynamic_update_slice_in_dim(y, product, start, 1)
+
+    zeros = jnp.zeros((x.shape[0], q.padded[0]), jnp.int32 if whole else jnp.float32)
+    return _fold(q, budget, write, zeros)
+
+
+def transposed_matmul(
+    y: Array, q: Quantized, budget: int, precision: lax.Precision | None
+) -> Array:
+    """float32 `[tokens, columns]` in the format's basis, for `y` of `[tokens, rows]`."""
+
+    def add(total: Array, piece: Piece, start: Array, first: Array) -> Array:
+        part = values(q, piece).astype(y.dtype).T
+        own = lax.dynamic_slice_in_dim(y, start, len(part), axis=1)
+        own = jnp.where(start + jnp.arange(len(part))[None] >= first, own, 0)
+        return total + jnp.dot(own, part, precision=precision, preferred_element_type="f4")
+
+    return _fold(q, budget, add, jnp.zeros((y.shape[0], q.padded[1]), jnp.float32))
+
+
+def can_stream(q: Quantized) -> bool:
+    """Whether `matvec` suits this weight: gathers do not vectorize, and a run shares factors."""
+    gathers = q.book is not None and q.book.shape[-1] * q.book.dtype.itemsize > 64
+    return q.layout != STORED and not gathers and q.scheme.grain % 8 == 0 and q.scheme.span <= 256
+
+
+def matvec(x: Array, q: Quantized) -> Array:
+    """`matmul` for one token on a CPU, in a single pass that never writes a decoded weight.
+
+    Each partial sum takes the 32 inputs of one word from each slab. That much unrolls into one
+    loop over the outputs, which vectorizes and is shared among the cores.
+    """
+    scheme, (rows, columns) = q.scheme, q.padded
+    spans, blocks = columns // scheme.span, scheme.span // GROUP
+    # No reshape may follow this slicing: XLA would then stop folding the shifts' constants.
+    slabs = jnp.split(q.codes.reshape(spans, -1, rows), blocks * scheme.bits, axis=1)
+    x = x.reshape(spans, blocks * RUNS, SLAB, 2, 1)
+    own = functools.cache(functools.partial(scheme.factors, _side_reader(scheme, q.sides)))
+
+    @functools.cache
+    def four(block: int, run: int) -> list[Array]:
+        planes = packing.extract_bits(slabs[block * scheme.bits :], scheme.bits, run)
+        return codebook.lookup_four(q.book, planes)
+
+    def level(block: int, run: int, half: int) -> Array:
+        if scheme.mirrored and scheme.bits <= 4 and q.book.dtype == jnp.bfloat16:
+            return four(block, run % 8)[2 * half + run // 8]
+        words = slabs[block * scheme.bits :]
+        return scheme.levels(q.book, packing.extract_leading(words, scheme.bits, run, half))
+
+    def term(block: int, run: int, half: int) -> Array:
+        value = level(block, run, half)
+        if not scheme.scaled:
+            value = scheme.apply(value, *own((GROUP * block + 8 * run) // scheme.grain))
+        return value * x[:, block * RUNS + run, :, half]
+
+    def block_sum(block: int) -> Array:
+        # Two chains of additions hide each other's latency.
+        runs = sorted(range(RUNS), key=lambda run: run % 8)
+        even, odd = ([term(block, run, half) for run in runs] for half in range(2))
+        partial = sum(even[1:], even[0]) + sum(odd[1:], odd[0])
+        if scheme.scaled:
+            partial *= own(0)[0]
+        # Without these fences, XLA hands the additions to its reduction library and writes every
+        # term to memory. jax 0.10 needs the select and later versions the barrier.
+        return lax.optimization_barrier(jnp.where(partial == 0, 0, partial)).sum(axis=(0, 1))
+
+    return functools.reduce(jnp.add, map(block_sum, range(blocks)))

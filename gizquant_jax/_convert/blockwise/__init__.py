@@ -1,0 +1,1 @@
+"""Calibrating a decoder one block at a time."""

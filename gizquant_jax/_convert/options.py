@@ -1,0 +1,29 @@
+"""What a conversion was asked to do."""
+
+import dataclasses
+from pathlib import Path
+
+from gizquant_jax._io.writing import SHARD_SIZE
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    format: str | None = None
+    """A format, "keep" or "dense[:dtype]". By default, the container's usual 4 bits."""
+    rules: tuple[tuple[str, str], ...] = ()
+    """Patterns of names, with what they become. The first that matches counts."""
+    input_axes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    embeddings: bool = False
+    calibrate: bool = False
+    text: str | None = None
+    """What to calibrate on. Without it, the model writes its own."""
+    windows: int = 16
+    imatrix: Path | None = None
+    bits: float | None = None
+    size: int | None = None
+    shard_size: int = SHARD_SIZE
+    overwrite: bool = False
+
+    @property
+    def budgeted(self) -> bool:
+        return self.bits is not None or self.size is not None

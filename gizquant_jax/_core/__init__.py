@@ -1,0 +1,1 @@
+"""What knows nothing of formats. This file stays empty, so that `--help` imports no JAX."""

@@ -1,0 +1,1 @@
+"""Operations on one weight, under `jit`, `vmap`, `grad` and meshes."""

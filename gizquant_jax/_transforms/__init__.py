@@ -1,0 +1,1 @@
+"""Functions of whole pytrees and whole models."""
