@@ -36,7 +36,7 @@ def medians(calls: dict, rounds: int) -> dict:
     """
     orders = [random.Random(seed).sample(list(calls), len(calls)) for seed in range(rounds + 1)]
     times = [{name: seconds(calls[name]) for name in order} for order in orders]
-    return {name: statistics.median(own[name] for own in times[1:]) for name in calls}
+    return {name: statistics.median(turn[name] for turn in times[1:]) for name in calls}
 
 
 def verdict(value: float, *, least: float | None = None, most: float | None = None) -> str:

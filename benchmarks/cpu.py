@@ -41,7 +41,9 @@ def linear():
     print(f"  {gq.plan(packed['q4']).reason}")
     for tokens, rounds in ((1, 100), (16, 25), (512, 7)):
         x = jnp.asarray(gaussian(tokens, 8192))
-        calls = {n: functools.partial(jax.jit(form), x, own) for n, (form, own) in enumerate(forms)}
+        calls = {
+            n: functools.partial(jax.jit(form), x, weight) for n, (form, weight) in enumerate(forms)
+        }
         calls |= {name: functools.partial(jax.jit(gq.linear), x, q) for name, q in packed.items()}
         with_int8 = jax.jit(functools.partial(gq.linear, activations="int8"))
         calls["int8"] = functools.partial(with_int8, x, packed["q4"])
@@ -70,7 +72,7 @@ def encoders():
     rivals["comfy-kitchen"] = functools.partial(peers.comfy_encode, w)
     pairs = {"q4": ("Q4_K", 6), "k4": ("Q4_K", 1), "k6": ("Q6_K", 1), "w4": ("comfy-kitchen", 10)}
     ours = {format: functools.partial(gq.encode, jnp.asarray(w), format) for format in pairs}
-    rates = {name: w.size / 1e6 / own for name, own in medians(rivals | ours, 5).items()}
+    rates = {name: w.size / 1e6 / duration for name, duration in medians(rivals | ours, 5).items()}
     for format, (rival, target) in pairs.items():
         ratio = rates[format] / rates[rival]
         print(

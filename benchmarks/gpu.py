@@ -19,7 +19,9 @@ SECONDS = 420
 
 def in_turn(function, operands, *shared):
     """One program that calls the function on each operand, so as not to time Python."""
-    program = jax.jit(lambda operands, *shared: [function(*shared, own) for own in operands])
+    program = jax.jit(
+        lambda operands, *shared: [function(*shared, operand) for operand in operands]
+    )
     return functools.partial(program, operands, *shared)
 
 
@@ -80,7 +82,7 @@ def main(arguments):
     deadline, failures = time.monotonic() + SECONDS, 0
     w = jax.random.normal(jax.random.key(0), (OUTPUTS, INPUTS), jnp.bfloat16)
     formats = arguments.only or sorted(
-        selftest.FORMATS, key=lambda own: (own != "q4", own[-1] != "4")
+        selftest.FORMATS, key=lambda name: (name != "q4", name[-1] != "4")
     )
     for place, format in enumerate(formats):
         if time.monotonic() > deadline:

@@ -41,14 +41,14 @@ def _quantize_chunk():
 
 def ggml_encode(w: np.ndarray, kind: str) -> np.ndarray:
     """llama.cpp's blocks for `[outputs, inputs]`, on all cores."""
-    w, own = np.ascontiguousarray(w, np.float32), gguf.GGMLQuantizationType[kind]
+    w, ggml_type = np.ascontiguousarray(w, np.float32), gguf.GGMLQuantizationType[kind]
     blocks, cores = (
-        np.empty(gguf.quant_shape_to_byte_shape(w.shape, own), np.uint8),
+        np.empty(gguf.quant_shape_to_byte_shape(w.shape, ggml_type), np.uint8),
         len(os.sched_getaffinity(0)),
     )
 
     def encode(rows: np.ndarray, into: np.ndarray) -> None:
-        _quantize_chunk()(own, rows.ctypes.data, into.ctypes.data, 0, *rows.shape, None)
+        _quantize_chunk()(ggml_type, rows.ctypes.data, into.ctypes.data, 0, *rows.shape, None)
 
     with ThreadPoolExecutor(cores) as pool:
         list(pool.map(encode, np.array_split(w, cores), np.array_split(blocks, cores)))

@@ -94,7 +94,7 @@ class Trials:
 
     def by_library(self, round_trip):
         """The model and its bits, for a function from gpt2's matrix to its values and bytes."""
-        blocks, size, count = [dict(own) for own in self.original.params["blk"]], 0, 0
+        blocks, size, count = [dict(block) for block in self.original.params["blk"]], 0, 0
         for block in blocks:
             for name in [name for name, w in block.items() if w.ndim == 2]:
                 values, nbytes = round_trip(np.asarray(block[name]).T)
@@ -140,8 +140,10 @@ class Trials:
             path = self.file(family, setting)
             row["seconds"] = round(time.perf_counter() - start)
             tensors = json.loads(gizquant("inspect", path, "--json"))["tensors"]
-            own = [t for t in tensors if t["bits"] < 16 and len(t["shape"]) == 2]
-            row["bits"] = 8 * sum(t["bytes"] for t in own) / sum(t["weights"] for t in own)
+            quantized = [t for t in tensors if t["bits"] < 16 and len(t["shape"]) == 2]
+            row["bits"] = (
+                8 * sum(t["bytes"] for t in quantized) / sum(t["weights"] for t in quantized)
+            )
             if self.source == GPT2 and setting in ("k4", "Q4_K"):
                 row |= {"kl_llama_cpp": self.kl_by_llama_cpp(path), "bytes": path.stat().st_size}
             model = models.load(path)
@@ -156,7 +158,7 @@ def main(arguments):
     for name, source in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
             trials = Trials(source, arguments, Path(folder))
-            settings = ((family, *own) for family, of in ROWS[name].items() for own in of.items())
+            settings = ((family, *row) for family, of in ROWS[name].items() for row in of.items())
             for family, setting, most in settings:
                 key = f"{name}/{family}/{setting}"
                 if not arguments.only or any(word in key for word in arguments.only):

@@ -29,8 +29,8 @@ def is_matrix(leaf: Any) -> bool:
 
 
 def _step(key: Any) -> str | int:
-    own = getattr(key, "key", getattr(key, "idx", None))
-    return own if type(own) is int else jax.tree_util.keystr((key,), simple=True)
+    name = getattr(key, "key", getattr(key, "idx", None))
+    return name if type(name) is int else jax.tree_util.keystr((key,), simple=True)
 
 
 def name_of(path: Sequence[Any]) -> str:

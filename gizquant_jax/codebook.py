@@ -142,8 +142,8 @@ def _select(options: list[Array], leading: Array, lowest: int) -> Array:
     """
     chosen = options[0]
     for number, option in enumerate(options[1:], 1):
-        own = [leading << (31 - lowest - bit) for bit in range(8) if number >> bit & 1]
-        all_set = as_signed(functools.reduce(operator.and_, own)) < 0
+        index_bits = [leading << (31 - lowest - bit) for bit in range(8) if number >> bit & 1]
+        all_set = as_signed(functools.reduce(operator.and_, index_bits)) < 0
         chosen = jnp.where(all_set, option, chosen)
     return chosen
 

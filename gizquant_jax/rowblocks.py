@@ -109,7 +109,8 @@ def k_value(format: FormatLike, block: KPacked, row: int, col: int, code: int) -
     factors = xla.factors(scheme, sides, halves.shape[1] * scheme.span)
     return float(
         scheme.apply(
-            jnp.float32(code - scheme.zero), *(own[col // scheme.grain, row] for own in factors)
+            jnp.float32(code - scheme.zero),
+            *(factor[col // scheme.grain, row] for factor in factors),
         )
     )
 

@@ -83,10 +83,10 @@ def squared_error(q, w):
 def assert_same(found, wanted):
     """Equal trees, bit for bit."""
     assert jax.tree.structure(found) == jax.tree.structure(wanted)
-    for own, other in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
-        own, other = np.asarray(own), np.asarray(other)
-        assert (own.dtype, own.shape) == (other.dtype, other.shape)
-        assert own.tobytes() == other.tobytes()
+    for leaf, other in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        leaf, other = np.asarray(leaf), np.asarray(other)
+        assert (leaf.dtype, leaf.shape) == (other.dtype, other.shape)
+        assert leaf.tobytes() == other.tobytes()
 
 
 def temporaries(function, *args):
@@ -110,8 +110,8 @@ def refusal(*words):
 
 def formats_in(path):
     return {
-        own["name"]: own["format"]
-        for own in json.loads(run("inspect", path, "--json").stdout)["tensors"]
+        record["name"]: record["format"]
+        for record in json.loads(run("inspect", path, "--json").stdout)["tensors"]
     }
 
 

@@ -58,12 +58,12 @@ def decode(path, name):
     for leaf in ("codes", "scales", "codebook"):
         if entry := header.get(f"{name}.{leaf}"):
             raw = data[start:][slice(*entry["data_offsets"])]
-            own = (
+            array = (
                 np.frombuffer(raw, "<u4")
                 if leaf == "codes"
                 else bfloat16(np.frombuffer(raw, "<u2"))
             )
-            leaves[leaf] = own.reshape(entry["shape"])
+            leaves[leaf] = array.reshape(entry["shape"])
     signs = np.array([1 if sign == "+" else -1 for sign in description["signs"]])
     shape, depth, inputs = record["shape"], record["stack_dims"], record["input_axes"]
     outputs = [axis for axis in range(depth, len(shape)) if axis not in inputs]

@@ -43,7 +43,8 @@ def described(name, value):
     if value in (gq.Quantized, gq.Format, gq.GizquantError, gq.DenseWarning):
         return name
     parameters = [
-        own.replace(annotation=own.empty) for own in inspect.signature(value).parameters.values()
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(value).parameters.values()
     ]
     return f"{name}{inspect.Signature(parameters)}"
 
@@ -62,7 +63,7 @@ def public_names(module=gq, prefix=""):
 def public_words():
     yield from (f"format {name}" for name in EVERY)
     for name, command in main.commands.items():
-        yield from (f"gizquant {name} {' '.join(own.opts)}" for own in command.params)
+        yield from (f"gizquant {name} {' '.join(option.opts)}" for option in command.params)
 
 
 def test_public_names_and_signatures():

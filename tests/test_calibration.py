@@ -64,8 +64,10 @@ def test_feedback_maps_over_stacks():
     hessians = np.stack([moments(), moments(100)])
     mapped = jax.vmap(lambda hessian: gq.encode(W, "q4", hessian=hessian))(hessians)
     for layer, hessian in enumerate(hessians):
-        own = jax.tree.map(lambda leaf, layer=layer: leaf[layer], mapped)
-        assert loss(own, hessian) < 1.1 * loss(gq.encode(W, "q4", hessian=hessian), hessian)
+        layer_weight = jax.tree.map(lambda leaf, layer=layer: leaf[layer], mapped)
+        assert loss(layer_weight, hessian) < 1.1 * loss(
+            gq.encode(W, "q4", hessian=hessian), hessian
+        )
 
 
 @pytest.mark.parametrize("format", ["k4", "iq4_xs", "int4", "q4"])
@@ -104,7 +106,7 @@ def test_a_budget_spends_where_the_output_depends_on_it():
     chosen = gq.choose_formats(
         apply, params, batches, bits=4.2, formats=["q2", "q4", "q5"], metric="mse"
     )
-    assert {name: own.name for name, own in chosen.items()} == {"loud": "q5", "quiet": "q2"}
+    assert {name: scheme.name for name, scheme in chosen.items()} == {"loud": "q5", "quiet": "q2"}
     packed = gq.quantize(params, chosen)
     assert sum(q.nbytes for q in packed.values()) * 8 <= 4.2 * 2 * W.size
     assert_same(packed["loud"], weight("q5"))

@@ -41,7 +41,7 @@ def test_we_write_the_portable_form(tmp_path):
     assert (
         listed == marker == {"format": "asym_w4a8_int8", "group_size": 16, "convrot_groupsize": 256}
     )
-    assert {name: (own["dtype"], own["shape"]) for name, own in header.items()} == {
+    assert {name: (entry["dtype"], entry["shape"]) for name, entry in header.items()} == {
         "fc.weight": ("I8", [32, 128]),
         "fc.weight_s_rel": ("F8_E4M3", [32, 16]),
         "fc.weight_s_channel": ("F32", [32]),

@@ -70,7 +70,9 @@ def test_other_shapes(format, count, outputs, inputs, chip):
 def test_rotations_int8_and_relayout(chip):
     q, other = chips.outline("w4", 8192, 28672, chip), "v5e" if chip == "h100" else "h100"
     check(chip, gq.decode_int8, q)
-    check(chip, lambda own: gq.relayout(own, q.layout), chips.outline("q3", 8192, 28672, other))
+    check(
+        chip, lambda weight: gq.relayout(weight, q.layout), chips.outline("q3", 8192, 28672, other)
+    )
     for count in (1, 2048):
         check(chip, functools.partial(gq.linear, activations="int8"), tokens(count, 28672), q)
     for format in ("q4", "w4"):
@@ -112,11 +114,11 @@ def test_four_chips_gather_no_weight(axis, how, chip):
     )
     q = chips.outline("q4", 2048, 4096, chip, (4,))
     q = jax.tree.map(
-        lambda leaf, own: leaf.update(sharding=own),
+        lambda leaf, sharding: leaf.update(sharding=sharding),
         q,
         gq.partition_specs(q, NamedSharding(mesh, spec)),
     )
-    own = P(None, "m") if axis == 2 else P()
+    x_spec = P(None, "m") if axis == 2 else P()
 
     def local(x, q):
         return jax.lax.psum(gq.linear(x, q), "m") if axis == 2 else gq.linear(x, q)
@@ -126,12 +128,12 @@ def test_four_chips_gather_no_weight(axis, how, chip):
         function = jax.shard_map(
             local,
             mesh=mesh,
-            in_specs=(own, gq.partition_specs(q, spec)),
+            in_specs=(x_spec, gq.partition_specs(q, spec)),
             out_specs=P() if axis == 2 else P(None, *spec),
         )
     compiled = (
         jax.jit(function)
-        .lower(tokens(16, 4096).update(sharding=NamedSharding(mesh, own)), q)
+        .lower(tokens(16, 4096).update(sharding=NamedSharding(mesh, x_spec)), q)
         .compile()
     )
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())

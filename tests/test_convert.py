@@ -175,7 +175,8 @@ def test_two_processes_write_the_same_bytes_as_one(gpt2, tmp_path):
         key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")
     }
     processes = [
-        subprocess.Popen([*COMMAND, *words, "--process-id", own], env=environment) for own in "01"
+        subprocess.Popen([*COMMAND, *words, "--process-id", process_id], env=environment)
+        for process_id in "01"
     ]
     assert [process.wait(120) for process in processes] == [0, 0]
     run("convert", gpt2, "-o", tmp_path / "one")

@@ -48,7 +48,7 @@ def test_links_lead_somewhere():
 
 def test_every_option_is_documented():
     manual = (ROOT / "docs" / "command.md").read_text()
-    options = {own.opts[-1] for command in main.commands.values() for own in command.params}
+    options = {option.opts[-1] for command in main.commands.values() for option in command.params}
     assert {
         option for option in options if option.startswith("--") and option not in manual
     } == set()

@@ -28,11 +28,11 @@ def check(apply, params, *args, jit=jax.jit):
         distance(jit(gq.fuse(apply, strict=True))(packed, *args), apply(decoded(packed), *args))
         < 1e-4
     )
-    return {name: (own.input_axes, own.stack_dims) for name, own in linears.items()}
+    return {name: (linear.input_axes, linear.stack_dims) for name, linear in linears.items()}
 
 
 def scanned(w, x):
-    return lax.scan(lambda x, own: (jnp.tanh(x @ own), None), x, w)[0]
+    return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0]
 
 
 SQUARE, STACK = (32, 32), (3, 32, 32)
@@ -149,7 +149,7 @@ def test_a_fused_model_holds_no_dense_copy():
         jnp.arange(8),
     )
     packed = jax.eval_shape(
-        lambda own: gq.quantize(own, "q4", gq.find_linears(apply, params, tokens)), params
+        lambda tree: gq.quantize(tree, "q4", gq.find_linears(apply, params, tokens)), params
     )
     assert temporaries(gq.fuse(apply, strict=True), packed, tokens) < 4 * 2048 * 2048 / 3
 
@@ -192,8 +192,8 @@ def test_training_with_fake_quantization_beats_plain_rounding():
     w, mixing = gaussian(32, 128), gaussian(16, 128, seed=1)
     seen, held_out = (gaussian(256, 16, seed=seed) @ mixing for seed in (2, 3))
 
-    def loss(own, x=seen):
-        return ((x @ (gq.fake_quantize(own, "q2") - w).T) ** 2).mean()
+    def loss(weights, x=seen):
+        return ((x @ (gq.fake_quantize(weights, "q2") - w).T) ** 2).mean()
 
     assert loss(trained(loss, jnp.array(w), 150, 0.02), held_out) < 0.5 * loss(w, held_out)
 

@@ -40,8 +40,8 @@ def write(path, tensors, **options):
 def keys_of(path):
     fields = gguf.GGUFReader(path).fields
     return {
-        key: (own.types, own.contents())
-        for key, own in fields.items()
+        key: (field.types, field.contents())
+        for key, field in fields.items()
         if not key.startswith("GGUF.")
     }
 

@@ -60,7 +60,9 @@ def test_selftest_passes_and_can_fail(monkeypatch):
     monkeypatch.setattr(
         selftest,
         "checks_for",
-        lambda q: {"linear": selftest.Check(lambda **own: gq.linear(gaussian(3, 300), q, **own))},
+        lambda q: {
+            "linear": selftest.Check(lambda **options: gq.linear(gaussian(3, 300), q, **options))
+        },
     )
     assert "1 checks failed" in refusal("selftest", "-f", "q4")
 

@@ -36,12 +36,12 @@ def test_tile_order_is_a_permutation(stack, slabs, row_blocks):
 def test_a_lane_finds_all_its_values_in_its_own_words():
     places = set()
     for g, q in np.ndindex(8, 4):
-        own = [(tiles.tile_row(g, j), tiles.tile_col(q, j)) for j in range(8)]
+        lane_values = [(tiles.tile_row(g, j), tiles.tile_col(q, j)) for j in range(8)]
         codes = np.zeros((128, 16), np.uint32)
-        codes[[col for _, col in own], [row for row, _ in own]] = 15
+        codes[[col for _, col in lane_values], [row for row, _ in lane_values]] = 15
         stored = np.asarray(tiles.to_tiles(packing.pack(jnp.array(codes), 4)))
         assert set(np.nonzero(stored)[2]) == {4 * g + q, 32 + 4 * g + q}
-        places |= set(own)
+        places |= set(lane_values)
     assert len(places) == 256
 
 
@@ -78,8 +78,8 @@ def test_a_fitted_book_has_converged(width):
     book = codebook.fit(samples, width)
     cells = np.searchsorted(np.asarray(codebook.thresholds(book)), samples)
     errors = [
-        np.mean((own[np.searchsorted((own[1:] + own[:-1]) / 2, samples)] - samples) ** 2)
-        for own in (book, codebook.gaussian(width))
+        np.mean((levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, samples)] - samples) ** 2)
+        for levels in (book, codebook.gaussian(width))
     ]
     assert np.allclose(np.bincount(cells, samples - book[cells]), 0, atol=0.05)
     assert errors[0] < 1.02 * errors[1]

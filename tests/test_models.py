@@ -49,23 +49,23 @@ def test_scores_follow_their_definitions(gpt2, text, tmp_path):
     found, again = (
         json.loads(
             run(
-                "eval", tmp_path / "q4", "--against", gpt2, "--text", own, "--windows", 1, "--json"
+                "eval", tmp_path / "q4", "--against", gpt2, "--text", path, "--windows", 1, "--json"
             ).stdout
         )
-        for own in (text, windows)
+        for path in (text, windows)
     )
     tokens = models.load(gpt2).tokenizer.encode(tiny.TEXT)[: tiny.CONTEXT]
-    own, other = (
+    packed, other = (
         np.exp(np.asarray(models.load(path).logits([tokens])[0], float))
         for path in (tmp_path / "q4", gpt2)
     )
-    own, other = (odds / odds.sum(axis=1, keepdims=True) for odds in (own, other))
+    packed, other = (odds / odds.sum(axis=1, keepdims=True) for odds in (packed, other))
     assert found == again
-    assert found["kl"] == pytest.approx((other * np.log(other / own)).sum(axis=1).mean(), 1e-3)
+    assert found["kl"] == pytest.approx((other * np.log(other / packed)).sum(axis=1).mean(), 1e-3)
     assert found["perplexity"] == pytest.approx(
-        np.exp(-np.log(own[range(63), tokens[1:]]).mean()), 1e-3
+        np.exp(-np.log(packed[range(63), tokens[1:]]).mean()), 1e-3
     )
-    assert found["top1_agreement"] == np.mean(own.argmax(axis=1) == other.argmax(axis=1))
+    assert found["top1_agreement"] == np.mean(packed.argmax(axis=1) == other.argmax(axis=1))
 
 
 def test_sampling_follows_its_seed(gpt2):

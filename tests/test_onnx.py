@@ -113,7 +113,11 @@ def test_the_onnx_package_s_node_cases():
             gq.onnx.from_tensor_proto(a) if isinstance(a, TensorProto) else a
             for a in (*inputs, *outputs)
         )
-        options = {own.name: own.i for own in node.attribute if own.name in ("axis", "block_size")}
+        options = {
+            attribute.name: attribute.i
+            for attribute in node.attribute
+            if attribute.name in ("axis", "block_size")
+        }
         if node.op_type == "QuantizeLinear":
             found = gq.onnx.quantize_linear(*arrays, **options, dtype=wanted.dtype)
         elif node.op_type == "DequantizeLinear":
@@ -214,7 +218,7 @@ def test_a_converted_model_runs_in_onnxruntime(format, dtype, tmp_path, monkeypa
     if format == "int2":
         monkeypatch.setattr("gizquant_jax._io.onnx.writer.EXTERNAL_FROM", 0)
     run("convert", tmp_path / "m.onnx", "-o", output := tmp_path / "out.onnx", "-f", format)
-    assert all(format.split(":")[0].strip("u") in own for own in formats_in(output).values())
+    assert all(format.split(":")[0].strip("u") in stored for stored in formats_in(output).values())
     a, b = (dense(gq.load(output)[name]) for name in "ab")
     assert distance(a, constants["a"]) < 0.4
     assert distance(runtime(output, x=x), x @ a @ b.T) < (1e-5 if dtype == "f4" else 5e-3)

@@ -73,8 +73,8 @@ def test_shard_map(by_inputs, implementation):
         y = gq.linear(x, q, implementation)
         return jax.lax.psum(y, "m") if by_inputs else y
 
-    own, result = (P(None, "m"), P()) if by_inputs else (P(), P(None, "m"))
-    specs = own, gq.partition_specs(q, P(None, "m") if by_inputs else P("m"))
+    x_spec, result = (P(None, "m"), P()) if by_inputs else (P(), P(None, "m"))
+    specs = x_spec, gq.partition_specs(q, P(None, "m") if by_inputs else P("m"))
     found = run_without_gathers(
         jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=result), x, q
     )

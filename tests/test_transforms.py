@@ -30,10 +30,10 @@ def test_token_counts(format, tokens):
 def test_stacks_vmap_and_scan(format):
     w, x = gaussian(3, 16, 512), gaussian(5, 512, seed=1)
     q = gq.encode(w, format)
-    assert_same(jax.vmap(lambda own: gq.encode(own, format))(w), q)
+    assert_same(jax.vmap(lambda w: gq.encode(w, format))(w), q)
     wanted = np.einsum("ti,eoi->eto", x, dense(q))
     assert distance(jax.vmap(gq.linear, (None, 0))(x, q), wanted) < 1e-5
-    assert distance(jax.lax.scan(lambda _, own: (_, gq.linear(x, own)), 0, q)[1], wanted) < 1e-5
+    assert distance(jax.lax.scan(lambda _, layer: (_, gq.linear(x, layer)), 0, q)[1], wanted) < 1e-5
     assert distance(gq.linear(x, q), wanted.swapaxes(0, 1)) < 1e-5
     # Rows are encoded apart, so a stack of row-blocks is the same weight.
     assert (

@@ -75,12 +75,12 @@ def llama(folder, family="llama", **options):
         "mlp.down_proj": (WIDTH, 320),
     }
     block |= {f"self_attn.{k}_norm": (64,) for k in "qk" if family == "qwen3"}
-    own = {f"{k}.weight": v for k, v in block.items()}
-    own |= {
+    parts = {f"{k}.weight": v for k, v in block.items()}
+    parts |= {
         f"self_attn.{k}_proj.bias": block[f"self_attn.{k}_proj"][:1]
         for k in "qkv"
         if family == "qwen2"
     }
-    shapes = {f"model.layers.{n}.{k}": v for n in range(2) for k, v in own.items()}
+    shapes = {f"model.layers.{n}.{k}": v for n in range(2) for k, v in parts.items()}
     shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (VOCABULARY, WIDTH))
     return _write(folder, config, shapes | {"model.norm.weight": (WIDTH,)})

@@ -43,11 +43,11 @@ def by_rows(piece: Callable[[Array, int], Any], rows: int, count: int, size: int
         return jax.tree.map(functools.partial(write, start=start), whole, part(start)), None
 
     zeros = jax.tree.map(
-        lambda own: jnp.zeros((len(own), size), f"u{own.dtype.itemsize}"), outlines
+        lambda leaf: jnp.zeros((len(leaf), size), f"u{leaf.dtype.itemsize}"), outlines
     )
     starts = jnp.minimum(jnp.arange(0, rows, count, dtype=jnp.int32), rows - count)
     return jax.tree.map(
-        lambda whole, own: whole.view(own.dtype), lax.scan(place, zeros, starts)[0], outlines
+        lambda whole, leaf: whole.view(leaf.dtype), lax.scan(place, zeros, starts)[0], outlines
     )
 
 
@@ -118,8 +118,8 @@ def encode(
             if key is None
             else jax.random.uniform(jax.random.fold_in(key, start), groups.shape)
         )
-        own = [factor.T[..., None] for factor in factors(scheme, sides, columns)]
-        codes = scheme.nearest(book, groups, cut, *own).reshape(values.shape)
+        row_factors = [factor.T[..., None] for factor in factors(scheme, sides, columns)]
+        codes = scheme.nearest(book, groups, cut, *row_factors).reshape(values.shape)
         # Fused with the write into the whole weight, packing would run on one core.
         return {"codes": lax.optimization_barrier(packing.pack(codes.T, scheme.bits)), **sides}
 
@@ -154,10 +154,12 @@ def _beside_codes(factor: Array, grain: int) -> Array:
 def values(q: Quantized, piece: Piece | None = None, *, grid: bool = False) -> Array:
     """The padded matrix in the format's basis, or its INT8 grid: float32 `[columns, rows]`."""
     scheme: Any = q.scheme
-    words, own = piece or (q.words, factors(scheme, q.sides, q.padded[1]))
+    words, group_factors = piece or (q.words, factors(scheme, q.sides, q.padded[1]))
     levels = scheme.levels(q.book, packing.unpack_leading(words, scheme.bits))
-    own = [_beside_codes(factor, scheme.grain) for factor in own]
-    return (scheme.grid if grid else scheme.apply)(levels, *own).reshape(-1, words.shape[1])
+    group_factors = [_beside_codes(factor, scheme.grain) for factor in group_factors]
+    return (scheme.grid if grid else scheme.apply)(levels, *group_factors).reshape(
+        -1, words.shape[1]
+    )
 
 
 def _fold(
@@ -215,9 +217,9 @@ def transposed_matmul(
 
     def add(total: Array, piece: Piece, start: Array, first: Array) -> Array:
         part = values(q, piece).astype(y.dtype).T
-        own = lax.dynamic_slice_in_dim(y, start, len(part), axis=1)
-        own = jnp.where(start + jnp.arange(len(part))[None] >= first, own, 0)
-        return total + jnp.dot(own, part, precision=precision, preferred_element_type="f4")
+        cotangents = lax.dynamic_slice_in_dim(y, start, len(part), axis=1)
+        cotangents = jnp.where(start + jnp.arange(len(part))[None] >= first, cotangents, 0)
+        return total + jnp.dot(cotangents, part, precision=precision, preferred_element_type="f4")
 
     return _fold(q, budget, add, jnp.zeros((y.shape[0], q.padded[1]), jnp.float32))
 
@@ -239,7 +241,9 @@ def matvec(x: Array, q: Quantized) -> Array:
     # No reshape may follow this slicing: XLA would then stop folding the shifts' constants.
     slabs = jnp.split(q.codes.reshape(spans, -1, rows), blocks * scheme.bits, axis=1)
     x = x.reshape(spans, blocks * RUNS, SLAB, 2, 1)
-    own = functools.cache(functools.partial(scheme.factors, _side_reader(scheme, q.sides)))
+    factors_of_group = functools.cache(
+        functools.partial(scheme.factors, _side_reader(scheme, q.sides))
+    )
 
     @functools.cache
     def four(block: int, run: int) -> list[Array]:
@@ -255,7 +259,9 @@ def matvec(x: Array, q: Quantized) -> Array:
     def term(block: int, run: int, half: int) -> Array:
         value = level(block, run, half)
         if not scheme.scaled:
-            value = scheme.apply(value, *own((GROUP * block + 8 * run) // scheme.grain))
+            value = scheme.apply(
+                value, *factors_of_group((GROUP * block + 8 * run) // scheme.grain)
+            )
         return value * x[:, block * RUNS + run, :, half]
 
     def block_sum(block: int) -> Array:
@@ -264,7 +270,7 @@ def matvec(x: Array, q: Quantized) -> Array:
         even, odd = ([term(block, run, half) for run in runs] for half in range(2))
         partial = sum(even[1:], even[0]) + sum(odd[1:], odd[0])
         if scheme.scaled:
-            partial *= own(0)[0]
+            partial *= factors_of_group(0)[0]
         # Without these fences, XLA hands the additions to its reduction library and writes every
         # term to memory. jax 0.10 needs the select and later versions the barrier.
         return lax.optimization_barrier(jnp.where(partial == 0, 0, partial)).sum(axis=(0, 1))

@@ -62,8 +62,8 @@ def convert(source: str, output: Path, options: Options, progress: Progress) -> 
     def work(specs: Mapping[str, Any], name: str) -> Result:
         if name in store:
             return store.get(name)
-        own = {"importance": importance[name]} if name in importance else {}
-        return recode.recode(name, checkpoint.entries[name], specs[name], **own)
+        weighting = {"importance": importance[name]} if name in importance else {}
+        return recode.recode(name, checkpoint.entries[name], specs[name], **weighting)
 
     share = list(plan.specs)[process::processes]
     if process:
@@ -78,13 +78,16 @@ def convert(source: str, output: Path, options: Options, progress: Progress) -> 
     ):
         with concerning(source):
             specs = _with_model(checkpoint, plan, container, options, store, progress)
-        with workers.on_devices(functools.partial(work, specs), share) as own, concerning(source):
+        with (
+            workers.on_devices(functools.partial(work, specs), share) as results,
+            concerning(source),
+        ):
             mine = set(share)
             error = _write(
                 stage,
                 checkpoint,
                 specs,
-                lambda name: own(name) if name in mine else store.awaited(name),
+                lambda name: results(name) if name in mine else store.awaited(name),
                 options,
                 progress,
             )

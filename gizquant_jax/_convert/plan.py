@@ -56,17 +56,17 @@ def _matches(patterns: Sequence[tuple[str, Any]], names: Mapping[str, list[str]]
     """For each tensor, the first pattern that one of its names matches, with its value."""
     found: dict[str, Any] = {}
     for pattern, value in patterns:
-        own = [
+        matching = [
             name
             for name, spellings in names.items()
             if fnmatch.filter(spellings, pattern) or pattern in spellings
         ]
-        if not own:
+        if not matching:
             raise GizquantError(
                 f"the pattern {pattern!r} matches no tensor; it has to match a whole name, as in "
                 "'*.mlp.*', and `gizquant inspect` lists the names"
             )
-        found = dict.fromkeys(own, (pattern, value)) | found
+        found = dict.fromkeys(matching, (pattern, value)) | found
     return found
 
 
@@ -116,8 +116,10 @@ def outline(spec: Any, scheme: Format, view: View, container: Container) -> Any:
     dtype = np.float32 if container == "gguf" else jax.dtypes.canonicalize_dtype(spec.dtype)
     if container == "onnx" and isinstance(scheme, Integer):
         scheme = dataclasses.replace(scheme, scale_dtype=np.dtype(dtype).name)
-    own = scheme.fallback(view.inputs)
-    return own and own.outline(view, dtype, spec.shape[: spec.ndim - len(view.shape)])
+    fitting_scheme = scheme.fallback(view.inputs)
+    return fitting_scheme and fitting_scheme.outline(
+        view, dtype, spec.shape[: spec.ndim - len(view.shape)]
+    )
 
 
 def make(
@@ -128,7 +130,7 @@ def make(
     for alias, name in {**checkpoint.ties, **aliases}.items():
         names[name].append(alias)
     usual = _target(options.format or USUAL_FORMATS[container])
-    rules = _matches([(pattern, _target(own)) for pattern, own in options.rules], names)
+    rules = _matches([(pattern, _target(format)) for pattern, format in options.rules], names)
     given, conv1d = _matches(options.input_axes, names), _stores_inputs_first(checkpoint)
     plan, served, unclear = Plan({}, [], []), set(), []
     for name, entry in entries.items():
@@ -185,19 +187,25 @@ def _add(
     container: Container,
     free: bool,
 ) -> None:
-    own = outline(entry.spec, scheme, view, container)
-    if own is None:
+    abstract_weight = outline(entry.spec, scheme, view, container)
+    if abstract_weight is None:
         plan.notes.append(
             f"{name!r} stays as it is: {scheme.name} cannot take {view.inputs} inputs"
         )
         return
-    if free and own.padded[0] * own.padded[1] * scheme.bits > 32 * view.outputs * view.inputs:
-        plan.notes.append(f"{name!r} stays as it is: padding {list(own.shape)} would make it grow")
+    if (
+        free
+        and abstract_weight.padded[0] * abstract_weight.padded[1] * scheme.bits
+        > 32 * view.outputs * view.inputs
+    ):
+        plan.notes.append(
+            f"{name!r} stays as it is: padding {list(abstract_weight.shape)} would make it grow"
+        )
         return
     if scheme.fallback(view.inputs) != scheme:
         plan.notes.append(
-            f"{name!r} falls back to {spell(own.scheme)} for its {view.inputs} inputs"
+            f"{name!r} falls back to {spell(abstract_weight.scheme)} for its {view.inputs} inputs"
         )
-    if not entry.packed or (entry.spec.scheme, entry.spec.view) != (own.scheme, view):
-        plan.specs[name] = own
+    if not entry.packed or (entry.spec.scheme, entry.spec.view) != (abstract_weight.scheme, view):
+        plan.specs[name] = abstract_weight
         plan.free.extend([name] * free)

@@ -31,9 +31,9 @@ def on_devices(
 
     def result(name: str) -> Result:
         while (name not in started or len(started) < count) and (
-            own := next(waiting, None)
+            upcoming := next(waiting, None)
         ) is not None:
-            started[own] = pool.submit(run, own)
+            started[upcoming] = pool.submit(run, upcoming)
         return started.pop(name).result()
 
     with ThreadPoolExecutor(count) as pool:

@@ -33,10 +33,16 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 def tensor_table(records: Sequence[Mapping[str, Any]]) -> str:
     rows = [
-        (own["name"], own["format"], str(own["shape"]), f"{own['bits']:.3f}", size(own["bytes"]))
-        for own in records
+        (
+            record["name"],
+            record["format"],
+            str(record["shape"]),
+            f"{record['bits']:.3f}",
+            size(record["bytes"]),
+        )
+        for record in records
     ]
-    weights, total = (sum(own[key] for own in records) for key in ("weights", "bytes"))
+    weights, total = (sum(record[key] for record in records) for key in ("weights", "bytes"))
     last = (
         f"{len(records)} tensors",
         "",

@@ -86,10 +86,12 @@ def unpack_leading(words: Array, bits: int) -> Array:
 
     def leading(plane: Plane) -> Array:
         low = plane.width.bit_length() - 1  # These digits of a run choose its slab.
-        own = blocks[:, SLAB * plane.start : SLAB * (plane.start + plane.width)]
-        own = own.reshape(len(blocks), *[1] * (4 - low), *[2] * low, SLAB, 1, outputs)
+        plane_words = blocks[:, SLAB * plane.start : SLAB * (plane.start + plane.width)]
+        plane_words = plane_words.reshape(
+            len(blocks), *[1] * (4 - low), *[2] * low, SLAB, 1, outputs
+        )
         shifts = _shifts(plane).reshape(1, *[2] * (4 - low), *[1] * low, 1, 2, 1)
-        return own << (32 - plane.width - shifts)
+        return plane_words << (32 - plane.width - shifts)
 
     return _join(leading, bits)
 

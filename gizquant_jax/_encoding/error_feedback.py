@@ -45,8 +45,8 @@ def _in_basis(matrix: Array, scheme: Format, columns: int) -> Array:
 
 def _damped(hessian: Array, scheme: Format, columns: int) -> Array:
     """Moments that are positive definite, and that trust the sample less where it says little."""
-    own = jnp.diagonal(hessian)
-    hessian += jnp.diag(_OWN_DAMPING * own + _DAMPING)
+    diagonal = jnp.diagonal(hessian)
+    hessian += jnp.diag(_OWN_DAMPING * diagonal + _DAMPING)
     # Padding is never multiplied, so it takes errors almost for free.
     return _in_basis(hessian, scheme, columns) + _DAMPING / 10 * jnp.eye(columns)
 
@@ -107,8 +107,8 @@ class _Rounder(NamedTuple):
                 return pending + shares[:, None] * (old - values), (codes, old - values)
 
             steps = (jnp.arange(run), cut(groups), cut(w), cut(rows, axis=1).T)
-            codes, own = lax.scan(one, cut(w) + cut(pull) + _dot(rows, errors), steps)[1]
-            return lax.dynamic_update_slice_in_dim(errors, own, start, 0), codes
+            codes, run_errors = lax.scan(one, cut(w) + cut(pull) + _dot(rows, errors), steps)[1]
+            return lax.dynamic_update_slice_in_dim(errors, run_errors, start, 0), codes
 
         errors, codes = lax.scan(whole_run, jnp.zeros_like(w), jnp.arange(0, len(inputs), run))
         return codes.reshape(w.shape), errors
@@ -121,15 +121,15 @@ def _rounded(rounder: _Rounder, w: Array, moments: _Moments) -> tuple[Array, dic
     def one_span(errors: Array, step: tuple[Array, Array]) -> tuple[Array, Any]:
         start, inputs = step
         cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=span)
-        own, carry = cut(w), cut(cut(moments.carry), axis=1)
+        span_weights, carry = cut(w), cut(cut(moments.carry), axis=1)
         pull, places = _dot(cut(moments.carry), errors), jnp.argsort(inputs)
         # Where the span's values would rest, were they free: its sides are fitted to those.
-        free = own + lax.linalg.triangular_solve(
+        free = span_weights + lax.linalg.triangular_solve(
             carry, pull, left_side=True, lower=True, unit_diagonal=True
         )
         fitted = rounder.scheme.fit(free[places].T, rounder.held, cut(moments.costs)[places])
         sides = {name: side.T for name, side in fitted.items()}
-        codes, new = rounder.one_by_one(sides, inputs, own, pull, carry)
+        codes, new = rounder.one_by_one(sides, inputs, span_weights, pull, carry)
         return lax.dynamic_update_slice_in_dim(errors, new, start, 0), (codes, sides)
 
     return lax.scan(one_span, jnp.zeros_like(w), (jnp.arange(0, len(w), span), moments.inputs))[1]
@@ -150,9 +150,9 @@ def improve(
     def piece(start: Array, count: int) -> dict[str, Array]:
         cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=count)
         old = {name: cut(leaf, axis=1) for name, leaf in plain.items() if name not in book}
-        own = xla.to_basis(cut(w, axis=1).T if view.inputs_first else cut(w), scheme, columns).T
+        rotated = xla.to_basis(cut(w, axis=1).T if view.inputs_first else cut(w), scheme, columns).T
         rounder = _Rounder(scheme, {**book, **{name: old[name].T for name in whole_rows}})
-        codes, sides = _rounded(rounder, own[order], moments)
+        codes, sides = _rounded(rounder, rotated[order], moments)
         new = {
             name: side[jnp.argsort(moments.spans)].reshape(-1, count)
             for name, side in sides.items()
@@ -162,7 +162,7 @@ def improve(
 
         def loss(leaves: Mapping[str, Array]) -> Array:
             q = scheme.weight({**leaves, **book}, View((count, columns), (1,)), jnp.float32, "cpu")
-            misses = _scale_search.divide(own - xla.values(q), jnp.abs(own).max(axis=0))
+            misses = _scale_search.divide(rotated - xla.values(q), jnp.abs(rotated).max(axis=0))
             return (misses * _dot(measure, misses)).sum(axis=0)
 
         better = loss(new) < loss(old)

@@ -27,10 +27,10 @@ def check_target(path: Path, folder: bool, overwrite: bool, sources: Sequence[Pa
     if any(path.samefile(source.parent if folder else source) for source in sources):
         raise GizquantError(f"{path} is the source itself; choose another output")
     if path.is_dir() != folder:
-        own = (
+        kind = (
             "a folder" if path.is_dir() else "a file, and a name without a known suffix is a folder"
         )
-        raise GizquantError(f"{path} is {own}; choose another output")
+        raise GizquantError(f"{path} is {kind}; choose another output")
     if not overwrite and not (folder and not any(path.iterdir())):
         raise GizquantError(f"{path} exists; choose another output, or ask to overwrite it")
 
@@ -88,7 +88,7 @@ def staged(
         for file in sorted(new.iterdir(), key=lambda file: file.name == path.name):
             file.replace(path.parent / file.name)
     except KeyboardInterrupt:
-        resumable = any(own.name not in ("lock", "new") for own in home.iterdir())
+        resumable = any(child.name not in ("lock", "new") for child in home.iterdir())
         raise
     except OSError as error:
         if error.filename is None:  # As when the disk is full.

@@ -85,8 +85,10 @@ def _open(path: Path) -> _Reader:
 
 
 def _value(field: gguf.ReaderField) -> tuple[list[int], Any]:
-    own = int(field.types[0])
-    types = [own, int(field.parts[3][0])] if own == GGUFValueType.ARRAY else [own]
+    value_type = int(field.types[0])
+    types = (
+        [value_type, int(field.parts[3][0])] if value_type == GGUFValueType.ARRAY else [value_type]
+    )
     parts = [field.parts[index] for index in field.data]
     if types[-1] == GGUFValueType.STRING:
         # A token may be part of a character, and has to come back out as it went in.
@@ -110,14 +112,16 @@ def read(path: Path) -> Checkpoint:
     for number, file in enumerate(files):
         with concerning(str(file)):
             reader = _open(file)
-            own = {k: _value(f) for k, f in reader.fields.items() if not k.startswith("GGUF.")}
-            part, count = (own.get(f"split.{key}", (0, 0))[1] for key in ("no", "count"))
+            typed_keys = {
+                k: _value(f) for k, f in reader.fields.items() if not k.startswith("GGUF.")
+            }
+            part, count = (typed_keys.get(f"split.{key}", (0, 0))[1] for key in ("no", "count"))
             if (part, count or 1) != (number, len(files)):
                 raise GizquantError(
                     f"it has split.no {part} and split.count {count}; give the parts their "
                     "original names, such as NAME-00001-of-00003.gguf"
                 )
-            keys = keys if number else own
+            keys = keys if number else typed_keys
             for tensor in reader.tensors:
                 require(tensor.name not in entries, f"{tensor.name!r} is in two parts")
                 entries[tensor.name] = _entry(file, tensor)
@@ -197,9 +201,9 @@ def _stored(name: str, entry: Entry) -> tuple[str, tuple[int, ...], Entry]:
         return spec.scheme.kind, (*spec.stack, *rows, spec.view.inputs), blocks
     kind = next((kind for kind, dtype in _DENSE.items() if dtype == spec.dtype), None)
     if entry.packed or kind is None or not spec.shape:
-        own = spec.format if entry.packed else f"{spec.dtype}{list(spec.shape)}"
+        described = spec.format if entry.packed else f"{spec.dtype}{list(spec.shape)}"
         raise GizquantError(
-            f"GGUF cannot hold {name!r}, which is {own}; use k4, k6 or another GGUF type, or write "
+            f"GGUF cannot hold {name!r}, which is {described}; use k4, k6 or another GGUF type, or write "
             "safetensors"
         )
     return kind, spec.shape, entry
@@ -207,18 +211,18 @@ def _stored(name: str, entry: Entry) -> tuple[str, tuple[int, ...], Entry]:
 
 def _keys(checkpoint: Checkpoint, stored: dict[str, Any]) -> dict[str, tuple[list[int], Any]]:
     keys, text, count = dict(checkpoint.gguf_keys), [GGUFValueType.STRING], [GGUFValueType.UINT32]
-    own: dict[str, Any] = {"general.architecture": (text, manifest.KEY)}
+    our_keys: dict[str, Any] = {"general.architecture": (text, manifest.KEY)}
     if not keys:
-        own |= {key: (text, value) for key, value in checkpoint.metadata.items()}
+        our_keys |= {key: (text, value) for key, value in checkpoint.metadata.items()}
     sizes: Counter[str] = Counter()
     for kind, shape, _ in stored.values():
         sizes[kind] += math.prod(shape)
     if blocked := [kind for kind, _ in sizes.most_common() if kind not in _DENSE]:
-        own["general.quantization_version"] = (count, gguf.GGML_QUANT_VERSION)
+        our_keys["general.quantization_version"] = (count, gguf.GGML_QUANT_VERSION)
     if "general.file_type" not in keys and sizes:
         kind = (blocked or [sizes.most_common(1)[0][0]])[0]
         known = getattr(gguf.LlamaFileType, f"MOSTLY_{_FILE_TYPES.get(kind, kind)}", 0)
-        own["general.file_type"] = (count, int(known))
+        our_keys["general.file_type"] = (count, int(known))
     unusual = {
         name: entry
         for name, entry in checkpoint.entries.items()
@@ -227,8 +231,8 @@ def _keys(checkpoint: Checkpoint, stored: dict[str, Any]) -> dict[str, tuple[lis
     }
     if unusual or checkpoint.ties or checkpoint.steps:
         whole = dataclasses.replace(checkpoint, gguf_keys={})
-        own[_DESCRIPTION] = (text, manifest.describe(unusual, whole))
-    return keys | {key: value for key, value in own.items() if key not in keys}
+        our_keys[_DESCRIPTION] = (text, manifest.describe(unusual, whole))
+    return keys | {key: value for key, value in our_keys.items() if key not in keys}
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:

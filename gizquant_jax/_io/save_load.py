@@ -40,7 +40,7 @@ def _checkpoint(tree: Any) -> Checkpoint:
         elif not callable(leaf):
             remedy = "save its `jax.random.key_data`" if _trees.is_tensor(leaf) else "leave it out"
             raise GizquantError(f"{name!r} is neither a plain array nor a packed weight; {remedy}")
-    steps = {name: own for name, own in _trees.steps_of(tree).items() if own != name.split(".")}
+    steps = {name: path for name, path in _trees.steps_of(tree).items() if path != name.split(".")}
     return Checkpoint(entries, ties=ties, steps=steps)
 
 
@@ -64,8 +64,8 @@ def save(
     """
     path, checkpoint = Path(path).expanduser(), _checkpoint(tree)
     if metadata_from is not None:
-        own = {"entries": checkpoint.entries, "ties": checkpoint.ties, "steps": {}}
-        checkpoint = dataclasses.replace(reading.read(metadata_from), **own)  # type: ignore[arg-type]
+        contents = {"entries": checkpoint.entries, "ties": checkpoint.ties, "steps": {}}
+        checkpoint = dataclasses.replace(reading.read(metadata_from), **contents)  # type: ignore[arg-type]
     with atomic.staged(path, writing.is_folder(path), overwrite) as stage, concerning(str(path)):
         writing.write(stage, checkpoint, shard_size)
 
@@ -113,18 +113,20 @@ def load(
     @functools.cache
     def tensor(name: str) -> Any:
         entry = checkpoint.entries[name]
-        own = sharding.get(name) if isinstance(sharding, Mapping) else sharding
+        placement = sharding.get(name) if isinstance(sharding, Mapping) else sharding
         value = entry.read()
         with concerning(repr(name)):
-            return placed(value, own(name, entry.spec) if callable(own) else own)
+            return placed(value, placement(name, entry.spec) if callable(placement) else placement)
 
     if like is None:
-        leaves = {name: tensor(own) for name, own in names.items()}
+        leaves = {name: tensor(stored_name) for name, stored_name in names.items()}
         return _trees.nest(leaves, checkpoint.steps) if nested else leaves
     leaves, structure = _trees.flatten(like)
     wanted = {k: v for k, v in leaves.items() if _trees.is_tensor(v) or isinstance(v, _NUMBERS)}
     with concerning(str(source)):
-        _check_like(wanted, {name: checkpoint.entries[own] for name, own in names.items()})
+        _check_like(
+            wanted, {name: checkpoint.entries[stored_name] for name, stored_name in names.items()}
+        )
     for name, leaf in wanted.items():
         value = tensor(names[name])
         leaves[name] = value.item() if isinstance(leaf, _NUMBERS) else value

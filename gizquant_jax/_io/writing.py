@@ -36,9 +36,11 @@ def check(container: Container, entries: Mapping[str, Entry]) -> None:
     family = {"gguf": GGML, "onnx": Integer}.get(container, Format)
     for name, entry in entries.items():
         if entry.packed and not isinstance(entry.spec.scheme, family):
-            own = "k4, k6 or another GGUF type" if container == "gguf" else "int4 or its relatives"
+            remedy = (
+                "k4, k6 or another GGUF type" if container == "gguf" else "int4 or its relatives"
+            )
             raise GizquantError(
-                f"{container.upper()} cannot hold {name!r} in {entry.spec.format}; use {own}, "
+                f"{container.upper()} cannot hold {name!r} in {entry.spec.format}; use {remedy}, "
                 "or dense:float16, or write safetensors"
             )
 

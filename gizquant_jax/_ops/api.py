@@ -323,13 +323,13 @@ def _matmul(x: Array, q: Quantized, operation: Product) -> Array:
     rows = jnp.atleast_2d(x)
     batch = jnp.broadcast_shapes(rows.shape[:-2], q.stack)
     # An axis along which only one operand changes is mapped over that operand alone.
-    function, own, stack = single, rows.shape[:-2], q.stack
-    own, stack = ((1,) * (len(batch) - len(shape)) + shape for shape in (own, stack))
-    for size, mine, its in reversed(list(zip(batch, own, stack, strict=True))):
+    function, x_stack, stack = single, rows.shape[:-2], q.stack
+    x_stack, stack = ((1,) * (len(batch) - len(shape)) + shape for shape in (x_stack, stack))
+    for size, mine, its in reversed(list(zip(batch, x_stack, stack, strict=True))):
         function = jax.vmap(
             function, (0 if mine != 1 else None, 0 if its != 1 else None), axis_size=size
         )
-    rows = rows.reshape(*(size for size in own if size != 1), *rows.shape[-2:])
+    rows = rows.reshape(*(size for size in x_stack if size != 1), *rows.shape[-2:])
     kept = tuple(size for size in stack if size != 1)
     q = jax.tree.map(lambda leaf: leaf.reshape(kept + leaf.shape[len(q.stack) :]), q)
     y = function(rows, q).astype(jnp.result_type(x, q.dtype))

@@ -40,11 +40,11 @@ def by_callback(local: Local, axes: Axes, leaves: Sequence[Array]) -> Sequence[A
 
     def partition(mesh: Any, operands: Any, _: Any) -> Any:
         split = axes.split([operand.sharding.spec for operand in operands], mesh, strict=False)
-        own, results = (
+        operand_shardings, results = (
             [NamedSharding(mesh, spec_for(labels, split)) for labels in arrays]
             for arrays in (axes.operands, axes.results)
         )
-        return mesh, jax.jit(axes.summed(local, split)), results, tuple(own)
+        return mesh, jax.jit(axes.summed(local, split)), results, tuple(operand_shardings)
 
     rule, sizes = _rule(axes, leaves, jax.eval_shape(local, *leaves))
     # It takes no function with constants, so `jit` keeps those inside.
@@ -66,13 +66,13 @@ def _rule(
         common[label] = math.gcd(common[label], axes.blocks(label))
     sizes: dict[str, int] = {}
 
-    def axis(label: str, size: int, own: str) -> str:
+    def axis(label: str, size: int, private_factor: str) -> str:
         if label == "-" or common[label] == 1:
-            return own
+            return private_factor
         if size == common[label]:
             return label
-        sizes.update({label: common[label], own: size // common[label]})
-        return f"({label} {own})"
+        sizes.update({label: common[label], private_factor: size // common[label]})
+        return f"({label} {private_factor})"
 
     terms = [
         " ".join(
@@ -101,7 +101,9 @@ def in_parts(single: Local, axes: Axes, devices: int, leaves: Sequence[Array]) -
 
 def _mapped(function: Local, axes: Axes, label: str, parts: int) -> Local:
     def places(arrays: list[list[str]]) -> list[Any]:
-        return [own.index(label) - axes.stack_dims if label in own else None for own in arrays]
+        return [
+            labels.index(label) - axes.stack_dims if label in labels else None for labels in arrays
+        ]
 
     def mapped(*leaves: Array) -> list[Array]:
         cut = [
@@ -115,4 +117,4 @@ def _mapped(function: Local, axes: Axes, label: str, parts: int) -> Local:
             for y, at in zip(results, homes, strict=True)
         ]
 
-    return mapped if any(label in own for own in axes.operands) else function
+    return mapped if any(label in labels for labels in axes.operands) else function

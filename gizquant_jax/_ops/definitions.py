@@ -71,7 +71,7 @@ class Operation(abc.ABC):
 
     def sizes(self, *operands: Any) -> dict[str, int]:
         """The rows and columns that a split would cut."""
-        weights = [own for own in operands if isinstance(own, Quantized)]
+        weights = [operand for operand in operands if isinstance(operand, Quantized)]
         return dict(zip(("out", "in"), weights[0].padded, strict=True)) if weights else {}
 
     def by_kernel(self, plan: Plan, *operands: Any) -> Any:
@@ -113,8 +113,8 @@ class Product(Operation):
         return self.int8 and isinstance(self.scheme, Int8Grid)
 
     def labels(self, x: Array, q: Quantized) -> tuple[Any, Any]:
-        own, other = ("out", "in") if self.transposed else ("in", "out")
-        return (f"token {own}", labels_of(q)), f"token {other}"
+        summed, other = ("out", "in") if self.transposed else ("in", "out")
+        return (f"token {summed}", labels_of(q)), f"token {other}"
 
     def result(self, x: Array, q: Quantized) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((x.shape[0], q.padded[self.transposed]), jnp.float32)
@@ -272,9 +272,11 @@ class Encode(Operation):
 
     def _weight(self, leaves: dict[str, Any], w: Array, layout: Layout) -> Quantized:
         # Coming out of a sharded call, the codebook would no longer count as replicated.
-        own = {name: None if name == "codebook" else leaf for name, leaf in leaves.items()}
+        without_codebook = {
+            name: None if name == "codebook" else leaf for name, leaf in leaves.items()
+        }
         padded = View(self.scheme.padded(self._view(w)), (1,))
-        return self.scheme.weight(own, padded, jnp.float32, layout)
+        return self.scheme.weight(without_codebook, padded, jnp.float32, layout)
 
     def sizes(self, w: Array, *_: Any) -> dict[str, int]:
         # Before padding, or else each shard would be padded by itself.
@@ -284,12 +286,12 @@ class Encode(Operation):
         # Error feedback has to see all of a row, and so has a side that serves all of it.
         apart = hessian is None and all(side.per_span for side in self.scheme.sides.values())
         inputs = "in" if apart else "-"
-        own = f"{inputs} out" if self.inputs_first else f"out {inputs}"
+        weight_labels = f"{inputs} out" if self.inputs_first else f"out {inputs}"
         rest = (
             *jax.tree.map(lambda _: "-", (book, key)),
             None if hessian is None else "- " * hessian.ndim,
         )
-        return (own, *rest), labels_of(self.result(w))
+        return (weight_labels, *rest), labels_of(self.result(w))
 
     def result(self, w: Array, *_: Any) -> Quantized:
         stored = self.scheme.outline(View(self.scheme.padded(self._view(w)), (1,)), jnp.float32)

@@ -162,7 +162,7 @@ def _lower(platform: str, context: Any, *leaves: Any, call: _Call, request: Any)
 
     # Within `shard_map` the types are checked by now, and kernels could not keep track of them.
     ins, outs = (
-        [own.update(manual_axis_type=jax.sharding.ManualAxisType()) for own in types]
+        [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in types]
         for types in (context.avals_in, context.avals_out)
     )
     unvarying = context.replace(avals_in=ins, avals_out=outs)
@@ -216,7 +216,7 @@ def _jvp(
                 Chip("any"), *(changed.get(i, leaf) for i, leaf in enumerate(leaves))
             )
 
-        primals, changes = ([own[i] for i in moving] for own in (leaves, tangents))
+        primals, changes = ([arrays[i] for i in moving] for arrays in (leaves, tangents))
         parts.append(jax.jvp(reference, primals, changes)[1])
     return results, [functools.reduce(jnp.add, terms) for terms in zip(*parts, strict=True)]
 

@@ -82,14 +82,16 @@ def checks_for(q: Quantized) -> dict[str, Check]:
         "decode": Check(
             functools.partial(ops.decode, q), _BFLOAT16 if q.scheme.rotation is not None else 1e-6
         ),
-        "relayout": Check(lambda **own: ops.relayout(q, other, **own).codes),
+        "relayout": Check(lambda **options: ops.relayout(q, other, **options).codes),
     }
     if q.scheme.rotation is not None:
         checks["rotate"] = Check(functools.partial(ops.rotate, few, q), 1e-4)
     if isinstance(q.scheme, Int8Grid):
         checks["decode_int8"] = Check(functools.partial(ops.decode_int8, q))
         # A sum in another order may move an activation to the next INT8 step.
-        checks["int8_rows"] = Check(lambda **own: jnp.multiply(*ops.int8_rows(few, q, **own)), 1e-3)
+        checks["int8_rows"] = Check(
+            lambda **options: jnp.multiply(*ops.int8_rows(few, q, **options)), 1e-3
+        )
         checks["linear, W4A8"] = Check(
             functools.partial(ops.linear, few, q, activations="int8"), 1e-3
         )
@@ -105,7 +107,7 @@ def compare(q: Quantized, kernel: str, check: Check) -> Outcome:
 
 
 def run(formats: Iterable[FormatLike]) -> Iterator[Outcome]:
-    for scheme in [parse_format(own) for own in formats]:
+    for scheme in [parse_format(format) for format in formats]:
         q = sample_weight(scheme, Chip.default().layout)
         for kernel, check in checks_for(q).items():
             yield compare(q, kernel, check)

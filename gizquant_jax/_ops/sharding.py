@@ -104,7 +104,9 @@ def mesh_axes(leaves: Sequence[Array], kind: AxisType) -> tuple[Any, set[str]]:
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in leaves]
     mesh = max([jax.sharding.get_abstract_mesh(), *meshes], key=lambda mesh: mesh.size)
     return mesh, {
-        name for name, own in zip(mesh.axis_names, mesh.axis_types, strict=True) if own == kind
+        name
+        for name, axis_type in zip(mesh.axis_names, mesh.axis_types, strict=True)
+        if axis_type == kind
     }
 
 
@@ -157,5 +159,9 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
     for label, size in zip(("out", "in"), q.padded, strict=True):
         if mesh is not None and label in split:
             check_split(q.scheme, label, size, math.prod(mesh.shape[n] for n in split[label]))
-    specs = jax.tree.map(lambda own: spec_for(stack + own.split(), split), labels_of(q))
-    return specs if mesh is None else jax.tree.map(lambda own: NamedSharding(mesh, own), specs)
+    specs = jax.tree.map(lambda labels: spec_for(stack + labels.split(), split), labels_of(q))
+    return (
+        specs
+        if mesh is None
+        else jax.tree.map(lambda leaf_spec: NamedSharding(mesh, leaf_spec), specs)
+    )

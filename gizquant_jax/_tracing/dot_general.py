@@ -64,12 +64,12 @@ class Product:
         """The result, from the packed weight. It may be summed over its inputs or its outputs."""
         q, weight = self.weight.source, self.weight
         outputs = [len(q.stack) + axis for axis in q.view.output_axes]
-        for own, other in ((q.input_axes, outputs), (outputs, q.input_axes)):
-            if (rows := self.rows(len(q.stack), own)) is not None:
+        for contracted, other in ((q.input_axes, outputs), (outputs, q.input_axes)):
+            if (rows := self.rows(len(q.stack), contracted)) is not None:
                 y = ops.multiply(
                     rows,
                     q,
-                    transposed=own is outputs,
+                    transposed=contracted is outputs,
                     precision=self.precision,
                     implementation=implementation,
                     activations=activations,

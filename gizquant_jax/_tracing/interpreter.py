@@ -108,8 +108,8 @@ def _reshape(_: Interpreter, eqn: JaxprEqn, weight: Lazy) -> Lazy | None:
 
 
 def _take_each(weight: Any, places: dict[int, Any]) -> Lazy | None:
-    for dim, own in places.items():
-        weight = weight and weight.take(dim, own)
+    for dim, indices in places.items():
+        weight = weight and weight.take(dim, indices)
     return weight
 
 
@@ -118,7 +118,9 @@ def _slice(_: Interpreter, eqn: JaxprEqn, weight: Lazy) -> Lazy | None:
     places = enumerate(
         map(np.arange, eqn.params["start_indices"], eqn.params["limit_indices"], steps)
     )
-    return _take_each(weight, {dim: own for dim, own in places if len(own) < weight.shape[dim]})
+    return _take_each(
+        weight, {dim: indices for dim, indices in places if len(indices) < weight.shape[dim]}
+    )
 
 
 def _dynamic_slice(_: Interpreter, eqn: JaxprEqn, weight: Lazy, *starts: Array) -> Lazy | None:
@@ -149,7 +151,7 @@ def _gather(self: Interpreter, eqn: JaxprEqn, weight: Lazy, indices: Array) -> A
         return None
     [dim], shape = cut, _result(eqn).shape
     fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    alone = [weight.shape[dim] if own == dim else 1 for own in range(len(counts))]
+    alone = [weight.shape[dim] if axis == dim else 1 for axis in range(len(counts))]
     places = lax.gather(
         jnp.arange(weight.shape[dim]).reshape(alone),
         indices,
@@ -160,11 +162,11 @@ def _gather(self: Interpreter, eqn: JaxprEqn, weight: Lazy, indices: Array) -> A
     )
     if not places.size:
         return jnp.zeros(shape, weight.dtype)
-    sliced = [own for own in range(len(counts)) if own not in numbers.collapsed_slice_dims]
-    whole = [at for own, at in zip(sliced, numbers.offset_dims, strict=True) if own != dim]
+    sliced = [axis for axis in range(len(counts)) if axis not in numbers.collapsed_slice_dims]
+    whole = [at for axis, at in zip(sliced, numbers.offset_dims, strict=True) if axis != dim]
     order = [at for at in range(len(shape)) if at not in whole] + whole
     taken = weight.take(dim, places.reshape(-1))
-    taken = taken and taken.transpose([dim, *(own for own in range(len(counts)) if own != dim)])
+    taken = taken and taken.transpose([dim, *(axis for axis in range(len(counts)) if axis != dim)])
     taken = taken and taken.reshape([shape[at] for at in order])
     taken = taken and taken.transpose(np.argsort(order).tolist())
     if not (taken and fills and taken.looked_up):
@@ -214,14 +216,14 @@ def _arrays(values: Values) -> list[Any]:
 
 def _merged(values: Values, arrays: Values) -> list[Any]:
     """The inverse of `_arrays`."""
-    return [own if array is None else array for own, array in zip(values, arrays, strict=True)]
+    return [value if array is None else array for value, array in zip(values, arrays, strict=True)]
 
 
 def _cond(self: Interpreter, eqn: JaxprEqn, index: Array, *values: Any) -> Values:
     def branch(jaxpr: Any) -> list[Array]:
         return [self.array(y, "a result of cond") for y in self.run(jaxpr, values)]
 
-    return lax.switch(index, [functools.partial(branch, own) for own in eqn.params["branches"]])
+    return lax.switch(index, [functools.partial(branch, jaxpr) for jaxpr in eqn.params["branches"]])
 
 
 def _next_carry(self: Interpreter, carry: Values, results: Values) -> list[Any]:
@@ -244,14 +246,16 @@ def _looped(self: Interpreter, loop: Callable[[Values], Values], carry: Values) 
 
 def _while(self: Interpreter, eqn: JaxprEqn, *values: Any) -> Values:
     params = eqn.params
-    own, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    cond_end, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
     def loop(carry: Values) -> Values:
         def test(arrays: Values) -> Array:
-            return self.run(params["cond_jaxpr"], [*values[:own], *_merged(carry, arrays)])[0]
+            return self.run(params["cond_jaxpr"], [*values[:cond_end], *_merged(carry, arrays)])[0]
 
         def body(arrays: Values) -> list[Any]:
-            results = self.run(params["body_jaxpr"], [*values[own:end], *_merged(carry, arrays)])
+            results = self.run(
+                params["body_jaxpr"], [*values[cond_end:end], *_merged(carry, arrays)]
+            )
             return _next_carry(self, carry, results)
 
         return _merged(carry, lax.while_loop(test, body, _arrays(carry)))
@@ -277,12 +281,15 @@ def _scan(self: Interpreter, eqn: JaxprEqn, *values: Any) -> Values:
         found: dict[int, int] = {}
 
         def body(arrays: Values, sliced: Any) -> tuple[list[Any], list[Any]]:
-            step, own = sliced
-            own = [
-                layer(x, step) if isinstance(x, Lazy) else y for x, y in zip(xs, own, strict=True)
+            step, slices = sliced
+            slices = [
+                layer(x, step) if isinstance(x, Lazy) else y
+                for x, y in zip(xs, slices, strict=True)
             ]
-            results = self.run(params["jaxpr"], [*values[:consts], *_merged(carry, arrays), *own])
-            ys = _without_forwarded(self, results[carried:], own, found)
+            results = self.run(
+                params["jaxpr"], [*values[:consts], *_merged(carry, arrays), *slices]
+            )
+            ys = _without_forwarded(self, results[carried:], slices, found)
             return _next_carry(self, carry, results[:carried]), ys
 
         steps = jnp.arange(params["length"])[:, None]

@@ -93,8 +93,10 @@ class Lazy:
     def dense(self, implementation: Implementation = None) -> Array:
         values = ops.decode(self.source, None, implementation) if self.packed else self.source
         atoms = self.atoms()
-        own = sorted(atoms)
-        ordered = values.reshape(sizes(own)).transpose([own.index(atom) for atom in atoms])
+        in_order = sorted(atoms)
+        ordered = values.reshape(sizes(in_order)).transpose(
+            [in_order.index(atom) for atom in atoms]
+        )
         return ordered.reshape(self.shape).astype(self.dtype)
 
     def transpose(self, order: Sequence[int]) -> "Lazy":
@@ -113,12 +115,12 @@ class Lazy:
         axis, _, size = self.dims[dim][0]
         if size != self.source.shape[axis] or (self.packed and axis in self.source.input_axes):
             return None
-        own = (Atom(axis, 1, len(places)),) if len(places) > 1 else ()
+        new_atoms = (Atom(axis, 1, len(places)),) if len(places) > 1 else ()
         picks = jnp.asarray(self.picks[axis])[places] if axis in self.picks else places
         rows = self.packed and axis >= len(self.source.stack)
         return self.replace(
             source=_rows(self.source, axis, places) if rows else _slices(self.source, axis, places),
-            dims=(*self.dims[:dim], own, *self.dims[dim + 1 :]),
+            dims=(*self.dims[:dim], new_atoms, *self.dims[dim + 1 :]),
             picks={**self.picks, axis: picks},
             looked_up=self.looked_up or rows,
         )

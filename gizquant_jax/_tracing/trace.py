@@ -54,10 +54,14 @@ def call(
         returned, after = {id(y) for y in results}, jax.tree.flatten_with_path(copy)[0]
         before = {jax.tree_util.keystr(path): at for at, (path, _) in enumerate(pairs)}
         places = [(path, before.get(jax.tree_util.keystr(path)), leaf) for path, leaf in after]
-        touched = [own for own in places if own[1] is None or given[own[1]] is not own[2]]
-        lost = [own for own in touched if id(own[2]) not in returned and _trees.is_tensor(own[2])]
+        touched = [place for place in places if place[1] is None or given[place[1]] is not place[2]]
+        lost = [
+            place
+            for place in touched
+            if id(place[2]) not in returned and _trees.is_tensor(place[2])
+        ]
         seen["lost"] = [(path, at) for path, at, _ in lost]
-        return [y for y in results if isinstance(y, jax.core.Tracer)], [own[2] for own in lost]
+        return [y for y in results if isinstance(y, jax.core.Tracer)], [place[2] for place in lost]
 
     jaxpr = jax.make_jaxpr(traced)(*(_stand_in(weight.source) for weight in lazy.values()))
     values = iter(interpreter.run(jaxpr, list(lazy.values())))

@@ -49,8 +49,10 @@ def probe_of(schemes: Iterable[Format]) -> Format:
 def options_for(schemes: Sequence[Format], view: View, stack: tuple[int, ...]) -> list[Option]:
     unit = _gaussian_error(probe_of(schemes))
     return [
-        Option(own, own.outline(view, np.float32, stack).nbytes, _gaussian_error(own) / unit)
-        for own in schemes
+        Option(
+            scheme, scheme.outline(view, np.float32, stack).nbytes, _gaussian_error(scheme) / unit
+        )
+        for scheme in schemes
     ]
 
 
@@ -69,12 +71,12 @@ def effect(gradient: Array, error: Array, input_axes: tuple[int, ...]) -> Array:
 
 
 def check_fits(options: Mapping[str, Sequence[Option]], nbytes: int, weights: int) -> None:
-    least = sum(min(option.nbytes for option in own) for own in options.values())
+    least = sum(min(option.nbytes for option in choices) for choices in options.values())
     if least > nbytes:
         raise GizquantError(
             f"the budget is {display.size(least - nbytes)} short of the narrowest formats, "
-            "which take "
-            f"{8 * least / weights:.3f} bits a weight; raise it, or let more tensors be packed"
+            f"which take {8 * least / weights:.3f} bits a weight; raise it, or let more tensors "
+            "be packed"
         )
 
 
@@ -82,7 +84,9 @@ def allocate(
     options: Mapping[str, Sequence[Option]], effects: Mapping[str, float], nbytes: int
 ) -> dict[str, Format]:
     """Start narrow, and keep widening the weight that gains most for each byte and still fits."""
-    chosen = {name: min(own, key=lambda o: (o.nbytes, o.error)) for name, own in options.items()}
+    chosen = {
+        name: min(choices, key=lambda o: (o.nbytes, o.error)) for name, choices in options.items()
+    }
     spare = nbytes - sum(option.nbytes for option in chosen.values())
 
     def moves(name: str) -> Iterable[tuple[float, str, int, int]]:
@@ -133,7 +137,9 @@ def choose_formats(
     options = {}
     for name, linear in linears.items():
         view = View.of(weights[name].shape, linear.input_axes, linear.stack_dims)
-        schemes = [parse_format(own).fallback(view.inputs) or parse_format(own) for own in formats]
+        schemes = [
+            parse_format(format).fallback(view.inputs) or parse_format(format) for format in formats
+        ]
         options[name] = options_for(schemes, view, weights[name].shape[: linear.stack_dims])
     count = sum(weight.size for weight in weights.values())
     nbytes = int(bits * count / 8) if nbytes is None else nbytes  # type: ignore[operator]
@@ -147,8 +153,8 @@ def choose_formats(
     @jax.jit
     def measure(arrays: Any, probes: Any, batch: Any, key: Array) -> dict[str, Array]:
         def loss(moved: Any) -> Array:
-            own = structure.unflatten({**leaves, **arrays, **moved}.values())
-            return random_loss(apply(own, batch), key, metric)
+            perturbed = structure.unflatten({**leaves, **arrays, **moved}.values())
+            return random_loss(apply(perturbed, batch), key, metric)
 
         gradients = jax.grad(loss)({name: arrays[name] for name in probes})
         return {
@@ -158,11 +164,11 @@ def choose_formats(
 
     arrays = {name: leaf for name, leaf in leaves.items() if _trees.is_tensor(leaf)}
     samples = [measure(arrays, probes, batch, jax.random.key(n)) for n, batch in enumerate(batches)]
-    effects = {name: sum(float(own[name]) for own in samples) for name in linears}
+    effects = {name: sum(float(sample[name]) for sample in samples) for name in linears}
     return allocate(options, checked_effects(effects), nbytes)
 
 
 def checked_effects(effects: dict[str, float]) -> dict[str, float]:
-    if wild := [name for name, own in effects.items() if not np.isfinite(own)]:
+    if wild := [name for name, effect in effects.items() if not np.isfinite(effect)]:
         raise GizquantError(f"the gradient of {wild[0]!r} is not finite; check the model's weights")
     return effects

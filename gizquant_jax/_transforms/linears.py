@@ -80,11 +80,13 @@ class _Finder(_Watcher):
 
         def places(use: Product) -> Hashable:
             picks = [use.weight.picks.get(axis) for axis in range(linear.stack_dims)]
-            return tuple(own.tobytes() if isinstance(own, np.ndarray) else id(own) for own in picks)
+            return tuple(
+                pick.tobytes() if isinstance(pick, np.ndarray) else id(pick) for pick in picks
+            )
 
         def pairing(use: Product) -> Hashable:
             atoms = [use.weight.atoms(pair[1]) for pair in (use.batch, use.summed)]
-            ranks = [tuple(sorted(own).index(atom) for atom in own) for own in atoms]
+            ranks = [tuple(sorted(group).index(atom) for atom in group) for group in atoms]
             return tuple(use.batch[0]), tuple(use.summed[0]), *ranks
 
         stack = uses[0].weight.source.shape[: linear.stack_dims]
@@ -97,17 +99,17 @@ def _jittable(function: Callable[..., Any], tree: Any) -> tuple[Callable[..., An
     static = [None if _trees.is_tensor(leaf) else leaf for leaf in leaves]
 
     def of_arrays(arrays: Sequence[Any], *rest: Any) -> Any:
-        own = [
+        merged = [
             other if array is None else array for array, other in zip(arrays, static, strict=True)
         ]
-        return function(jax.tree.unflatten(structure, own), *rest)
+        return function(jax.tree.unflatten(structure, merged), *rest)
 
     return of_arrays, [leaf if _trees.is_tensor(leaf) else None for leaf in leaves]
 
 
 def _find(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> _Finder:
     finder = _Finder()
-    jax.eval_shape(*_jittable(lambda own: finder.watch(apply, *own), (args, kwargs)))
+    jax.eval_shape(*_jittable(lambda arguments: finder.watch(apply, *arguments), (args, kwargs)))
     return finder
 
 
@@ -188,7 +190,8 @@ def calibrate(apply: Callable[..., Any], params: Any, batches: Iterable[Any]) ->
         raise GizquantError("`batches` is empty; calibration needs at least one")
     means = {name: sums / jnp.maximum(n, 1)[..., None, None] for name, (sums, n) in totals.items()}
     return {
-        k: dataclasses.replace(own, hessian=means[owners[k]]) for k, own in finder.found.items()
+        k: dataclasses.replace(linear, hessian=means[owners[k]])
+        for k, linear in finder.found.items()
     }
 
 

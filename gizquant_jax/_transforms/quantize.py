@@ -36,13 +36,13 @@ def quantize(params: Any, format: Rule = "q4", linears: Mapping[str, Linear] | N
         chosen = dict.fromkeys(linears, parse_format(format))
     if unknown := sorted({*chosen, *(linears or ())} - set(matrices)):
         raise GizquantError(f"{unknown[0]!r} is no dense floating-point matrix of `params`")
-    if all(own is None for own in chosen.values()):
+    if all(choice is None for choice in chosen.values()):
         raise GizquantError("no weight was chosen, so nothing would be packed; check the rule")
-    for name, own in chosen.items():
-        if own is not None:
+    for name, choice in chosen.items():
+        if choice is not None:
             linear = (linears or {}).get(name, Linear((-1,), leaves[name].ndim - 2))
             with concerning(repr(name)):
-                leaves[name] = linear.encode(leaves[name], own)
+                leaves[name] = linear.encode(leaves[name], choice)
     return structure.unflatten(leaves.values())
 
 

@@ -160,9 +160,9 @@ def _summary(output: Path, report: Any) -> str:
     records = _records(report.container, report.changed)
     if not records:
         return display.printable(f"{output}: {sizes}; every tensor is as it was")
-    kinds = Counter(own["format"] for own in records)
+    kinds = Counter(record["format"] for record in records)
     counts = ", ".join(f"{count} in {kind}" for kind, count in sorted(kinds.items()))
-    weights, total = (sum(own[key] for own in records) for key in ("weights", "bytes"))
+    weights, total = (sum(record[key] for record in records) for key in ("weights", "bytes"))
     return (
         f"{display.printable(str(output))}: {sizes}\n"
         f"{counts}: {weights:,} weights, {8 * total / max(weights, 1):.3f} bits a weight, "
@@ -180,7 +180,7 @@ def inspect(source: str, as_json: bool) -> None:
     checkpoint = reading.read(source)
     records = _records(checkpoint.container, checkpoint.entries)
     if as_json:
-        totals = {key: sum(own[key] for own in records) for key in ("weights", "bytes")}
+        totals = {key: sum(record[key] for record in records) for key in ("weights", "bytes")}
         found = {"container": checkpoint.container, **totals, "tensors": records}
         return click.echo(json.dumps({**found, "ties": checkpoint.ties}, indent=2))
     click.echo(display.tensor_table(records))

@@ -133,10 +133,10 @@ def evaluate(
     from gizquant_jax import models
     from gizquant_jax._convert.progress import Progress
 
-    own = models.load(model, tokenizer=tokenizer)
+    loaded = models.load(model, tokenizer=tokenizer)
     original = None if against is None else models.load(against, tokenizer=tokenizer)
     scores = models.evaluate(
-        own,
+        loaded,
         sample,
         original,
         **settings,

@@ -48,10 +48,12 @@ def shares_of(importance: Array | None, groups: Array) -> Array | None:
     """The importance of each column, as shares for the groups of all rows."""
     if importance is None:
         return None
-    own = importance.reshape(-1, groups.shape[-1])
+    weights = importance.reshape(-1, groups.shape[-1])
     # The floor leaves an input that the sample never used some say, and an unused group a fit.
-    own = divide(own, own.mean(axis=-1, keepdims=True)) + 0.05
-    return jnp.tile(own / own.mean(axis=-1, keepdims=True), (len(groups) // len(own), 1))
+    weights = divide(weights, weights.mean(axis=-1, keepdims=True)) + 0.05
+    return jnp.tile(
+        weights / weights.mean(axis=-1, keepdims=True), (len(groups) // len(weights), 1)
+    )
 
 
 def _weighted(values: Array, shares: Array | None) -> Array:

@@ -168,16 +168,18 @@ def from_gguf(keys: Mapping[str, Any], tied: bool) -> Config:
     if (architecture := keys.get("general.architecture", "")) not in FAMILIES.values():
         raise _refuse("general.architecture", architecture)
     prefix = f"{architecture}."
-    own = {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
-    counts = {field: own.pop(key, None) for field, key in GGUF_KEYS.items()}
+    model_keys = {
+        key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)
+    }
+    counts = {field: model_keys.pop(key, None) for field, key in GGUF_KEYS.items()}
     counts["kv_heads"] = counts["kv_heads"] or counts["heads"]
     if not counts["head_size"] and type(counts["width"]) is type(counts["heads"]) is int:
         counts["head_size"] = counts["width"] // max(counts["heads"], 1)
     config = Config(
         architecture=architecture,
-        epsilon=own.pop(epsilon_key(architecture), 1e-5),
+        epsilon=model_keys.pop(epsilon_key(architecture), 1e-5),
         tied=tied,
-        rope_base=own.pop("rope.freq_base", 10000.0),
+        rope_base=model_keys.pop("rope.freq_base", 10000.0),
         rope_pairs=architecture == "llama",
         **counts,
     )
@@ -187,7 +189,7 @@ def from_gguf(keys: Mapping[str, Any], tied: bool) -> Config:
         "rope.scaling.type": "none",
         "attention.causal": True,
     }
-    for key, value in own.items():
+    for key, value in model_keys.items():
         if key != "vocab_size" and value != usual.get(key):
             raise _refuse(prefix + key, value)
     return config

@@ -102,8 +102,8 @@ def head(config: Config, params: Params, x: Array) -> Array:
 def logits(config: Config, params: Params, tokens: Array) -> Array:
     """`[batch, tokens, vocabulary]` for `[batch, tokens]`."""
     x = embed(config, params, tokens)
-    for own in params["blk"]:
-        x = block(config, own, x)
+    for block_params in params["blk"]:
+        x = block(config, block_params, x)
     return head(config, params, x)
 
 

@@ -45,10 +45,12 @@ def windows_of(tokenizer: Tokenizer, text: str, count: int, length: int) -> np.n
 
 @jax.jit
 def _means(logits: Array, original: Array, tokens: Array) -> Array:
-    own, other = jax.nn.log_softmax(logits), jax.nn.log_softmax(original)
-    losses = [-jnp.take_along_axis(logs[:-1], tokens[1:, None], 1).mean() for logs in (own, other)]
-    kl = (jnp.exp(other) * (other - own)).sum(axis=-1).mean()
-    return jnp.stack([*losses, kl, (own.argmax(axis=-1) == other.argmax(axis=-1)).mean()])
+    log_probs, other = jax.nn.log_softmax(logits), jax.nn.log_softmax(original)
+    losses = [
+        -jnp.take_along_axis(logs[:-1], tokens[1:, None], 1).mean() for logs in (log_probs, other)
+    ]
+    kl = (jnp.exp(other) * (other - log_probs)).sum(axis=-1).mean()
+    return jnp.stack([*losses, kl, (log_probs.argmax(axis=-1) == other.argmax(axis=-1)).mean()])
 
 
 def evaluate(
@@ -69,13 +71,13 @@ def evaluate(
     settings = text, windows, min(length, model.config.context)
     batches, means = windows_of(model.tokenizer, *settings), []
     if against is not None:
-        sizes = {own.params["token_embd.weight"].shape[0] for own in (model, against)}
+        sizes = {either.params["token_embd.weight"].shape[0] for either in (model, against)}
         if len(sizes) > 1 or not np.array_equal(windows_of(against.tokenizer, *settings), batches):
             raise GizquantError("the two models have different tokens; compare with the original")
     for tokens in progress(batches):
         logits = model.logits(tokens[None], activations=activations)[0]
         original = logits if against is None else against.logits(tokens[None])[0]
         means.append(np.asarray(_means(logits, original, tokens)))
-    own, other, kl, agreement = np.mean(means, axis=0, dtype=float).tolist()
+    loss, other, kl, agreement = np.mean(means, axis=0, dtype=float).tolist()
     compared = () if against is None else (math.exp(other), kl, agreement)
-    return Scores(batches.size, math.exp(own), *compared)
+    return Scores(batches.size, math.exp(loss), *compared)

@@ -23,14 +23,16 @@ def _typed(value: Any) -> tuple[list[int], Any]:
 
 
 def _model_values(config: Config, vocabulary: int) -> dict[str, Any]:
-    own = {key: getattr(config, field) for field, key in GGUF_KEYS.items()}
-    own[epsilon_key(config.architecture)] = config.epsilon
+    values = {key: getattr(config, field) for field, key in GGUF_KEYS.items()}
+    values[epsilon_key(config.architecture)] = config.epsilon
     # llama.cpp has no window for this family, and up to its length none is needed.
-    own["context_length"] = min(config.context, config.window or config.context)
+    values["context_length"] = min(config.context, config.window or config.context)
     if config.architecture != "gpt2":
-        own |= dict.fromkeys(("attention.value_length", "rope.dimension_count"), config.head_size)
-        own |= {"rope.freq_base": config.rope_base, "vocab_size": vocabulary}
-    named = {f"{config.architecture}.{key}": value for key, value in own.items()}
+        values |= dict.fromkeys(
+            ("attention.value_length", "rope.dimension_count"), config.head_size
+        )
+        values |= {"rope.freq_base": config.rope_base, "vocab_size": vocabulary}
+    named = {f"{config.architecture}.{key}": value for key, value in values.items()}
     return {"general.architecture": config.architecture, **named}
 
 

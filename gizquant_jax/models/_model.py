@@ -110,10 +110,14 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
     checkpoint = reading.read(source)
     with concerning(str(source)):
         roles = roles_of(checkpoint)
-        own = tokenizers.of_checkpoint(checkpoint) if tokenizer is None else None
+        model_tokenizer = tokenizers.of_checkpoint(checkpoint) if tokenizer is None else None
     if tokenizer is not None:
         keys = {k.rpartition(".")[2]: value for k, (_, value) in checkpoint.gguf_keys.items()}
-        own = tokenizers.from_file(Path(tokenizer).expanduser(), checkpoint.config or keys)
-    assert own is not None
+        model_tokenizer = tokenizers.from_file(
+            Path(tokenizer).expanduser(), checkpoint.config or keys
+        )
+    assert model_tokenizer is not None
     params = roles.params(functools.cache(functools.partial(tensor_of, checkpoint)))
-    return Model(roles.config, params, own, functools.partial(_chat.template_of, checkpoint))
+    return Model(
+        roles.config, params, model_tokenizer, functools.partial(_chat.template_of, checkpoint)
+    )

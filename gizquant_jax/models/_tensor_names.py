@@ -81,7 +81,7 @@ def roles_of(checkpoint: Checkpoint) -> Roles:
         config = configs.from_json(checkpoint.config)
     if config.layers > len(tensors):
         raise GizquantError(f"its {len(tensors)} tensors are too few for {config.layers} layers")
-    names = {_part(name): own for name, own in tensors.items() if not _BUFFER.fullmatch(name)}
+    names = {_part(name): tensor for name, tensor in tensors.items() if not _BUFFER.fullmatch(name)}
     if config.tied:
         names.pop("output.weight", None)
     specs = {part: checkpoint.entries[name].spec for part, name in names.items()}
@@ -93,8 +93,8 @@ def roles_of(checkpoint: Checkpoint) -> Roles:
 def _part(name: str) -> str:
     if not (match := _NAME.fullmatch(name)):
         return name
-    layer, own, kind = match.groups()
-    return f"{f'blk.{layer}.' if layer else ''}{_PARTS.get(own, own)}.{kind}"
+    layer, module, kind = match.groups()
+    return f"{f'blk.{layer}.' if layer else ''}{_PARTS.get(module, module)}.{kind}"
 
 
 def _check(

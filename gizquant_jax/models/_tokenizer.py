@@ -102,9 +102,11 @@ def _from_gguf(keys: Mapping[str, Any]) -> Tokenizer:
         raise GizquantError(
             f"its tokenizer ({kind}, {rule}) is not built in; name a tokenizer.json"
         )
-    for token, own in zip(tokens, keys.get("token_type", ()), strict=False):
-        if own in (_UNKNOWN, _CONTROL, _USER_DEFINED):
-            inner.add_tokens([AddedToken(token, special=own != _USER_DEFINED, normalized=False)])
+    for token, token_type in zip(tokens, keys.get("token_type", ()), strict=False):
+        if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED):
+            inner.add_tokens(
+                [AddedToken(token, special=token_type != _USER_DEFINED, normalized=False)]
+            )
     ends = tuple(keys[key] for key in _END_KEYS if key in keys)
     adds_begin = keys.get("add_bos_token", kind == "llama" or rule == "llama-bpe")
     return Tokenizer(inner, keys.get("bos_token_id"), ends, adds_begin)

@@ -135,11 +135,13 @@ class Steps(NamedTuple):
         if levels is None:
             return operand(self.exact(block, range(RUNS), False), jnp.float32).astype(jnp.bfloat16)
         spread = []
-        for own in zip(
+        for group_factors in zip(
             *(block.factors(run) for run in range(0, RUNS, scheme.grain // 8)), strict=True
         ):
-            parts = [factor.astype(jnp.bfloat16) for factor in own]
+            parts = [factor.astype(jnp.bfloat16) for factor in group_factors]
             spread.append(
-                operand([p for p in parts for _ in range(2 * RUNS // len(own))], jnp.bfloat16)
+                operand(
+                    [p for p in parts for _ in range(2 * RUNS // len(group_factors))], jnp.bfloat16
+                )
             )
         return scheme.apply(levels, *spread)

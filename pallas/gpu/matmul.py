@@ -87,8 +87,8 @@ def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
         first, end = (lax.div(part * pipeline.chunks, splits) for part in (split, split + 1))
 
         def fetch(chunk: Array, stage: Array, arrived: Any) -> None:
-            own = x_ref.at[pl.ds(token, width), pl.ds(chunk * pipeline.chunk, pipeline.chunk)]
-            plgpu.copy_gmem_to_smem(own, x_held.at[stage], arrived)
+            x_chunk = x_ref.at[pl.ds(token, width), pl.ds(chunk * pipeline.chunk, pipeline.chunk)]
+            plgpu.copy_gmem_to_smem(x_chunk, x_held.at[stage], arrived)
 
         def accumulate(total: Any) -> Array:
             def use(_: Array, stage: Array, step: dequant.Steps, blocks: Iterator[Block]) -> None:

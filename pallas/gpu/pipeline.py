@@ -106,8 +106,8 @@ class Pipeline:
                 for name, side in self.scheme.sides.items():
                     _, height, width = held.sides[name].shape
                     values = pl.ds(chunk * height if side.per_span else 0, height)
-                    own = source.sides[name].at[values, pl.ds(row, width)]
-                    plgpu.copy_gmem_to_smem(own, held.sides[name].at[stage], arrived)
+                    side_chunk = source.sides[name].at[values, pl.ds(row, width)]
+                    plgpu.copy_gmem_to_smem(side_chunk, held.sides[name].at[stage], arrived)
                 also_fetch(chunk, stage, arrived)
 
         lax.fori_loop(0, self.stages, lambda number, _: fetch(number), None)
@@ -143,8 +143,8 @@ class Pipeline:
         # One block is loaded at a time, to spare registers.
         for number in range(self.chunk // GROUP):
             places = range(number * scheme.bits, (number + 1) * scheme.bits)
-            own = [held.codes.at[stage, :, place] for place in places]
-            slabs = [plgpu.load(slab, layout=LAYOUT, optimized=False) for slab in own]
+            slab_refs = [held.codes.at[stage, :, place] for place in places]
+            slabs = [plgpu.load(slab, layout=LAYOUT, optimized=False) for slab in slab_refs]
             yield Block(scheme, slabs, side, GROUP * number)
 
 

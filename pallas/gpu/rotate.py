@@ -87,7 +87,7 @@ def _rotating(
     blocks = launch.whole_tiles(x.reshape(-1, turn.size))
 
     def kernel(x_ref: Any, squares_ref: Any, *refs: Any) -> None:
-        *own, x_held, squares, arrived = refs
+        *outputs, x_held, squares, arrived = refs
         rows = pl.ds(lax.axis_index("blocks") * PIECE, PIECE)
         plgpu.copy_gmem_to_smem(x_ref.at[rows], x_held, arrived)
         plgpu.copy_gmem_to_smem(squares_ref, squares, arrived)
@@ -96,7 +96,7 @@ def _rotating(
         def piece(number: int) -> Array:
             return plgpu.load(x_held.at[:, columns(number)], layout=plgpu.Layout.WGMMA)
 
-        finish(rows, lambda use: turn.apply(squares, piece, terms, use), *own)
+        finish(rows, lambda use: turn.apply(squares, piece, terms, use), *outputs)
 
     scratch = [
         launch.swizzled((PIECE, turn.size), x.dtype),

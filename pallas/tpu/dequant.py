@@ -126,7 +126,7 @@ class Steps(NamedTuple):
 
         Gathers along the lanes are slow, so one fetches the 16 numbers of two double runs.
         """
-        first, second = (block.scale_byte(run // 4 * 4 + own) for own in (0, 2))
+        first, second = (block.scale_byte(run // 4 * 4 + offset) for offset in (0, 2))
         sublane = lax.broadcasted_iota(jnp.uint32, first.shape, 0)
         both = _gather_lanes(self.registers[0], jnp.where(sublane < 4, first, second) & 127)
         # Sublane `k` gets the numbers of codes k and k + 8.
@@ -141,9 +141,11 @@ class Steps(NamedTuple):
         """The exact float32 values, or INT8 grid, of the even and the odd inputs."""
         scheme: Any = block.scheme
         if common.has_grid_table(scheme):
-            signed = [_cast(own << 24, jnp.int32) >> 24 for own in self._grid_bytes(block, run)]
+            signed = [
+                _cast(packed << 24, jnp.int32) >> 24 for packed in self._grid_bytes(block, run)
+            ]
             sign = jnp.where(block.scale_byte(run) > 127, -1.0, 1.0).astype(jnp.float32)
-            numbers = [sign * own.astype(jnp.float32) for own in signed]
+            numbers = [sign * number.astype(jnp.float32) for number in signed]
             return numbers if grid else [scheme.from_grid(n, *block.factors(run)) for n in numbers]
         finish = scheme.grid if grid else scheme.apply
         return [finish(self.level(block, run, half), *block.factors(run)) for half in range(2)]
@@ -164,13 +166,14 @@ class Steps(NamedTuple):
             if common.has_grid_table(block.scheme):
                 return self._grid_bytes(block, run)
             return [
-                _cast(own.astype(jnp.int32), jnp.uint32) for own in self.values(block, run, True)
+                _cast(value.astype(jnp.int32), jnp.uint32)
+                for value in self.values(block, run, True)
             ]
 
         def joined(four: list[Array]) -> Array:
             if self.interpret:
                 return functools.reduce(
-                    jnp.add, (own << 24 >> 24 - 8 * n for n, own in enumerate(four))
+                    jnp.add, (number << 24 >> 24 - 8 * n for n, number in enumerate(four))
                 )
             return pltpu.pack_elementwise(four, packed_dtype=jnp.uint8)
 

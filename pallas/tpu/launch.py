@@ -21,7 +21,7 @@ def call(
     checks = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan")
     unvarying = jax.sharding.ManualAxisType()  # Within `shard_map`, a result has to say.
     specs["out_shape"] = jax.tree.map(
-        lambda own: own.update(manual_axis_type=unvarying), specs["out_shape"]
+        lambda aval: aval.update(manual_axis_type=unvarying), specs["out_shape"]
     )
     return pl.pallas_call(
         kernel,

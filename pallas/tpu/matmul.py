@@ -79,11 +79,11 @@ def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
             out_ref[...] = jnp.zeros_like(out_ref)
 
         def accumulate(start: Any, blocks: list[Block]) -> None:
-            own = x_ref[:, pl.ds(start, GROUP * len(blocks))]
+            x_blocks = x_ref[:, pl.ds(start, GROUP * len(blocks))]
             total = out_ref[...]
             for number, block in enumerate(blocks):
                 weights = step.int8_weights(block) if integer else step.weights(block, levels, grid)
-                inputs = own[:, GROUP * number : GROUP * (number + 1)]
+                inputs = x_blocks[:, GROUP * number : GROUP * (number + 1)]
                 product = jnp.dot(
                     inputs, weights, preferred_element_type=total_type, precision="default"
                 )

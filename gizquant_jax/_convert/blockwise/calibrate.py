@@ -67,7 +67,7 @@ def _block(
                     store.put(name, recode.measured(exact[part], q))
                 rounded[part] = recode.dense(store.get(name).value)
         streams = [
-            drift_correction.advance(config, half, *own)
-            for own in zip((exact, rounded), streams, strict=True)
+            drift_correction.advance(config, half, *pair)
+            for pair in zip((exact, rounded), streams, strict=True)
         ]
     return streams

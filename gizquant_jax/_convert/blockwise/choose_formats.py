@@ -39,15 +39,17 @@ _LADDERS: dict[type, tuple[str, ...]] = {
 def _header_bound(checkpoint: Checkpoint, container: Container) -> int:
     """More bytes than the output has besides its tensors."""
     names = sum(600 + 8 * len(ascii(name)) for name in (*checkpoint.entries, *checkpoint.ties))
-    values = [own if isinstance(own, list) else [own] for _, own in checkpoint.gguf_keys.values()]
+    values = [
+        value if isinstance(value, list) else [value] for _, value in checkpoint.gguf_keys.values()
+    ]
     if container == "gguf":
         keys = sum(
             8 + len(str(item).encode(errors="replace")) * isinstance(item, str)
-            for own in values
-            for item in own
+            for items in values
+            for item in items
         )
     else:
-        keys = sum(4 + 2 * len(ascii(item)) for own in values for item in own)
+        keys = sum(4 + 2 * len(ascii(item)) for items in values for item in items)
     files = sum(file.stat().st_size for file in checkpoint.companions)
     return 1000 + names + keys + 100 * len(values) + files + 2 * len(ascii(checkpoint.metadata))
 
@@ -76,8 +78,10 @@ def choose(
         )
     outlines, choices = {}, {}
     for name, spec in usual.items():
-        found = (outline(spec, parse_format(own), spec.view, container) for own in ladder)
-        outlines[name] = {own.scheme: own for own in found if own is not None}
+        found = (outline(spec, parse_format(format), spec.view, container) for format in ladder)
+        outlines[name] = {
+            candidate.scheme: candidate for candidate in found if candidate is not None
+        }
         sizes = {
             k: stored_bytes(container, name, Entry(v, tuple)) for k, v in outlines[name].items()
         }
@@ -85,7 +89,10 @@ def choose(
         choices[name] = [option._replace(nbytes=sizes[option.scheme]) for option in in_memory]
     room = _room(model.checkpoint, plan, container, options)
     choose_formats.check_fits(choices, room, sum(spec.size for spec in usual.values()))
-    probes = {name: own[choose_formats.probe_of(own)] for name, own in outlines.items()}
+    probes = {
+        name: candidates[choose_formats.probe_of(candidates)]
+        for name, candidates in outlines.items()
+    }
     effects = store.cached("effects", lambda: _effects(model, tokens(), probes, options.calibrate))
     chosen = choose_formats.allocate(
         choices,
@@ -98,7 +105,9 @@ def choose(
 @functools.partial(jax.jit, static_argnums=0)
 def _hessians(config: Config, params: _decoder.Params, stream: Array) -> dict[str, Array]:
     rows = inputs_seen(functools.partial(_decoder.block, config), params, stream)
-    return {part: jnp.matmul(own.T, own, precision="highest") for part, own in rows.items()}
+    return {
+        part: jnp.matmul(inputs.T, inputs, precision="highest") for part, inputs in rows.items()
+    }
 
 
 def _by_part(gradients: Any, errors: Any, input_axis: int) -> dict[str, Array]:
@@ -146,10 +155,12 @@ def _effects(
     def errors_of(
         layer: int | None, params: Any, hessians: Mapping[str, Array]
     ) -> dict[str, Array]:
-        own = {part: name for part, name in model.roles.of_block(layer).items() if name in probes}
+        probed = {
+            part: name for part, name in model.roles.of_block(layer).items() if name in probes
+        }
         packed = {
             k: recode.pack(name, params[k], probes[name], hessian=hessians.get(k))
-            for k, name in own.items()
+            for k, name in probed.items()
         }
         return {part: ops.decode(q, jnp.float32) - params[part] for part, q in packed.items()}
 
@@ -162,7 +173,7 @@ def _effects(
         ]
         for part in errors:
             share = _UNREPAIRED if calibrated and part in _REPAIRED_PARTS else 1
-            total = sum(float(own[part]) for _, own in results)
+            total = sum(float(errors[part]) for _, errors in results)
             effects[model.roles.of_block(layer)[part]] += share * total
         return [slope for slope, _ in results]
 

@@ -60,10 +60,10 @@ class Layerwise:
         firsts = np.random.default_rng(0).integers(self.roles.vocabulary, size=(count, 1))
         batches = []
         for start in range(0, count, _SAMPLED_AT_ONCE):
-            own = firsts[start : start + _SAMPLED_AT_ONCE]
+            first_tokens = firsts[start : start + _SAMPLED_AT_ONCE]
             model = _sampling.CachedDecoder(self.config, params, blocks)
-            steps = _sampling.sample(model, own, length - 1, temperature=1.0, seed=start)
+            steps = _sampling.sample(model, first_tokens, length - 1, temperature=1.0, seed=start)
             batches.append(
-                np.column_stack([own, *self.progress.over(steps, "sampling", length - 1)])
+                np.column_stack([first_tokens, *self.progress.over(steps, "sampling", length - 1)])
             )
         return np.concatenate(batches).astype(np.int32)

@@ -55,7 +55,7 @@ def moments(
     apply = functools.partial(half, config)
 
     def window(pair: Sequence[Array]) -> tuple[Array, dict[str, Array]]:
-        exact, own = (
+        exact, drifted = (
             linears.inputs_seen(apply, weights, x[None])[names[0]]
             for weights, x in zip(params, pair, strict=True)
         )
@@ -63,8 +63,10 @@ def moments(
         matrices = {
             name: params[0][name] if config.inputs_first else params[0][name].T for name in names
         }
-        misses = {name: _dot(exact - own, matrix) + drift for name, matrix in matrices.items()}
-        return _dot(own.T, own), {name: _dot(own.T, miss) for name, miss in misses.items()}
+        misses = {name: _dot(exact - drifted, matrix) + drift for name, matrix in matrices.items()}
+        return _dot(drifted.T, drifted), {
+            name: _dot(drifted.T, miss) for name, miss in misses.items()
+        }
 
     def add(totals: Any, pair: Sequence[Array]) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, totals, window(pair)), None
@@ -77,8 +79,8 @@ def moments(
 @functools.partial(jax.jit, static_argnums=0)
 def target(config: Config, weight: Array, hessian: Array, missed: Array) -> Array:
     """The weight, moved by the ridge regression of what it misses on its inputs."""
-    own = jnp.diagonal(hessian)
-    damped = hessian + jnp.diag(_OWN_RIDGE * own + _MEAN_RIDGE * own.mean() + 1e-30)
+    diagonal = jnp.diagonal(hessian)
+    damped = hessian + jnp.diag(_OWN_RIDGE * diagonal + _MEAN_RIDGE * diagonal.mean() + 1e-30)
     move = jax.scipy.linalg.solve(damped, missed, assume_a="pos")
     return weight + (move if config.inputs_first else move.T)
 

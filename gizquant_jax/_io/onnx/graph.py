@@ -29,7 +29,11 @@ def graphs_in(graph: Any) -> Iterator[Any]:
 
 def attributes_of(node: Any) -> dict[str, Any]:
     """A node's whole-number attributes."""
-    return {own.name: own.i for own in node.attribute if own.type == onnx.AttributeProto.INT}
+    return {
+        attribute.name: attribute.i
+        for attribute in node.attribute
+        if attribute.type == onnx.AttributeProto.INT
+    }
 
 
 def constants_in(graph: Any) -> Iterator[tuple[str, Any]]:
@@ -37,7 +41,11 @@ def constants_in(graph: Any) -> Iterator[tuple[str, Any]]:
     yield from ((tensor.name, tensor) for tensor in graph.initializer)
     for node in graph.node:
         if node.op_type == "Constant" and node.output:
-            yield from ((node.output[0], own.t) for own in node.attribute if own.name == "value")
+            yield from (
+                (node.output[0], attribute.t)
+                for attribute in node.attribute
+                if attribute.name == "value"
+            )
 
 
 def consumers_in(model: Any) -> dict[str, list[Any]]:
@@ -155,7 +163,7 @@ def read(path: Path) -> Checkpoint:
         }
         described, metadata = (
             manifest.Description(),
-            {own.key: own.value for own in model.metadata_props},
+            {prop.key: prop.value for prop in model.metadata_props},
         )
         described.add(metadata.pop(manifest.KEY, None))
         checkpoint = described.applied(Checkpoint(entries, "onnx", (path,), metadata=metadata))

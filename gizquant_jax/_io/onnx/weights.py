@@ -55,7 +55,7 @@ def from_dequantize(
         view, wanted = View.of(shape, summed_axis), scale.spec.shape
     else:
         view, wanted = (
-            View.of(shape, [own for own in range(rank) if own != axis], 0),
+            View.of(shape, [other for other in range(rank) if other != axis], 0),
             (shape[axis],),
         )
     require(scale.spec.shape == wanted, f"its scales are not of the shape {list(wanted)}")
@@ -107,11 +107,14 @@ def to_dequantize(q: Quantized) -> tuple[list[np.ndarray], dict[str, int]]:
     codes, sides = jax.device_get(to_rows(q))
     if not scheme.signed:
         sides.setdefault("zero_points", np.full(sides["scales"].shape, scheme.middle, np.uint8))
-    own: list[Any] = [side[..., :blocks] for side in sides.values()]
+    operands: list[Any] = [side[..., :blocks] for side in sides.values()]
     if not scheme.block_size and not q.stack and len(view.output_axes) == 1:
-        own, attributes = [side.reshape(-1) for side in own], {"axis": view.output_axes[0]}
+        operands, attributes = (
+            [side.reshape(-1) for side in operands],
+            {"axis": view.output_axes[0]},
+        )
     elif len(view.input_axes) == 1:
-        own = [_as_tensor(side, view, [blocks]) for side in own]
+        operands = [_as_tensor(side, view, [blocks]) for side in operands]
         attributes = {"axis": q.input_axes[0], "block_size": scheme.block_size or view.inputs}
     else:
         raise GizquantError(
@@ -121,8 +124,8 @@ def to_dequantize(q: Quantized) -> tuple[list[np.ndarray], dict[str, int]]:
     levels = (levels ^ -scheme.limits[0]) + scheme.limits[0]
     return [
         np.asarray(levels, code_type),
-        own[0],
-        *(zero.astype(code_type) for zero in own[1:]),
+        operands[0],
+        *(zero.astype(code_type) for zero in operands[1:]),
     ], attributes
 
 

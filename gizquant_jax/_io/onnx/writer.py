@@ -41,7 +41,11 @@ class _Editor:
         """Constants to drop unless something still uses them."""
 
     def fresh(self, name: str) -> str:
-        name = next(own for n in itertools.count() if (own := f"{name}{n or ''}") not in self.taken)
+        name = next(
+            candidate
+            for n in itertools.count()
+            if (candidate := f"{name}{n or ''}") not in self.taken
+        )
         self.taken.add(name)
         return name
 
@@ -93,19 +97,19 @@ class _Editor:
 
     def to_nbits(self, name: str, q: Quantized) -> None:
         arrays, attributes = onnx_weights.to_matmul_nbits(q)
-        names = self.add_all(name, [arrays[0], *(_as_type(own, q.dtype) for own in arrays[1:])])
+        names = self.add_all(name, [arrays[0], *(_as_type(array, q.dtype) for array in arrays[1:])])
         for node in self.consumers[name]:
             inputs = list(node.input)
             self.loose.update(inputs[2:])
             kept = {
                 k: v for k, v in onnx_graph.attributes_of(node).items() if k == "accuracy_level"
             }
-            own = (
+            node_inputs = (
                 [inputs[0], *[*names, "", ""][:4], *inputs[5:]]
                 if any(inputs[5:])
                 else [inputs[0], *names]
             )
-            self.rewrite(node, NBITS, own, domain=_RUNTIME, **attributes, **kept)
+            self.rewrite(node, NBITS, node_inputs, domain=_RUNTIME, **attributes, **kept)
         if all(opset.domain != _RUNTIME for opset in self.model.opset_import):
             self.model.opset_import.add(domain=_RUNTIME, version=1)
 
@@ -117,7 +121,9 @@ class _Editor:
         ]
         if (
             opset := max(
-                own.version for own in self.model.opset_import if own.domain in ("", "ai.onnx")
+                opset.version
+                for opset in self.model.opset_import
+                if opset.domain in ("", "ai.onnx")
             )
         ) < needed:
             raise GizquantError(
@@ -128,7 +134,9 @@ class _Editor:
         arrays[1] = _as_type(arrays[1], q.dtype)
         decoded = self.fresh(f"{name}_dequantized")
         for node in [*self.consumers[name], *itertools.chain(*self.before.values())]:
-            node.input[:] = [decoded if own == name else own for own in node.input]
+            node.input[:] = [
+                decoded if input_name == name else input_name for input_name in node.input
+            ]
         self.put_before(
             None, "DequantizeLinear", self.add_all(name, arrays), [decoded], **attributes
         )
@@ -189,11 +197,14 @@ class _Editor:
             first = self.before.get(None, []) if graph is self.graphs[0] else []
             _assign(
                 graph.node,
-                [*first, *(own for node in kept for own in (*self.before.get(id(node), []), node))],
+                [
+                    *first,
+                    *(placed for node in kept for placed in (*self.before.get(id(node), []), node)),
+                ],
             )
             for field in (graph.initializer, graph.input, graph.value_info):
                 for place in reversed(
-                    [at for at, own in enumerate(field) if own.name in constants]
+                    [at for at, item in enumerate(field) if item.name in constants]
                 ):
                     del field[place]
         self.model.graph.initializer.extend(self.tensors)
@@ -237,9 +248,13 @@ def _add_outputs(editor: _Editor, entries: dict[str, Entry]) -> None:
                     if "scales" in value.sides
                     else value
                 )
-            own = editor.to_dequantize(name, value) if entry.packed else editor.add(name, value)
+            output_name = (
+                editor.to_dequantize(name, value) if entry.packed else editor.add(name, value)
+            )
         kind = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-        editor.model.graph.output.append(onnx.helper.make_tensor_value_info(own, kind, value.shape))
+        editor.model.graph.output.append(
+            onnx.helper.make_tensor_value_info(output_name, kind, value.shape)
+        )
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:

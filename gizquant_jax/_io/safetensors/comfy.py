@@ -49,10 +49,12 @@ def _suffixes(layer: str) -> list[str]:
 
 def _header_markers(layers: list[str], listed: Mapping[str, Any]) -> dict[str, Any]:
     """Converters add and strip prefixes of tensors' names, but leave the header as it was."""
-    shortened = {own: marker for name, marker in listed.items() for own in _suffixes(name)[1:]}
+    shortened = {
+        suffix: marker for name, marker in listed.items() for suffix in _suffixes(name)[1:]
+    }
     found = {}
     for layer in layers:
-        longer = next((listed[own] for own in _suffixes(layer) if own in listed), None)
+        longer = next((listed[suffix] for suffix in _suffixes(layer) if suffix in listed), None)
         found[layer] = longer or shortened.get(layer)
     return found
 
@@ -88,14 +90,18 @@ def _layer(parts: dict[str, Entry], marker: Any) -> Entry:
     kind = marker.get("format")
     if kind not in (*_W4_NAMES.values(), "w4a8_int8", "int8_tensorwise"):
         raise GizquantError(f"the format {kind!r} is not supported; W4 and int8_tensorwise are")
-    own = ("weight_scale",) if kind == "int8_tensorwise" else _W4_PARTS
-    unknown = set(marker) - {*_SETTINGS, *_HARMLESS} | set(parts) - {"weight", "comfy_quant", *own}
+    required_parts = ("weight_scale",) if kind == "int8_tensorwise" else _W4_PARTS
+    unknown = set(marker) - {*_SETTINGS, *_HARMLESS} | set(parts) - {
+        "weight",
+        "comfy_quant",
+        *required_parts,
+    }
     if unknown:
         raise GizquantError(
             f"{', '.join(sorted(unknown))} is not supported, and the layer would be wrong without "
             "it; convert from the float checkpoint"
         )
-    for part in ("weight", *own[:2]):
+    for part in ("weight", *required_parts[:2]):
         require(part in parts, f"it has no {part}")
     weight = parts["weight"].spec
     require(weight.ndim == 2 and weight.dtype in (np.int8, np.uint8), "its weight is not I8 rows")
@@ -188,11 +194,11 @@ def marker_of(entry: Entry) -> dict[str, Any]:
     scheme = entry.spec.scheme
     rotation = {"convrot_groupsize": scheme.rotation_size}
     if isinstance(scheme, W4):
-        own = {"format": _W4_NAMES[scheme.bits], "group_size": scheme.group_size, **rotation}
+        settings = {"format": _W4_NAMES[scheme.bits], "group_size": scheme.group_size, **rotation}
     else:
         rotated = {"convrot": True, **rotation} if scheme.rotation_size else {}
-        own = {"format": "int8_tensorwise", **rotated}
-    return {**own, **entry.marker}
+        settings = {"format": "int8_tensorwise", **rotated}
+    return {**settings, **entry.marker}
 
 
 @jax.jit

@@ -30,10 +30,12 @@ def read(path: Path) -> Checkpoint:
     described = manifest.Description()
     for file in files:
         with concerning(str(file)):
-            own, texts = safetensors_file.read(file)
+            file_tensors, texts = safetensors_file.read(file)
             described.add(texts.pop(manifest.KEY, None))
             markers |= comfy.listed_layers(texts.pop(comfy.KEY, None))
-        tensors |= {k: entry for k, entry in own.items() if homes is None or homes.get(k) == file}
+        tensors |= {
+            k: entry for k, entry in file_tensors.items() if homes is None or homes.get(k) == file
+        }
         metadata |= texts
     with concerning(str(path)):
         for name, home in (homes or {}).items():
@@ -88,16 +90,18 @@ def _unfold(name: str, entry: Entry, value: Any = None) -> dict[str, Any]:
 def _specs(entries: Mapping[str, Entry]) -> dict[str, Any]:
     specs: dict[str, Any] = {}
     for name, entry in entries.items():
-        for own, spec in _unfold(name, entry).items():
-            if own in specs or (own != name and own in entries):
-                raise GizquantError(f"{own!r} names both a tensor and a part of one; rename it")
-            specs[own] = spec
+        for tensor_name, spec in _unfold(name, entry).items():
+            if tensor_name in specs or (tensor_name != name and tensor_name in entries):
+                raise GizquantError(
+                    f"{tensor_name!r} names both a tensor and a part of one; rename it"
+                )
+            specs[tensor_name] = spec
     return specs
 
 
 def _header(checkpoint: Checkpoint, entries: Mapping[str, Entry], first: bool) -> dict[str, str]:
-    own = manifest.describe(entries, checkpoint if first else None)
-    return {**checkpoint.metadata, **comfy.header(entries), manifest.KEY: own}
+    description = manifest.describe(entries, checkpoint if first else None)
+    return {**checkpoint.metadata, **comfy.header(entries), manifest.KEY: description}
 
 
 def _write(path: Path, checkpoint: Checkpoint, entries: Mapping[str, Entry], first: bool) -> None:
