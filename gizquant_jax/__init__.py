@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from gizquant_jax._transforms.choose_formats import choose_formats
     from gizquant_jax._transforms.fuse import fuse
     from gizquant_jax._transforms.linears import Linear, calibrate, find_linears
-    from gizquant_jax._transforms.quantize import quantize, summary
+    from gizquant_jax._transforms.quantize import quantize
+    from gizquant_jax._transforms.summary import summary
     from gizquant_jax.errors import DenseWarning, GizquantError
     from gizquant_jax.formats._base import Format, Quantized
 
@@ -44,7 +45,8 @@ _HOMES = {
         *("linear", "plan", "relayout", "rotate"),
     ],
     "_ops.sharding": ["partition_specs"],
-    "_transforms.quantize": ["quantize", "summary"],
+    "_transforms.quantize": ["quantize"],
+    "_transforms.summary": ["summary"],
 }
 _SUBMODULES = ["codebook", "formats", "models", "onnx", "rotation", "rowblocks", "tiles"]
 

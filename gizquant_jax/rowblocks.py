@@ -16,8 +16,16 @@ from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._ops import api as ops
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats import GGML, Codebook, Float8, FormatLike, Half, is_k, parse_format
 from gizquant_jax.formats._base import STORED, Quantized
+from gizquant_jax.formats._registry import (
+    GGML,
+    Codebook,
+    Float8,
+    FormatLike,
+    Half,
+    is_k,
+    parse_format,
+)
 from gizquant_jax.formats._unpacked import from_rows
 
 __all__ = [

@@ -15,6 +15,7 @@ from jax import Array, lax
 from gizquant_jax._backends import xla
 from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._encoding import nearest
 from gizquant_jax.formats import _scale_search
 from gizquant_jax.formats._base import Format
 
@@ -170,4 +171,4 @@ def improve(
 
     count = xla.rows_at_once(scheme.span, budget, 8)
     count = -(-view.outputs // -(-view.outputs // count))  # Even pieces overlap least.
-    return {**xla.by_rows(piece, view.outputs, count, rows), **book}
+    return {**nearest.by_rows(piece, view.outputs, count, rows), **book}

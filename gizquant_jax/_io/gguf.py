@@ -203,8 +203,8 @@ def _stored(name: str, entry: Entry) -> tuple[str, tuple[int, ...], Entry]:
     if entry.packed or kind is None or not spec.shape:
         described = spec.format if entry.packed else f"{spec.dtype}{list(spec.shape)}"
         raise GizquantError(
-            f"GGUF cannot hold {name!r}, which is {described}; use k4, k6 or another GGUF type, or write "
-            "safetensors"
+            f"GGUF cannot hold {name!r}, which is {described}; use k4, k6 or another GGUF type, "
+            "or write safetensors"
         )
     return kind, spec.shape, entry
 

@@ -19,8 +19,8 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._ops import auto_sharding, primitive
 from gizquant_jax._ops.definitions import Decode, Encode, Product, Relayout, Rotate, as_matrix
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats import FormatLike, parse_format
 from gizquant_jax.formats._base import STORED, Format, Layout, Quantized
+from gizquant_jax.formats._registry import FormatLike, parse_format
 from gizquant_jax.formats._w4 import Int8Grid
 
 _ROUGH = (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT)

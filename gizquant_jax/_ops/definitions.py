@@ -21,7 +21,7 @@ from gizquant_jax._backends.native import linear as native_linear
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._backends.native.linear import Rounding
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._encoding import error_feedback
+from gizquant_jax._encoding import error_feedback, nearest
 from gizquant_jax.formats import _activations
 from gizquant_jax.formats._base import STORED, Format, Layout, Quantized
 from gizquant_jax.formats._codebook import Codebook
@@ -305,7 +305,7 @@ class Encode(Operation):
         diagonal = hessian is not None and hessian.ndim == 1
         if diagonal and self.scheme.rotation is not None:  # In its basis, the inputs correlate.
             hessian, diagonal = jnp.diag(hessian), False
-        leaves = xla.encode(w, book, key, hessian if diagonal else None, *settings)
+        leaves = nearest.encode(w, book, key, hessian if diagonal else None, *settings)
         if hessian is not None and not diagonal:
             leaves = error_feedback.improve(leaves, w, hessian, *settings)
         return reordered(self._weight(leaves, w, "cpu"), self.layout)

@@ -1,7 +1,7 @@
 """One JAX primitive that carries every `Operation` through `jit`, `vmap` and `grad`.
 
 Being a primitive puts off the choice of a path until lowering, when the platform is known. A CPU
-then never traces a kernel, and a program exported on a CPU still gets one for its target.
+then never traces a kernel, and a program exported on a CPU still gets one for a TPU.
 
 All operands share the same leading stack axes.
 """

@@ -16,7 +16,8 @@ from gizquant_jax._tracing import trace
 from gizquant_jax._tracing.dot_general import Product
 from gizquant_jax._tracing.interpreter import Interpreter
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats import FormatLike, Quantized
+from gizquant_jax.formats._base import Quantized
+from gizquant_jax.formats._registry import FormatLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

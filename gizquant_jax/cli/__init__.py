@@ -8,7 +8,7 @@ import click
 
 from gizquant_jax import __version__
 from gizquant_jax._core.display import printable
-from gizquant_jax.cli import _checkpoints, _running
+from gizquant_jax.cli import _convert, _eval, _generate, _inspect, _selftest
 from gizquant_jax.errors import GizquantError
 
 
@@ -45,8 +45,8 @@ def main() -> None:
     """
 
 
-main.add_command(_checkpoints.convert)
-main.add_command(_checkpoints.inspect)
-main.add_command(_running.evaluate)
-main.add_command(_running.generate)
-main.add_command(_running.selftest)
+main.add_command(_convert.convert)
+main.add_command(_inspect.inspect)
+main.add_command(_eval.evaluate)
+main.add_command(_generate.generate)
+main.add_command(_selftest.selftest)

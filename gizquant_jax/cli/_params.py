@@ -1,4 +1,4 @@
-"""The kinds of value that the command's options take."""
+"""The kinds of value that options take, and the options that commands share."""
 
 import re
 from decimal import Decimal
@@ -45,3 +45,15 @@ def read_text(name: str) -> str:
     if "\0" in text or not text.strip():
         raise GizquantError(f"{path} is empty, or is not UTF-8 text; save the text as UTF-8")
     return text
+
+
+tokenizer_option = click.option(
+    "--tokenizer", metavar="FILE", help="A tokenizer.json to use in place of the model's own."
+)
+
+
+activations_option = click.option(
+    "--activations",
+    type=click.Choice(["int8"], case_sensitive=False),
+    help="Round the inputs of packed products, which is faster on a CPU.",
+)

@@ -12,6 +12,7 @@ from gizquant_jax._backends.native import encode
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._ops.definitions import Product
+from gizquant_jax.formats._registry import spell
 from tests.helpers import EVERY, distance, gaussian, random_weight
 
 OPTIONS = [
@@ -67,7 +68,7 @@ def cases_for(q, x, counts, modes=tuple(TOLERANCES)):
                 operands=[call.operands[0][:, :count], *call.operands[1:]],
                 results=[jax.ShapeDtypeStruct((1, count, q.padded[0]), np.float32)],
             )
-            name = f"{gq.formats.spell(q.scheme)}{q.shape}, {count} tokens of {mode}"
+            name = f"{spell(q.scheme)}{q.shape}, {count} tokens of {mode}"
             yield Case(name, first_tokens, wanted[:count], TOLERANCES[mode])
 
 

@@ -1,10 +1,8 @@
-"""`convert` and `inspect`."""
+"""`gizquant convert`."""
 
-import json
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ import click
 
 from gizquant_jax._core import display
 from gizquant_jax.cli import _params
+from gizquant_jax.cli._inspect import records_of
 
 _OWN_SAMPLES = "\0"
 
@@ -144,20 +143,9 @@ def _join(coordinator: str | None, processes: int | None, process_id: int | None
     )
 
 
-def _records(container: Any, entries: Mapping[str, Any]) -> list[dict[str, Any]]:
-    from gizquant_jax._io.writing import stored_bytes
-    from gizquant_jax._transforms.quantize import record
-
-    return [
-        record(name, entry.spec, stored_bytes(container, name, entry))
-        | ({"format": entry.origin[0].lower()} if entry.origin else {})
-        for name, entry in entries.items()
-    ]
-
-
 def _summary(output: Path, report: Any) -> str:
     sizes = f"{display.size(report.output_bytes)}, from {display.size(report.source_bytes)}"
-    records = _records(report.container, report.changed)
+    records = records_of(report.container, report.changed)
     if not records:
         return display.printable(f"{output}: {sizes}; every tensor is as it was")
     kinds = Counter(record["format"] for record in records)
@@ -168,21 +156,3 @@ def _summary(output: Path, report: Any) -> str:
         f"{counts}: {weights:,} weights, {8 * total / max(weights, 1):.3f} bits a weight, "
         f"relative squared error {report.error:.3g}"
     )
-
-
-@click.command()
-@click.argument("source")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def inspect(source: str, as_json: bool) -> None:
-    """List a checkpoint's tensors with their formats, bits and sizes."""
-    from gizquant_jax._io import reading
-
-    checkpoint = reading.read(source)
-    records = _records(checkpoint.container, checkpoint.entries)
-    if as_json:
-        totals = {key: sum(record[key] for record in records) for key in ("weights", "bytes")}
-        found = {"container": checkpoint.container, **totals, "tensors": records}
-        return click.echo(json.dumps({**found, "ties": checkpoint.ties}, indent=2))
-    click.echo(display.tensor_table(records))
-    for name, other in checkpoint.ties.items():
-        click.echo(display.printable(f"{name} is tied to {other}"))

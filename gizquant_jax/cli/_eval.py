@@ -1,0 +1,54 @@
+"""`gizquant eval`."""
+
+import dataclasses
+import json
+from typing import Any
+
+import click
+
+from gizquant_jax._core.display import table
+from gizquant_jax.cli import _params
+
+
+@click.command("eval")
+@click.argument("model")
+@click.option("--against", metavar="ORIGINAL", help="The model to measure KL and agreement from.")
+@click.option("--text", required=True, metavar="FILE", help="UTF-8 text.")
+@click.option(
+    "--windows",
+    default=8,
+    type=click.IntRange(1, 4096),
+    show_default=True,
+    help="How many windows to take from its start.",
+)
+@click.option(
+    "--length", default=512, type=click.IntRange(2), show_default=True, help="Tokens in a window."
+)
+@_params.activations_option
+@_params.tokenizer_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def evaluate(
+    model: str,
+    against: str | None,
+    text: str,
+    tokenizer: str | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Measure perplexity, and KL and top-1 agreement with the original."""
+    sample = _params.read_text(text)
+    from gizquant_jax import models
+    from gizquant_jax._convert.progress import Progress
+
+    loaded = models.load(model, tokenizer=tokenizer)
+    original = None if against is None else models.load(against, tokenizer=tokenizer)
+    scores = models.evaluate(
+        loaded,
+        sample,
+        original,
+        **settings,
+        progress=lambda windows: Progress(as_json).over(windows, "scoring"),
+    )
+    found = {key: value for key, value in dataclasses.asdict(scores).items() if value is not None}
+    rows = [(key.replace("_", " "), f"{value:.6g}") for key, value in found.items()]
+    click.echo(json.dumps(found) if as_json else table(rows))
