@@ -13,7 +13,7 @@ from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._ops.definitions import Product
 from gizquant_jax.formats._registry import spell
-from tests.helpers import EVERY, distance, gaussian, random_weight
+from tests.helpers import EVERY, distance, gaussian, random_weight, weight
 
 OPTIONS = [
     "q4:mirrored=false",
@@ -87,6 +87,13 @@ def of_sizes():
         *cases_for(random_weight("q4", 150, 128), gaussian(263, 128), [263]),
         *cases_for(random_weight("k6", 4200, 768), gaussian(2, 768), [1, 2], ["float32"]),
     ]
+
+
+@functools.cache
+def of_grids_within_int8():
+    """Random multipliers always need clamping, and an encoder's never do."""
+    weights = [weight(format, 40) for format in ("w4", "w5")]
+    return [case for q in weights for case in cases_for(q, gaussian(1, 256), [1], ["float32"])]
 
 
 @functools.cache

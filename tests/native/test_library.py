@@ -36,7 +36,7 @@ def test_products(format):
 
 @pytest.mark.slow
 def test_sizes():
-    assert failures(cases.of_sizes()) == []
+    assert failures(cases.of_sizes() + cases.of_grids_within_int8()) == []
 
 
 @pytest.mark.slow

@@ -21,6 +21,11 @@ struct Kernels {
   // These add to `panel.sums`, given its decoded weights. Null where instructions are lacking.
   void (*multiply_bytes)(const Panel&, const void* quads) = nullptr;
   void (*multiply_bfloat16)(const Panel&, const void* values) = nullptr;
+  // Adds a whole chunk's product with one token. It goes with `multiply_bytes`.
+  void (*stream_bytes)(const Panel&, const void* prefetcher, const void* inputs) = nullptr;
+
+  // Whether it has `Route::kStreamedGrid`, which pays only where tables are `kShuffled`.
+  bool streams_grid = false;
 };
 
 // No panel is wider than this.

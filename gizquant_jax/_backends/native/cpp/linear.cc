@@ -60,7 +60,7 @@ Route choose_route(const Kernels& kernels, const Weight& weight, Rounding roundi
     return streams && weight.scales.segments() == 1 ? Route::kStreamedBytes : Route::kBytes;
   }
   if (streams && grid && weight.levels.bits == 4 && weight.multipliers.dtype == DType::kE4M3 &&
-      weight.scales.segments() == 1 && weight.levels.finite && kernels.multiply_bytes) {
+      weight.scales.segments() == 1 && weight.levels.finite && kernels.streams_grid) {
     return Route::kStreamedGrid;
   }
   if (streams) return Route::kStreamedFloats;

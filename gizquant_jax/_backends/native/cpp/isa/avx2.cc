@@ -23,10 +23,13 @@ GIZQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }
 
+GIZQUANT_INLINE Floats round_to_even(Floats values) {
+  return _mm256_round_ps(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
 GIZQUANT_INLINE Floats round_to_int8(Floats values) {
   // These return their second operand if it is NaN.
-  values = _mm256_min_ps(splat(127.0f), _mm256_max_ps(splat(-127.0f), values));
-  return _mm256_round_ps(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  return round_to_even(_mm256_min_ps(splat(127.0f), _mm256_max_ps(splat(-127.0f), values)));
 }
 
 GIZQUANT_INLINE Words load_widened(const uint8_t* from) {
@@ -113,6 +116,7 @@ GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, W
 
 #include "../simd/all.h"
 #include "../simd/byte_products.h"
+#include "../simd/stream_bytes.h"
 
 }  // namespace gizquant::avx2
 GIZQUANT_END_TARGET
@@ -120,7 +124,10 @@ GIZQUANT_END_TARGET
 void gizquant::add_avx2_kernels(std::vector<Kernels>& found) {
   // No CPU has these two without F16C, which some compilers cannot ask about.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
-  found.push_back({"avx2", avx2::multiply_tile<>, avx2::encode_rows, avx2::multiply_bytes});
+  Kernels kernels{"avx2", avx2::multiply_tile<>, avx2::encode_rows, avx2::multiply_bytes};
+  kernels.stream_bytes = avx2::stream_bytes<>;
+  kernels.streams_grid = true;
+  found.push_back(kernels);
 }
 
 #else

@@ -36,11 +36,14 @@ GIZQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 }
 
+GIZQUANT_INLINE Floats round_to_even(Floats values) {
+  return _mm512_maskz_roundscale_ps(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT);
+}
+
 GIZQUANT_INLINE Floats round_to_int8(Floats values) {
   // These return their second operand if it is NaN.
   values = _mm512_maskz_max_ps(kAllLanes, splat(-127.0f), values);
-  values = _mm512_maskz_min_ps(kAllLanes, splat(127.0f), values);
-  return _mm512_maskz_roundscale_ps(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT);
+  return round_to_even(_mm512_maskz_min_ps(kAllLanes, splat(127.0f), values));
 }
 
 GIZQUANT_INLINE Words load_widened(const uint8_t* from) {
@@ -59,16 +62,6 @@ GIZQUANT_INLINE Bytes load_table(const uint8_t* table) {
   return as<Bytes>(_mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(table)));
 }
 
-GIZQUANT_INLINE Bytes load_tables(const uint8_t* tables, const uint16_t* places) {
-  __m512i all = raw(load_table(tables + places[0]));
-  GIZQUANT_UNROLL
-  for (int part = 1; part < 4; ++part) {
-    all =
-        _mm512_mask_broadcast_i32x4(all, 0xF << 4 * part, load<__m128i>(tables + places[4 * part]));
-  }
-  return as<Bytes>(all);
-}
-
 GIZQUANT_INLINE Bytes shuffle(Bytes table, Bytes indices) {
   return as<Bytes>(_mm512_shuffle_epi8(raw(table), raw(indices)));
 }
@@ -83,26 +76,6 @@ GIZQUANT_INLINE Bytes zip_low_bytes(Bytes a, Bytes b) {
 
 GIZQUANT_INLINE Bytes zip_high_bytes(Bytes a, Bytes b) {
   return as<Bytes>(_mm512_unpackhi_epi8(raw(a), raw(b)));
-}
-
-GIZQUANT_INLINE Bytes zip_low_halves(Bytes a, Bytes b) {
-  return as<Bytes>(_mm512_unpacklo_epi16(raw(a), raw(b)));
-}
-
-GIZQUANT_INLINE Bytes zip_high_halves(Bytes a, Bytes b) {
-  return as<Bytes>(_mm512_unpackhi_epi16(raw(a), raw(b)));
-}
-
-GIZQUANT_INLINE Words zip_low_words(Words a, Words b) {
-  return as<Words>(_mm512_maskz_unpacklo_epi32(kAllLanes, raw(a), raw(b)));
-}
-
-GIZQUANT_INLINE Words zip_high_words(Words a, Words b) {
-  return as<Words>(_mm512_maskz_unpackhi_epi32(kAllLanes, raw(a), raw(b)));
-}
-
-GIZQUANT_INLINE Words add_half_products(Words sums, Words a, Words b) {
-  return sums + as<Words>(_mm512_madd_epi16(raw(a), raw(b)));
 }
 
 GIZQUANT_INLINE Floats permute(Floats table, Words indices) {
@@ -132,6 +105,7 @@ GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, W
 
 #include "../simd/all.h"
 #include "../simd/byte_products.h"
+#include "../simd/stream_bytes.h"
 
 }  // namespace gizquant::avx512
 END_AVX512
@@ -151,6 +125,7 @@ struct ByteWeights {
 };
 
 #include "../simd/byte_products.h"
+#include "../simd/stream_bytes.h"
 
 }  // namespace gizquant::avx512::vnni
 END_AVX512
@@ -189,10 +164,12 @@ void gizquant::add_avx512_kernels(std::vector<Kernels>& found) {
   if (!CPU_HAS("avx512f") || !CPU_HAS("avx512bw")) return;
   if (!CPU_HAS("avx512dq") || !CPU_HAS("avx512vl") || !CPU_HAS("fma")) return;
   Kernels kernels{"avx512", avx512::multiply_tile<>, avx512::encode_rows, avx512::multiply_bytes};
+  kernels.stream_bytes = avx512::stream_bytes<>;
   found.push_back(kernels);
   if (!CPU_HAS("avx512vnni")) return;
   kernels.name = "avx512_vnni";
   kernels.multiply_bytes = avx512::vnni::multiply_bytes;
+  kernels.stream_bytes = avx512::vnni::stream_bytes<>;
   found.push_back(kernels);
   if (!CPU_HAS("avx512bf16")) return;
   kernels.name = "avx512_bf16";

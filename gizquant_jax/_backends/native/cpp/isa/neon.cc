@@ -15,8 +15,10 @@ constexpr Tables kTables = Tables::kShuffled;
 
 GIZQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
+GIZQUANT_INLINE Floats round_to_even(Floats values) { return vrndnq_f32(values); }
+
 GIZQUANT_INLINE Floats round_to_int8(Floats values) {
-  return vrndnq_f32(vminq_f32(splat(127.0f), vmaxq_f32(splat(-127.0f), values)));
+  return round_to_even(vminq_f32(splat(127.0f), vmaxq_f32(splat(-127.0f), values)));
 }
 
 GIZQUANT_INLINE Words load_widened(const uint8_t* from) {
@@ -81,6 +83,7 @@ GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, W
 
 #include "../simd/all.h"
 #include "../simd/byte_products.h"
+#include "../simd/stream_bytes.h"
 
 }  // namespace gizquant::neon
 
@@ -119,6 +122,8 @@ END_DOT_PRODUCT
 
 void gizquant::add_neon_kernels(std::vector<Kernels>& found) {
   Kernels kernels{"neon", neon::multiply_tile<>, neon::encode_rows, neon::multiply_bytes};
+  kernels.stream_bytes = neon::stream_bytes<>;
+  kernels.streams_grid = true;
   found.push_back(kernels);
 #if defined(CPU_HAS_DOT_PRODUCT)
   kernels.name = "neon_dotprod";

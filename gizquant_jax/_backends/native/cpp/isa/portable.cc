@@ -14,10 +14,14 @@ constexpr Tables kTables = Tables::kGathered;
 
 GIZQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
+GIZQUANT_INLINE Floats round_to_even(Floats values) {
+  return values + kRoundingShift - kRoundingShift;
+}
+
 GIZQUANT_INLINE Floats round_to_int8(Floats values) {
   values = values > 127 ? splat(127.0f) : values;
   values = values < -127 ? splat(-127.0f) : values;
-  return values + kRoundingShift - kRoundingShift;
+  return round_to_even(values);
 }
 
 GIZQUANT_INLINE Words load_widened(const uint8_t* from) {

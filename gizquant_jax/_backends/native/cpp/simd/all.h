@@ -2,6 +2,7 @@
 
 // clang-format off
 #include "chunks.h"
+#include "prefetch.h"
 #include "decoders.h"
 #include "factors.h"
 #include "stream.h"

@@ -2,7 +2,7 @@
 
 struct DecodeKernels {
   void (*spread)(const Levels&, const Activations&, SpreadInputs&) = nullptr;
-  void (*stream)(Panel, Prefetcher, const Floats* inputs) = nullptr;
+  void (*stream)(const Panel&, StreamPrefetcher, const Floats* inputs) = nullptr;
   void (*expand_floats)(const Panel&, FloatPanel&) = nullptr;
   void (*expand_bytes)(const Panel&, BytePanel&) = nullptr;
 };
@@ -13,9 +13,9 @@ void use_for_floats(const Weight& weight, Route route, DecodeKernels& kernels) {
   kernels.expand_floats = scaled ? expand_floats<D, true> : expand_floats<D, false>;
   if (route != Route::kStreamedFloats) return;
   kernels.spread = spread_floats;
-  kernels.stream = stream_floats<D, false>;
+  kernels.stream = stream_floats<D, Grid::kNone>;
   if constexpr (D::kBits <= kWidestStreamedGrid) {
-    if (weight.multipliers.present()) kernels.stream = stream_floats<D, true>;
+    if (weight.multipliers.present()) kernels.stream = stream_with_multipliers<D>;
   }
 }
 
@@ -23,9 +23,7 @@ template <class D>
 void use_for_bytes(const Weight& weight, Route route, DecodeKernels& kernels) {
   bool regrouped = weight.scales.segments() > 1;
   kernels.expand_bytes = regrouped ? expand_bytes<D, true> : expand_bytes<D, false>;
-  if (route != Route::kStreamedBytes) return;
-  kernels.spread = spread_quads;
-  kernels.stream = stream_bytes<D, ByteWeights>;
+  if (route == Route::kStreamedBytes) kernels.spread = spread_quads;
 }
 
 template <int kBits>
@@ -38,7 +36,7 @@ void choose_for_width(const Weight& weight, Route route, DecodeKernels& kernels)
     if (route == Route::kStreamedFloats && D::serves(weight.levels) &&
         !weight.multipliers.present()) {
       kernels.spread = spread_for_mantissas<D>;
-      kernels.stream = stream_floats<D, false>;
+      kernels.stream = stream_floats<D, Grid::kNone>;
       return;
     }
   }

@@ -15,6 +15,10 @@ struct FloatMicrokernel {
     Floats partial[kTokens][kPanelVectors] = {};
     GIZQUANT_PRAGMA(GCC unroll 4)
     for (int step = 0; step < Step::kSteps; ++step, weights += kPanelVectors) {
+      if constexpr (kLanes == 16) {  // The next tokens follow these, and may be in a far cache.
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(x) +
+                                                         4 * kTokens * (Step::kSteps + step)));
+      }
       GIZQUANT_UNROLL
       for (int token = 0; token < kTokens; ++token) {
         auto input = splat(x[token * Step::kSteps + step]);

@@ -62,14 +62,17 @@ inline void spread_quads(const Levels&, const Activations& x, SpreadInputs& inpu
   }
 }
 
-template <class D, bool kGrid>
-void stream_floats(Panel panel, Prefetcher ahead, const Floats* inputs) {
+// What becomes of a level times its multiplier.
+enum class Grid { kNone, kRounded, kRoundedAndClamped };
+
+template <class D, Grid kGrid, int kSweep>
+void sweep_floats(Panel panel, StreamPrefetcher ahead, const Floats* inputs) {
   const D decoder(*panel.levels);
   const FactorPlaces scales(panel.scales), multipliers(panel.multipliers);
   for (; panel.rows_left > 0; advance(panel)) {
     GIZQUANT_UNROLL
-    for (int pass = 0; pass < 2; ++pass) {
-      ahead.fetch(kPanelRows / 2, D::kBits);
+    for (int pass = kSweep; pass < kSweep + StreamPrefetcher::kPassesInSweep; ++pass) {
+      ahead.for_pass(panel, D::kBits, pass);
       Floats partial[kPanelVectors][2][2] = {};
       GIZQUANT_UNROLL
       for (int part = 0; part < (kIsMantissa<D> ? 4 * kPanelVectors : 0); ++part) {
@@ -78,6 +81,7 @@ void stream_floats(Panel panel, Prefetcher ahead, const Floats* inputs) {
       }
       GIZQUANT_KEEP_LOOP
       for (int word = 0; word < 4; ++word) {
+        ahead.for_word(panel, D::kBits, word);
         GIZQUANT_UNROLL
         for (int step = 0; step < 2 * kPanelVectors; ++step) {
           const int vector = step % kPanelVectors;
@@ -88,9 +92,9 @@ void stream_floats(Panel panel, Prefetcher ahead, const Floats* inputs) {
             GIZQUANT_UNROLL
             for (int byte = 0; byte < 4; ++byte) {
               Floats level = quad.levels[byte], &sum = partial[vector][upper][byte % 2];
-              if constexpr (kGrid) {
-                int input = first_input(pass, upper, byte % 2);
-                level = round_to_int8(level * multipliers.load_for(panel, input, vector));
+              if constexpr (kGrid != Grid::kNone) {
+                level *= multipliers.load_for(panel, first_input(pass, upper, byte % 2), vector);
+                level = kGrid == Grid::kRounded ? round_to_even(level) : round_to_int8(level);
               }
               sum = multiply_add(level, inputs[quad_input(4 * run + word, byte)], sum);
             }
@@ -111,45 +115,36 @@ void stream_floats(Panel panel, Prefetcher ahead, const Floats* inputs) {
   }
 }
 
-// For weights with one scale in a block.
-template <class D, class Multiplier>
-void stream_bytes(Panel panel, Prefetcher ahead, const Floats* inputs) {
-  const D decoder(*panel.levels);
-  static_assert(Multiplier::kBias == 0);
-  const float input_scale = *panel.x.scales;
-  for (; panel.rows_left > 0; advance(panel)) {
-    Ints partial[kPanelVectors] = {};
-    GIZQUANT_UNROLL
-    for (int pass = 0; pass < 2; ++pass) {
-      ahead.fetch(kPanelRows / 2, D::kBits);
-      GIZQUANT_KEEP_LOOP
-      for (int word = 0; word < 4; ++word) {
-        GIZQUANT_UNROLL
-        for (int step = 0; step < 2 * kPanelVectors; ++step) {
-          const int vector = step % kPanelVectors;
-          GIZQUANT_UNROLL
-          for (int upper = 0; upper < 2; ++upper) {
-            const int run = 2 * pass + step / kPanelVectors + 4 * upper;
-            const Words weights = decoder.decode_bytes(Slabs<D>(panel, vector, word), run);
-            const Floats* quad = inputs + 4 * run + word;
-            if constexpr (D::kBits == 8) {
-              partial[vector] = Multiplier(weights).add(partial[vector], as<Words>(quad[0]));
-            } else {
-              partial[vector] = add_byte_products(partial[vector], weights, as<Words>(quad[0]),
-                                                  as<Words>(quad[kQuads]));
-            }
-          }
-        }
-      }
-    }
-    GIZQUANT_UNROLL
-    for (int vector = 0; vector < kPanelVectors; ++vector) {
-      float* sums = panel.sums + vector * kLanes;
-      Floats product = to_floats(partial[vector]) * input_scale;
-      Floats scale = load_factor(panel, panel.scales, 0, vector);
-      store(sums, multiply_add(product, scale, load<Floats>(sums)));
+template <class D, Grid kGrid>
+void stream_floats(const Panel& panel, StreamPrefetcher ahead, const Floats* inputs) {
+  sweep_floats<D, kGrid, 0>(panel, ahead, inputs);
+  if constexpr (StreamPrefetcher::kSweeps == 2) sweep_floats<D, kGrid, 1>(panel, ahead, inputs);
+}
+
+// Whether any level of a chunk could pass the range of INT8. Encoders never make one that does.
+inline bool needs_clamping(const Panel& panel) {
+  float largest_level = 0;
+  for (int code = 0; code < 1 << panel.levels->bits; ++code) {
+    largest_level = std::max(largest_level, std::abs(panel.levels->table[code]));
+  }
+  Floats largest = {};
+  for (int segment = 0; segment < panel.multipliers.segments(); ++segment) {
+    const float* multipliers = panel.multipliers.values + segment * kFactorStride;
+    for (int row = 0; row < panel.rows_left; row += kLanes) {
+      const Floats magnitudes = magnitude(load<Floats>(multipliers + row));
+      largest = magnitudes > largest ? magnitudes : largest;
     }
   }
+  bool passes = false;
+  for (int lane = 0; lane < kLanes; ++lane) passes |= largest[lane] * largest_level > 127;
+  return passes;
+}
+
+template <class D>
+void stream_with_multipliers(const Panel& panel, StreamPrefetcher ahead, const Floats* inputs) {
+  if (needs_clamping(panel))
+    return stream_floats<D, Grid::kRoundedAndClamped>(panel, ahead, inputs);
+  stream_floats<D, Grid::kRounded>(panel, ahead, inputs);
 }
 
 // For products that left the offsets out of the weights: each meets the sum of its inputs.

@@ -5,7 +5,7 @@
 // each 16 bytes of a vector, so here alone the codes are transposed and sums cross lanes. The
 // inputs are 31-bit fixed-point numbers, in two halves.
 
-// A template, so that an instruction set without shuffles compiles none of it.
+// A template, so that an instruction set with other tables compiles none of it.
 template <Tables>
 class GridStream {
  public:

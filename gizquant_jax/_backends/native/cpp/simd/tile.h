@@ -55,18 +55,20 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
 
   SpreadInputs inputs;
   [[maybe_unused]] GridStream<kKind> grid;
-  // The route that waits most for memory is quicker in short chunks.
-  const TileChunks chunks(weight, first_row, rows,
-                          route == Route::kStreamedBytes ? kChunkRows / 2 : kChunkRows);
+  // With bursts of prefetches, the route that waits most for memory is quicker in short chunks.
+  const bool short_chunks = route == Route::kStreamedBytes && !StreamPrefetcher::kFollowsLoads;
+  const TileChunks chunks(weight, first_row, rows, short_chunks ? kChunkRows / 2 : kChunkRows);
   const bool all_rows = rows == weight.rows;
-  prefetch_sides(weight, chunks.first());
+  FactorRuns(weight, chunks.first()).fetch(0, chunks.first().rows);
   if (all_rows) Prefetcher(weight, 0, 0).fetch(static_cast<int>(rows), weight.levels.bits);
   for (Chunk chunk = chunks.first(); chunk.rows; chunk = chunks.after(chunk)) {
     const Chunk next = chunks.after(chunk);
     Prefetcher ahead =
         all_rows ? Prefetcher(weight, chunk.block + 1, chunk.first_row) : Prefetcher(weight, next);
     read_factors(weight, chunk, scratch);
-    prefetch_sides(weight, next);
+    const FactorRuns next_factors(weight, next);
+    if (!is_streamed(route) || !StreamPrefetcher::kFollowsLoads) next_factors.fetch(0, next.rows);
+    const StreamPrefetcher streaming(ahead, next_factors, codes_of(weight, next), chunk.rows);
     const Panel first_panel{codes_of(weight, chunk),
                             weight.rows,
                             0,
@@ -80,14 +82,18 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
                             scratch.sums + (chunk.first_row - first_row) * tokens};
     const bool new_block = chunk.first_row == first_row;
     if (route == Route::kStreamedGrid) {
-      if constexpr (kKind != Tables::kGathered) {
+      if constexpr (kKind == Tables::kShuffled) {
         if (new_block && chunk.block == 0) grid.make_tables(weight.levels);
         if (new_block) grid.start_block(first_panel.x);
         grid.run(weight, chunk, first_panel, ahead);
       }
     } else if (is_streamed(route)) {
       if (new_block) decode.spread(weight.levels, first_panel.x, inputs);
-      decode.stream(first_panel, ahead, inputs);
+      if (route == Route::kStreamedBytes) {
+        kernels.stream_bytes(first_panel, &streaming, inputs);
+      } else {
+        decode.stream(first_panel, streaming, inputs);
+      }
     } else {
       for (Panel panel = first_panel; panel.rows_left > 0; advance(panel)) {
         ahead.fetch(kPanelRows, weight.levels.bits);

@@ -19,7 +19,9 @@ static_assert(kTileMultiple % kPanelRows == 0);
 
 // `a * b + c`, fused where that is faster.
 GIZQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
-// The nearest whole number from -127 to 127, even on a tie. NaN stays NaN.
+// The nearest whole number, even on a tie, for magnitudes below 2 ** 22.
+GIZQUANT_INLINE Floats round_to_even(Floats values);
+// The same from -127 to 127, for any magnitude. NaN stays NaN.
 GIZQUANT_INLINE Floats round_to_int8(Floats values);
 // `kLanes` narrow numbers, extended with zeros.
 GIZQUANT_INLINE Words load_widened(const uint8_t* from);
@@ -32,26 +34,30 @@ GIZQUANT_INLINE Floats load_float16(const uint16_t* from);
 
 // The same 16 bytes in all of a vector.
 GIZQUANT_INLINE Bytes load_table(const uint8_t* table);
-// In the nth 16 bytes, the table at `tables + places[4 * n]`.
-GIZQUANT_INLINE Bytes load_tables(const uint8_t* tables, const uint16_t* places);
 // `table[index]`, for indices below 16.
 GIZQUANT_INLINE Bytes shuffle(Bytes table, Bytes indices);
 // `table[index % 16]`, or zero for indices from 128 up.
 GIZQUANT_INLINE Bytes shuffle_or_zero(Bytes table, Bytes indices);
-// Elements of 1, 2 or 4 bytes from `a` and `b` in turn, out of their low or their high 8 bytes.
+// Bytes from `a` and `b` in turn, out of their low or their high 8 bytes.
 GIZQUANT_INLINE Bytes zip_low_bytes(Bytes a, Bytes b);
 GIZQUANT_INLINE Bytes zip_high_bytes(Bytes a, Bytes b);
+// `sums` plus the four products of int8 numbers in each lane. `magnitudes` are those of `inputs`,
+// and no weight is -128.
+GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, Words magnitudes);
+// The same for weights that meet many tokens, as `byte_products.h` describes.
+struct ByteWeights;
+
+// For `kShuffled` tables:
+
+// In the nth 16 bytes, the table at `tables + places[4 * n]`.
+GIZQUANT_INLINE Bytes load_tables(const uint8_t* tables, const uint16_t* places);
+// Like `zip_low_bytes` and `zip_high_bytes`, for elements of 2 and of 4 bytes.
 GIZQUANT_INLINE Bytes zip_low_halves(Bytes a, Bytes b);
 GIZQUANT_INLINE Bytes zip_high_halves(Bytes a, Bytes b);
 GIZQUANT_INLINE Words zip_low_words(Words a, Words b);
 GIZQUANT_INLINE Words zip_high_words(Words a, Words b);
 // `sums` plus the products of int16 numbers, each added to any lane of its 16 bytes.
 GIZQUANT_INLINE Words add_half_products(Words sums, Words a, Words b);
-// `sums` plus the four products of int8 numbers in each lane. `magnitudes` are those of `inputs`,
-// and no weight is -128.
-GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, Words magnitudes);
-// The same for weights that meet many tokens, as `byte_products.h` describes.
-struct ByteWeights;
 
 // For `kPermuted` tables: `table[index % 16]` in each lane.
 GIZQUANT_INLINE Floats permute(Floats table, Words indices);
