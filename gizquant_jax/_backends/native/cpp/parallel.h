@@ -8,12 +8,34 @@
 #include <memory>
 #include <thread>
 
+#if defined(__linux__)
+#include <sched.h>
+#endif
+
 namespace gizquant {
 
 struct ThreadPool {
   int64_t threads;
   std::function<void(std::function<void()>)> schedule;
 };
+
+// In a virtual machine Linux takes a halted CPU for a busy one, so it often wakes a helper on the
+// caller's own CPU, and leaves both there for milliseconds. Such a helper moves itself away.
+#if defined(__linux__)
+inline int current_cpu() { return sched_getcpu(); }
+
+inline void leave_cpu(int cpu) {
+  cpu_set_t allowed;
+  if (current_cpu() != cpu || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(cpu, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+inline int current_cpu() { return 0; }
+inline void leave_cpu(int) {}
+#endif
 
 // Calls `run(task, worker)` for each task, with `worker < workers`. `run` must not throw.
 //
@@ -38,8 +60,12 @@ void parallel_for(const ThreadPool& pool, int64_t workers, int64_t tasks, const 
     while (worker == 0 && progress->finished < tasks) std::this_thread::yield();
   };
   for (int64_t worker = 1; worker < workers; ++worker) {
-    pool.schedule([work, worker] { work(worker); });
+    pool.schedule([work, worker, callers_cpu = current_cpu()] {
+      leave_cpu(callers_cpu);
+      work(worker);
+    });
   }
+  std::this_thread::yield();  // To any helper that waits for this CPU.
   work(0);
 }
 

@@ -6,6 +6,18 @@ GIZQUANT_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+// Asks for one line from each page of a tile's block. Finding a page can take longer than
+// the short lead of `StreamPrefetcher` hides.
+inline void touch_pages(const Weight& weight, int64_t block, int64_t first_row, int64_t rows) {
+  const int words = 4 * weight.levels.bits;
+  uintptr_t start =
+      reinterpret_cast<uintptr_t>(weight.codes) + 4 * (block * words * weight.rows + first_row);
+  for (int word = 0; word < words; ++word, start += 4 * weight.rows) {
+    for (uintptr_t address = start; address < start + 4 * rows; address = (address | 4095) + 1)
+      prefetch(address);
+  }
+}
+
 // Where the scales and other factors of a chunk lie: a run of memory for each group.
 class FactorRuns {
  public:

@@ -81,6 +81,9 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
                             block_of(product, chunk.block),
                             scratch.sums + (chunk.first_row - first_row) * tokens};
     const bool new_block = chunk.first_row == first_row;
+    if (StreamPrefetcher::kFollowsLoads && is_streamed(route) && new_block) {
+      touch_pages(weight, chunk.block + 1, first_row, rows);
+    }
     if (route == Route::kStreamedGrid) {
       if constexpr (kKind == Tables::kShuffled) {
         if (new_block && chunk.block == 0) grid.make_tables(weight.levels);
