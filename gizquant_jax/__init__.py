@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles
     from gizquant_jax._backends.dispatch import Plan
+    from gizquant_jax._formats.base import Format, Quantized
     from gizquant_jax._io.save_load import load, save
     from gizquant_jax._ops.api import (
         decode,
@@ -30,13 +31,12 @@ if TYPE_CHECKING:
     from gizquant_jax._transforms.quantize import quantize
     from gizquant_jax._transforms.summary import summary
     from gizquant_jax.errors import DenseWarning, GizquantError
-    from gizquant_jax.formats._base import Format, Quantized
 
 _HOMES = {
     "_transforms.choose_formats": ["choose_formats"],
     "_backends.dispatch": ["Plan"],
     "errors": ["DenseWarning", "GizquantError"],
-    "formats._base": ["Format", "Quantized"],
+    "_formats.base": ["Format", "Quantized"],
     "_transforms.fuse": ["fuse"],
     "_io.save_load": ["load", "save"],
     "_transforms.linears": ["Linear", "calibrate", "find_linears"],

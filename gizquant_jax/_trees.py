@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gizquant_jax._formats.base import Quantized
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats._base import Quantized
 
 Steps = list[str | int]
 """The keys that lead to a leaf."""

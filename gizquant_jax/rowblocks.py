@@ -14,10 +14,8 @@ from jax.typing import ArrayLike
 from gizquant_jax import rotation, tiles
 from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._ops import api as ops
-from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats._base import STORED, Quantized
-from gizquant_jax.formats._registry import (
+from gizquant_jax._formats.base import STORED, Quantized
+from gizquant_jax._formats.registry import (
     GGML,
     Codebook,
     Float8,
@@ -26,7 +24,9 @@ from gizquant_jax.formats._registry import (
     is_k,
     parse_format,
 )
-from gizquant_jax.formats._unpacked import from_rows
+from gizquant_jax._formats.unpacked import from_rows
+from gizquant_jax._ops import api as ops
+from gizquant_jax.errors import GizquantError
 
 __all__ = [
     "KPacked",

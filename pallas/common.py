@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 
 from gizquant_jax._core import packing
 from gizquant_jax._core.packing import GROUP
-from gizquant_jax.formats._base import Format, Quantized
-from gizquant_jax.formats._floats import widen
-from gizquant_jax.formats._w4 import W4, Int8Grid
+from gizquant_jax._formats.base import Format, Quantized
+from gizquant_jax._formats.floats import widen
+from gizquant_jax._formats.w4 import W4, Int8Grid
 
 LONGEST = 256
 """The most inputs in a span or a rotation that the kernels unroll."""

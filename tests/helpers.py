@@ -13,8 +13,8 @@ from click.testing import CliRunner
 import gizquant_jax as gq
 from gizquant_jax._backends.native import library
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import STORED
 from gizquant_jax.cli import main
-from gizquant_jax.formats._base import STORED
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"

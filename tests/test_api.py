@@ -23,12 +23,12 @@ LAYERS = [
     "errors",
     "_core",
     "tiles rotation codebook",
-    "formats",
+    "_formats",
     "_trees pallas",
     "_backends",
     "_encoding",
     "_ops",
-    "_tracing _io rowblocks",
+    "_tracing _io rowblocks formats",
     "_transforms onnx",
     "models",
     "_convert",
@@ -125,6 +125,6 @@ def test_imports_point_one_way():
             against |= {
                 (top.stem, other) for other in others if heights[other] >= heights[top.stem]
             }
-    assert against == {("formats", "_ops")}  # For the `@` operator.
+    assert against == {("_formats", "_ops")}  # For the `@` operator.
     modules = [*package.glob("*.py"), *(path.parent for path in package.glob("*/__init__.py"))]
     assert {path.stem for path in modules} - set(heights) == {"__init__"}

@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args
 import jax
 
 from gizquant_jax._backends.native import library
+from gizquant_jax._formats.base import Layout
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats._base import Layout
 
 Kind = Literal["native", "pallas", "xla"]
 Implementation = Kind | None

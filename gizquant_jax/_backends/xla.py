@@ -16,8 +16,8 @@ from jax.typing import DTypeLike
 from gizquant_jax import codebook, rotation, tiles
 from gizquant_jax._core import packing
 from gizquant_jax._core.packing import GROUP, RUNS, SLAB
-from gizquant_jax.formats._base import STORED, Format, Quantized, SideReader
-from gizquant_jax.formats._floats import widen
+from gizquant_jax._formats.base import STORED, Format, Quantized, SideReader
+from gizquant_jax._formats.floats import widen
 
 
 def rows_at_once(columns: int, budget: int, multiple: int) -> int:

@@ -13,10 +13,10 @@ import numpy as np
 from gizquant_jax import _trees
 from gizquant_jax._convert.options import Options
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.registry import Integer, parse_format, spell
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
 from gizquant_jax.errors import GizquantError, concerning
-from gizquant_jax.formats._base import Format
-from gizquant_jax.formats._registry import Integer, parse_format, spell
 
 USUAL_FORMATS = {"safetensors": "q4", "gguf": "k4", "onnx": "int4"}
 

@@ -16,8 +16,8 @@ from gizquant_jax._backends import xla
 from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._encoding import nearest
-from gizquant_jax.formats import _scale_search
-from gizquant_jax.formats._base import Format
+from gizquant_jax._formats import scale_search
+from gizquant_jax._formats.base import Format
 
 _DAMPING = 0.002
 """Added to the moments' diagonal, whose mean is 1."""
@@ -141,7 +141,7 @@ def improve(
 ) -> dict[str, Array]:
     """The leaves of plain rounding, with each row replaced where feedback has the lower loss."""
     rows, columns = scheme.padded(view)
-    hessian = _scale_search.divide(hessian, jnp.diagonal(hessian).mean())
+    hessian = scale_search.divide(hessian, jnp.diagonal(hessian).mean())
     moments = _moments(_damped(hessian, scheme, columns), scheme.span)
     order = (moments.spans[:, None] * scheme.span + moments.inputs).reshape(-1)
     measure = _in_basis(hessian + 1e-6 * jnp.eye(len(hessian)), scheme, columns)
@@ -163,7 +163,7 @@ def improve(
 
         def loss(leaves: Mapping[str, Array]) -> Array:
             q = scheme.weight({**leaves, **book}, View((count, columns), (1,)), jnp.float32, "cpu")
-            misses = _scale_search.divide(rotated - xla.values(q), jnp.abs(rotated).max(axis=0))
+            misses = scale_search.divide(rotated - xla.values(q), jnp.abs(rotated).max(axis=0))
             return (misses * _dot(measure, misses)).sum(axis=0)
 
         better = loss(new) < loss(old)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from gizquant_jax._backends.xla import factors, rows_at_once, to_basis
 from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax.formats._base import Format
+from gizquant_jax._formats.base import Format
 
 
 def by_rows(piece: Callable[[Array, int], Any], rows: int, count: int, size: int) -> Any:

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from gizquant_jax._formats.base import Quantized
 from gizquant_jax._trees import Steps
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats._base import Quantized
 
 MAX_HEADER = 100_000_000
 """Bytes in a safetensors header or a JSON file."""

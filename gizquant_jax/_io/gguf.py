@@ -18,6 +18,10 @@ from gguf import GGMLQuantizationType, GGUFValueType
 from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.ggml import GGML
+from gizquant_jax._formats.ggml_types import TYPES
+from gizquant_jax._formats.unpacked import from_rows, to_rows
 from gizquant_jax._io import manifest
 from gizquant_jax._io.checkpoint import (
     Checkpoint,
@@ -29,10 +33,6 @@ from gizquant_jax._io.checkpoint import (
     require,
 )
 from gizquant_jax.errors import GizquantError, concerning
-from gizquant_jax.formats._base import Quantized
-from gizquant_jax.formats._ggml import GGML
-from gizquant_jax.formats._ggml_types import TYPES
-from gizquant_jax.formats._unpacked import from_rows, to_rows
 
 SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 MAX_VALUES = 2_000_000

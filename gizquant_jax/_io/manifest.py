@@ -10,10 +10,10 @@ import numpy as np
 
 from gizquant_jax import rotation
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.registry import FORMATS, options_of, with_options
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, checked_shape, parse_json, require
 from gizquant_jax.errors import GizquantError, concerning
-from gizquant_jax.formats._base import Quantized
-from gizquant_jax.formats._registry import FORMATS, options_of, with_options
 
 KEY = "gizquant"
 VERSION = 1

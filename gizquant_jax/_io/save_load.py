@@ -12,13 +12,13 @@ from jax.sharding import Sharding
 
 from gizquant_jax import _trees
 from gizquant_jax._backends.dispatch import Chip
+from gizquant_jax._formats.base import Quantized
 from gizquant_jax._io import atomic, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax._io.reading import Source
 from gizquant_jax._ops.definitions import reordered
 from gizquant_jax._ops.sharding import partition_specs
 from gizquant_jax.errors import GizquantError, concerning
-from gizquant_jax.formats._base import Quantized
 
 Placement = Sharding | Mapping[str, Sharding] | Callable[[str, Any], Sharding | None] | None
 

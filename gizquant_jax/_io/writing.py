@@ -7,11 +7,13 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.ggml import GGML
+from gizquant_jax._formats.integer import Integer
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
 from gizquant_jax._io.safetensors import comfy
 from gizquant_jax._io.safetensors import shards as safetensors_shards
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats import GGML, Format, Integer
 
 SHARD_SIZE = 2_000_000_000
 

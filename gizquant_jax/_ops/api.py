@@ -16,12 +16,12 @@ from gizquant_jax import tiles
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Chip, Choice, Implementation, Plan
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import STORED, Format, Layout, Quantized
+from gizquant_jax._formats.registry import FormatLike, parse_format
+from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import auto_sharding, primitive
 from gizquant_jax._ops.definitions import Decode, Encode, Product, Relayout, Rotate, as_matrix
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats._base import STORED, Format, Layout, Quantized
-from gizquant_jax.formats._registry import FormatLike, parse_format
-from gizquant_jax.formats._w4 import Int8Grid
 
 _ROUGH = (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT)
 

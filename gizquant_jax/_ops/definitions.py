@@ -22,10 +22,10 @@ from gizquant_jax._backends.native.library import Call
 from gizquant_jax._backends.native.linear import Rounding
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._encoding import error_feedback, nearest
-from gizquant_jax.formats import _activations
-from gizquant_jax.formats._base import STORED, Format, Layout, Quantized
-from gizquant_jax.formats._codebook import Codebook
-from gizquant_jax.formats._w4 import Int8Grid
+from gizquant_jax._formats import activations
+from gizquant_jax._formats.base import STORED, Format, Layout, Quantized
+from gizquant_jax._formats.rotated_codebook import Codebook
+from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax.pallas import common
 
 _MOST_STREAMED_TOKENS = 3
@@ -145,12 +145,12 @@ class Product(Operation):
             return xla.from_basis(y, q.scheme, columns)
         x = xla.to_basis(x, q.scheme, columns)
         if self.on_int8_grid:
-            codes, scale = _activations.int8_rows(x)
+            codes, scale = activations.int8_rows(x)
             return xla.matmul(codes, q, budget) * (scale * q.sides["scale"])
         gain = None
         if self.int8:
-            x = _activations.round_blocks(x)
-            q, gain = _activations.with_int8_codebook(q)
+            x = activations.round_blocks(x)
+            q, gain = activations.with_int8_codebook(q)
         if chip.platform == "cpu" and tokens <= _MOST_STREAMED_TOKENS and xla.can_stream(q):
             y = lax.map(lambda token: xla.matvec(token, q), x)
         else:
@@ -166,8 +166,8 @@ class Product(Operation):
             return sums * (scale * q.sides["scale"])
         # These chips multiply other formats in bfloat16, and their kernels do their own rotating.
         columns = q.padded[1]
-        rounded = _activations.round_blocks(xla.to_basis(x, q.scheme, columns))
-        q, gain = _activations.with_int8_codebook(q)
+        rounded = activations.round_blocks(xla.to_basis(x, q.scheme, columns))
+        q, gain = activations.with_int8_codebook(q)
         y = plan.kernels.linear(xla.from_basis(rounded, q.scheme, columns), q, plan.interpreted)
         return y if gain is None else y * gain
 
@@ -175,7 +175,7 @@ class Product(Operation):
         gains = None
         if self.int8:
             rounding = Rounding.INT8_BY_TOKEN if self.on_int8_grid else Rounding.INT8_BY_BLOCK
-            q, gains = _activations.with_int8_codebook(q)
+            q, gains = activations.with_int8_codebook(q)
         elif self.bfloat16 and x.dtype == jnp.bfloat16 and not self.precise:
             rounding = Rounding.BFLOAT16
         else:
@@ -245,7 +245,7 @@ class Rotate(Operation):
     def by_xla(self, chip: Chip, x: Array) -> Any:
         rotated = xla.to_basis(x, self.scheme, x.shape[1])
         if self.dtype == jnp.int8:
-            return _activations.int8_rows(rotated)
+            return activations.int8_rows(rotated)
         return rotated.astype(self.dtype)
 
     def by_kernel(self, plan: Plan, x: Array) -> Any:

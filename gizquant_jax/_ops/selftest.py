@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gizquant_jax._backends.dispatch import Chip
+from gizquant_jax._formats.base import STORED, Layout, Quantized
+from gizquant_jax._formats.registry import FormatLike, parse_format, spell
+from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import api as ops
-from gizquant_jax.formats._base import STORED, Layout, Quantized
-from gizquant_jax.formats._registry import FormatLike, parse_format, spell
-from gizquant_jax.formats._w4 import Int8Grid
 
 FORMATS = (
     *(f"q{bits}" for bits in range(2, 9)),

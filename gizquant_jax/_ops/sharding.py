@@ -14,9 +14,9 @@ from jax import Array, NamedSharding, P, lax
 from jax.sharding import AxisType, PartitionSpec
 
 from gizquant_jax import tiles
+from gizquant_jax._formats.base import Format, Quantized
 from gizquant_jax._ops.definitions import labels_of
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats._base import Format, Quantized
 
 Split = dict[str, tuple[str, ...]]
 """The mesh axes that split each label."""

@@ -18,11 +18,11 @@ from jax import Array, lax
 from gizquant_jax import _trees
 from gizquant_jax._core import display
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import api as ops
 from gizquant_jax._transforms.linears import Linear, find_linears
 from gizquant_jax.errors import GizquantError, concerning
-from gizquant_jax.formats._base import Format
-from gizquant_jax.formats._registry import FormatLike, parse_format
 
 CODEBOOKS = tuple(f"q{bits}" for bits in range(2, 9))
 Metric = Literal["kl", "mse"]

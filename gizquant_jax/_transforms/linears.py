@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 from gizquant_jax import _trees
+from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.registry import FormatLike
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing import trace
 from gizquant_jax._tracing.dot_general import Product
 from gizquant_jax._tracing.interpreter import Interpreter
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats._base import Quantized
-from gizquant_jax.formats._registry import FormatLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gizquant_jax import _trees
+from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._transforms.linears import Linear
 from gizquant_jax.errors import GizquantError, concerning
-from gizquant_jax.formats._registry import FormatLike, parse_format
 
 Rule = FormatLike | Mapping[str, FormatLike | None] | Callable[[str, Any], FormatLike | None]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from gizquant_jax import _trees
 from gizquant_jax._core import display
-from gizquant_jax.formats._registry import spell
+from gizquant_jax._formats.registry import spell
 
 
 def record(name: str, tensor: Any, size: int | None = None) -> dict[str, Any]:

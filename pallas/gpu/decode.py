@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from gizquant_jax._core.packing import GROUP
-from gizquant_jax.formats._base import Quantized
+from gizquant_jax._formats.base import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.gpu import dequant, launch

@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 
 from gizquant_jax._core import packing
 from gizquant_jax._core.packing import RUNS
-from gizquant_jax.formats._base import Format, Quantized
-from gizquant_jax.formats._w4 import Int8Grid
+from gizquant_jax._formats.base import Format, Quantized
+from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads

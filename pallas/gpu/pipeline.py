@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from gizquant_jax._core.packing import GROUP, SLAB
-from gizquant_jax.formats._base import Format, Quantized
+from gizquant_jax._formats.base import Format, Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.gpu import dequant

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from gizquant_jax import tiles
-from gizquant_jax.formats import _activations
+from gizquant_jax._formats import activations
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.gpu import launch
 
@@ -170,10 +170,10 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
         scales = plgpu.layout_cast(
             lax.broadcast_in_dim(scales, values.shape, (0,)), plgpu.Layout.WGMMA
         )
-        return _activations.activation_codes(values, scales)
+        return activations.activation_codes(values, scales)
 
     largest = _rotating("gizquant_rotated_peak", x, turn, 3, measure, interpret, out_type=room)
-    scale = _activations.activation_scale(
+    scale = activations.activation_scale(
         largest[:count].reshape(len(x), -1).max(axis=1, keepdims=True)
     )
     each = jnp.repeat(scale[:, 0], count // len(x))

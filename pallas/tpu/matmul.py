@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import GROUP
-from gizquant_jax.formats import _activations
-from gizquant_jax.formats._base import Quantized
+from gizquant_jax._formats import activations
+from gizquant_jax._formats.base import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.tpu import dequant, launch
@@ -54,8 +54,8 @@ def _int8_rotation(q: Quantized) -> np.ndarray:
 def _linear_in_two_bytes(x: Array, q: Quantized, interpret: bool) -> Array:
     """W4 decodes quickest to INT8, so an activation becomes an INT8 and an INT8 of its rest."""
     rotated = rotate(x, _int8_rotation(q), jnp.float32, interpret)
-    coarse, scale = _activations.int8_rows(rotated)
-    fine = _activations.activation_codes(rotated - coarse * scale, scale / 254)
+    coarse, scale = activations.int8_rows(rotated)
+    fine = activations.activation_codes(rotated - coarse * scale, scale / 254)
     sums = matmul(jnp.concatenate([coarse, fine]), q, interpret).astype(jnp.float32)
     return (sums[: len(x)] + sums[len(x) :] / 254) * (scale * q.sides["scale"])
 

@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from gizquant_jax._core import packing
 from gizquant_jax._core.packing import GROUP, SLAB
-from gizquant_jax.formats._base import Format, Quantized
+from gizquant_jax._formats.base import Format, Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from gizquant_jax import tiles
-from gizquant_jax.formats import _activations
+from gizquant_jax._formats import activations
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.tpu import dequant, launch
 
@@ -95,10 +95,10 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
 
         @pl.when(pl.program_id(1) >= count)
         def quantize() -> None:
-            scale = _activations.activation_scale(largest_ref[...])
+            scale = activations.activation_scale(largest_ref[...])
 
             def body(block: Any, _: None) -> None:
-                out_ref[:, block] = _activations.activation_codes(rotated(block), scale)
+                out_ref[:, block] = activations.activation_codes(rotated(block), scale)
 
             _each_block(x_ref, len(signs), body)
 
@@ -120,4 +120,4 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
             jax.ShapeDtypeStruct((len(x), 1), jnp.float32),
         ],
     )(_loadable(x), signs)
-    return codes, _activations.activation_scale(largest)
+    return codes, activations.activation_scale(largest)

@@ -11,8 +11,8 @@ import gizquant_jax as gq
 from gizquant_jax._backends.native import encode
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.registry import spell
 from gizquant_jax._ops.definitions import Product
-from gizquant_jax.formats._registry import spell
 from tests.helpers import EVERY, distance, gaussian, random_weight, weight
 
 OPTIONS = [

@@ -9,8 +9,8 @@ from gizquant_jax import rotation
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.packing import GROUP
-from gizquant_jax.formats._base import Format
-from gizquant_jax.formats._codebook import Codebook
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.rotated_codebook import Codebook
 
 
 def unsupported(scheme: Format) -> str | None:

@@ -9,8 +9,8 @@ from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax import rotation
 from gizquant_jax._backends.native.library import Call
-from gizquant_jax.formats._base import AffineForm, Format, Quantized
-from gizquant_jax.formats._ggml_types import Subs
+from gizquant_jax._formats.base import AffineForm, Format, Quantized
+from gizquant_jax._formats.ggml_types import Subs
 
 _ABSENT = np.zeros((0, 0, 0), np.float32)
 DTYPES = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8", "uint16", "uint32"]

@@ -12,11 +12,11 @@ from jax import Array
 
 from gizquant_jax._core import byte_packing
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.integer import Integer
+from gizquant_jax._formats.unpacked import from_rows, to_rows
 from gizquant_jax._io.checkpoint import Entry, require
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats._base import Quantized
-from gizquant_jax.formats._integer import Integer
-from gizquant_jax.formats._unpacked import from_rows, to_rows
 
 CODE_TYPES = {f"{sign}int{bits}" for sign in ("", "u") for bits in (2, 4, 8)}
 

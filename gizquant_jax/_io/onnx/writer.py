@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from gizquant_jax._formats.base import Quantized
 from gizquant_jax._io import manifest
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax._io.onnx import graph as onnx_graph
@@ -15,7 +16,6 @@ from gizquant_jax._io.onnx import weights as onnx_weights
 from gizquant_jax._io.onnx.graph import NBITS
 from gizquant_jax._io.onnx.tensor import entry_of, onnx, proto_of
 from gizquant_jax.errors import GizquantError, concerning
-from gizquant_jax.formats._base import Quantized
 
 EXTERNAL_FROM = 1 << 30
 """Bytes of weights from which they go to a file of their own, NAME.onnx.data."""

@@ -13,11 +13,11 @@ from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax._core import byte_packing, packing
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.unpacked import from_rows, to_rows
+from gizquant_jax._formats.w4 import W4, Int8Grid, Int8Tensorwise
 from gizquant_jax._io.checkpoint import Entry, parse_json, require
 from gizquant_jax.errors import GizquantError, concerning
-from gizquant_jax.formats._base import Quantized
-from gizquant_jax.formats._unpacked import from_rows, to_rows
-from gizquant_jax.formats._w4 import W4, Int8Grid, Int8Tensorwise
 
 KEY = "_quantization_metadata"
 

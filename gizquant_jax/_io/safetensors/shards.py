@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
+from gizquant_jax._formats.base import STORED, Quantized
 from gizquant_jax._io import manifest
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, check_count, inside, read_json, require
 from gizquant_jax._io.safetensors import comfy
 from gizquant_jax._io.safetensors import container as safetensors_file
 from gizquant_jax._ops.definitions import reordered
 from gizquant_jax.errors import GizquantError, concerning
-from gizquant_jax.formats._base import STORED, Quantized
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

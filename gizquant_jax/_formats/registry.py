@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.floats import F8Weight, Float8, Half, HalfWeight
+from gizquant_jax._formats.ggml import GGML, K4, K6, GGMLWeight
+from gizquant_jax._formats.ggml_types import TYPES
+from gizquant_jax._formats.integer import Integer, IntegerWeight
+from gizquant_jax._formats.rotated_codebook import Codebook, CodebookWeight
+from gizquant_jax._formats.w4 import W4, Int8Tensorwise, Int8Weight, W4Weight
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats._base import Format
-from gizquant_jax.formats._codebook import Codebook, CodebookWeight
-from gizquant_jax.formats._floats import F8Weight, Float8, Half, HalfWeight
-from gizquant_jax.formats._ggml import GGML, K4, K6, GGMLWeight
-from gizquant_jax.formats._ggml_types import TYPES
-from gizquant_jax.formats._integer import Integer, IntegerWeight
-from gizquant_jax.formats._w4 import W4, Int8Tensorwise, Int8Weight, W4Weight
 
 FORMATS: dict[str, Format] = {
     scheme.name: scheme

@@ -12,7 +12,7 @@ from jax import Array, lax
 from gizquant_jax import tiles
 from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax.formats._base import STORED, Format, Quantized
+from gizquant_jax._formats.base import STORED, Format, Quantized
 
 
 def _padded(array: Array, rows: int, columns: int) -> Array:

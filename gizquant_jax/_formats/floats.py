@@ -10,9 +10,9 @@ from jax.typing import DTypeLike
 
 from gizquant_jax import rotation
 from gizquant_jax._core.packing import GROUP, as_signed
+from gizquant_jax._formats import scale_search
+from gizquant_jax._formats.base import AffineForm, Format, Quantized, Side, weight_class
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats import _scale_search
-from gizquant_jax.formats._base import AffineForm, Format, Quantized, Side, weight_class
 
 BF16, F16, F8 = 16, 17, 18
 """The formats' numbers in gizml:quant."""
@@ -89,10 +89,10 @@ class Float8(Format):
         self, values: Array, held: Mapping[str, Array], importance: Array | None
     ) -> dict[str, Array]:
         largest = jnp.abs(values.reshape(len(values), -1, GROUP)).max(axis=-1)
-        return {"scales": _scale_search.stored(largest / E4M3_MAX, jnp.bfloat16)}
+        return {"scales": scale_search.stored(largest / E4M3_MAX, jnp.bfloat16)}
 
     def nearest(self, book: None, values: Array, cut: Array | None, *factors: Array) -> Array:
-        scaled = jnp.clip(_scale_search.divide(values, factors[0]), -E4M3_MAX, E4M3_MAX)
+        scaled = jnp.clip(scale_search.divide(values, factors[0]), -E4M3_MAX, E4M3_MAX)
         return _narrow(scaled, jnp.float8_e4m3fn, cut)
 
     def level(self, leading: Array) -> Array:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from gizquant_jax._core import packing
+from gizquant_jax._formats import scale_search
+from gizquant_jax._formats.base import AffineForm, Format, Quantized, Side, SideReader, weight_class
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats import _scale_search
-from gizquant_jax.formats._base import AffineForm, Format, Quantized, Side, SideReader, weight_class
 
 _FLOATS = ("float32", "float16", "bfloat16")
 
@@ -101,9 +101,9 @@ class Integer(Format):
         return (level - self._zero(factors)) * factors[0]
 
     def nearest(self, book: None, values: Array, cut: Array | None, *factors: Array) -> Array:
-        levels = _scale_search.divide(values, factors[0]) + self._zero(factors)
-        return _scale_search.as_codes(
-            _scale_search.round_within(levels, *self.limits, cut), 2**self.bits - 1
+        levels = scale_search.divide(values, factors[0]) + self._zero(factors)
+        return scale_search.as_codes(
+            scale_search.round_within(levels, *self.limits, cut), 2**self.bits - 1
         )
 
     def fit(
@@ -112,13 +112,13 @@ class Integer(Format):
         if "scales" in held:
             return {name: held[name] for name in self.sides}
         groups = values.reshape(-1, self.block_size or values.shape[1])
-        shares = _scale_search.shares_of(importance, groups)
+        shares = scale_search.shares_of(importance, groups)
         if self.zero_points is None:
-            found = {"scales": _scale_search.centred_scale(groups, 1 << (self.bits - 1), shares)}
+            found = {"scales": scale_search.centred_scale(groups, 1 << (self.bits - 1), shares)}
         else:
             found = self._scale_and_zero_point(groups, shares)
         return {
-            name: _scale_search.stored(found[name].reshape(len(values), -1), side.dtype)
+            name: scale_search.stored(found[name].reshape(len(values), -1), side.dtype)
             for name, side in self.sides.items()
         }
 
@@ -126,14 +126,14 @@ class Integer(Format):
         lowest, highest = self.limits
         low = jnp.minimum(groups.min(axis=-1, keepdims=True), 0)[None]
         high = jnp.maximum(groups.max(axis=-1, keepdims=True), 0)[None]
-        steps = highest - lowest + _scale_search.starts([-0.4, 0.0, 0.4, 0.8, 1.2, 1.6], groups)
+        steps = highest - lowest + scale_search.starts([-0.4, 0.0, 0.4, 0.8, 1.2, 1.6], groups)
         trials = (high - low) / steps
-        zero = (highest + lowest - _scale_search.divide(high + low, trials)) / 2
-        zero = _scale_search.round_within(zero, lowest, highest)
+        zero = (highest + lowest - scale_search.divide(high + low, trials)) / 2
+        zero = scale_search.round_within(zero, lowest, highest)
 
         def rounding(values: Array) -> Array:
             return jnp.clip(jnp.round(values), lowest - zero, highest - zero)
 
-        scales, explained = _scale_search.refit(groups, trials, rounding, shares)
-        scales, zero = _scale_search.best(explained, scales, zero)
+        scales, explained = scale_search.refit(groups, trials, rounding, shares)
+        scales, zero = scale_search.best(explained, scales, zero)
         return {"scales": scales, "zero_points": zero}

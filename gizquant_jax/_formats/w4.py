@@ -15,9 +15,9 @@ from jax.typing import ArrayLike
 
 from gizquant_jax import codebook, rotation
 from gizquant_jax._core import packing
+from gizquant_jax._formats import scale_search
+from gizquant_jax._formats.base import AffineForm, Format, Quantized, Side, weight_class
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats import _scale_search
-from gizquant_jax.formats._base import AffineForm, Format, Quantized, Side, weight_class
 
 DEFAULT_BOOK = (
     *(-0.980602, -0.794529, -0.638165, -0.500986, -0.377321, -0.263187, -0.155210, -0.050720),
@@ -162,7 +162,7 @@ class W4(Int8Grid):
         return jnp.arange(-half, half, dtype=jnp.float32) if book is None else book
 
     def nearest(self, book: Any, values: Array, cut: Array | None, *factors: Array) -> Array:
-        values = _scale_search.divide(
+        values = scale_search.divide(
             values - factors[2] if self.correction_dtype else values, factors[1]
         )
         # It is the rounded INT8 numbers that count, so each group has edges of its own.
@@ -178,7 +178,7 @@ class W4(Int8Grid):
         levels, sides = self._sorted_levels(held.get("codebook")), {}
         if self.correction_dtype:
             middle = (groups.max(axis=-1, keepdims=True) + groups.min(axis=-1, keepdims=True)) / 2
-            middle = _scale_search.stored(middle, self.correction_dtype)
+            middle = scale_search.stored(middle, self.correction_dtype)
             groups, sides = (
                 groups - middle.astype(jnp.float32),
                 {"correction": middle.reshape(rows, -1)},
@@ -186,13 +186,13 @@ class W4(Int8Grid):
         reach = jnp.abs(levels).max()
         rounding = functools.partial(codebook.nearest_value, book=levels)
         largest = jnp.abs(groups).max(axis=-1, keepdims=True)
-        trials = (largest / reach)[None] * _scale_search.starts([0.95, 1.06], groups)
-        scales = _scale_search.scale(
-            groups, trials, rounding, _scale_search.shares_of(importance, groups)
+        trials = (largest / reach)[None] * scale_search.starts([0.95, 1.06], groups)
+        scales = scale_search.scale(
+            groups, trials, rounding, scale_search.shares_of(importance, groups)
         ).reshape(rows, -1)
         scale = held.get("scale", scales.max(axis=1, keepdims=True) * reach / 127)
-        relative = jnp.minimum(_scale_search.divide(scales, scale), 448)
-        return {**sides, "groups": _scale_search.stored(relative, self.group_dtype), "scale": scale}
+        relative = jnp.minimum(scale_search.divide(scales, scale), 448)
+        return {**sides, "groups": scale_search.stored(relative, self.group_dtype), "scale": scale}
 
 
 @weight_class
@@ -230,10 +230,8 @@ class Int8Tensorwise(Int8Grid):
         return level
 
     def nearest(self, book: None, values: Array, cut: Array | None, *factors: Array) -> Array:
-        levels = _scale_search.round_within(
-            _scale_search.divide(values, factors[0]), -127, 127, cut
-        )
-        return _scale_search.as_codes(levels, 0xFF)
+        levels = scale_search.round_within(scale_search.divide(values, factors[0]), -127, 127, cut)
+        return scale_search.as_codes(levels, 0xFF)
 
     def fit(
         self, values: Array, held: Mapping[str, Array], importance: Array | None

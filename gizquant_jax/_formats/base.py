@@ -18,8 +18,8 @@ from gizquant_jax import codebook, tiles
 from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.packing import GROUP, SLAB
+from gizquant_jax._formats.ggml_types import Subs
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats._ggml_types import Subs
 
 Layout = Literal["cpu", "tpu", "gpu"]
 STORED: Layout = "gpu"

@@ -12,10 +12,10 @@ from jax import Array, lax
 from gizquant_jax import codebook
 from gizquant_jax._core import byte_packing, packing
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats import scale_search
+from gizquant_jax._formats.base import AffineForm, Format, Quantized, Side, SideReader, weight_class
+from gizquant_jax._formats.ggml_types import TYPES, BlockType, Pieces, Plane, Subs
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats import _scale_search
-from gizquant_jax.formats._base import AffineForm, Format, Quantized, Side, SideReader, weight_class
-from gizquant_jax.formats._ggml_types import TYPES, BlockType, Pieces, Plane, Subs
 
 K4, K6 = 20, 22
 """The formats' numbers in gizml:quant."""
@@ -137,39 +137,39 @@ class GGML(Format):
         return level * factors[0] + factors[1] if self.has_mins else level * factors[0]
 
     def nearest(self, book: None, values: Array, cut: Array | None, *factors: Array) -> Array:
-        values = _scale_search.divide(values - factors[1] if self.has_mins else values, factors[0])
+        values = scale_search.divide(values - factors[1] if self.has_mins else values, factors[0])
         if (table := self.table(book)) is not None:
             return codebook.nearest(values, table, cut)
         top = (1 << self.bits) - 1
-        return _scale_search.as_codes(
-            _scale_search.round_within(values, -self.zero, top - self.zero, cut), top
+        return scale_search.as_codes(
+            scale_search.round_within(values, -self.zero, top - self.zero, cut), top
         )
 
     def fit(
         self, values: Array, held: Mapping[str, Array], importance: Array | None
     ) -> dict[str, Array]:
         groups, subs = values.reshape(-1, self.grain), self.block.subs
-        shares = _scale_search.shares_of(importance, groups)
+        shares = scale_search.shares_of(importance, groups)
         if self.has_mins:
             low = groups.min(axis=-1, keepdims=True)
             low = jnp.minimum(low, 0) if subs else low  # A K type can only subtract.
-            scales, offsets = _scale_search.scale_and_offset(
+            scales, offsets = scale_search.scale_and_offset(
                 groups, low, (1 << self.bits) - 1, shares
             )
             found = {"scales": scales, "mins": jnp.maximum(-offsets, 0) if subs else offsets}
         elif (table := self.table(None)) is not None:
-            ends = _scale_search.starts([-135, -127, -119, -111, 105, 113, 121, 129], groups)
+            ends = scale_search.starts([-135, -127, -119, -111, 105, 113, 121, 129], groups)
             rounding = functools.partial(codebook.nearest_value, book=table)
             found = {
-                "scales": _scale_search.scale(
-                    groups, _scale_search.peak(groups)[None] / ends, rounding, shares
+                "scales": scale_search.scale(
+                    groups, scale_search.peak(groups)[None] / ends, rounding, shares
                 )
             }
         else:
-            found = {"scales": _scale_search.centred_scale(groups, self.zero, shares)}
+            found = {"scales": scale_search.centred_scale(groups, self.zero, shares)}
         if subs is None:
             return {
-                k: _scale_search.stored(v.reshape(len(values), -1), "f2") for k, v in found.items()
+                k: scale_search.stored(v.reshape(len(values), -1), "f2") for k, v in found.items()
             }
         return _two_levels(subs, found, len(values))
 
@@ -229,9 +229,9 @@ def _two_levels(subs: Subs, found: Mapping[str, Array], rows: int) -> dict[str, 
     sides = {}
     for name, wanted in found.items():
         wanted = wanted.reshape(rows, -1, len(subs.scales))
-        unit = _scale_search.stored(_scale_search.peak(wanted) / (lowest or highest), jnp.float16)
-        numbers = _scale_search.divide(wanted, unit.astype(jnp.float32))
-        numbers = _scale_search.round_within(numbers, lowest, highest) + subs.zero
+        unit = scale_search.stored(scale_search.peak(wanted) / (lowest or highest), jnp.float16)
+        numbers = scale_search.divide(wanted, unit.astype(jnp.float32))
+        numbers = scale_search.round_within(numbers, lowest, highest) + subs.zero
         raw = numbers.astype(jnp.uint32) ^ subs.flip
         for group, pieces in enumerate(getattr(subs, name)):
             number = raw[..., group]

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gizquant_jax._core.packing import GROUP
-from gizquant_jax.formats._base import Quantized
-from gizquant_jax.formats._codebook import Codebook
+from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.rotated_codebook import Codebook
 
 _WIDEST_INT8_CODEBOOK = 4
 """Rounding a finer codebook to INT8 would add noticeably to its error."""

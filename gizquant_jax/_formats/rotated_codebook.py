@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 
 from gizquant_jax import codebook, rotation
 from gizquant_jax._core.packing import GROUP
+from gizquant_jax._formats import scale_search
+from gizquant_jax._formats.base import AffineForm, Format, Quantized, Side, weight_class
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats import _scale_search
-from gizquant_jax.formats._base import AffineForm, Format, Quantized, Side, weight_class
 
 # Multiples of a block's deviation. A fine book reaches further than 128 samples do, so its best
 # scales lie lower.
@@ -102,14 +102,14 @@ class Codebook(Format):
         rounding = functools.partial(codebook.nearest_value, book=book)
         mean_magnitude = jnp.abs(blocks).mean(axis=-1, keepdims=True)
         trials = mean_magnitude[None] * self.trial_scales(book)[:, None, None]
-        settings = rounding, _scale_search.shares_of(importance, blocks)
-        scales, _ = _scale_search.refit(
-            targets, _scale_search.scale(targets, trials, *settings), *settings
+        settings = rounding, scale_search.shares_of(importance, blocks)
+        scales, _ = scale_search.refit(
+            targets, scale_search.scale(targets, trials, *settings), *settings
         )
-        return {"scales": _scale_search.stored(scales.reshape(len(values), -1), jnp.bfloat16)}
+        return {"scales": scale_search.stored(scales.reshape(len(values), -1), jnp.bfloat16)}
 
     def nearest(self, book: Array, values: Array, cut: Array | None, *factors: Array) -> Array:
-        values = _scale_search.divide(values, factors[0])
+        values = scale_search.divide(values, factors[0])
         if not self.mirrored:
             return codebook.nearest(values, book, cut)
         sign = np.uint32(len(book))

@@ -1,0 +1,1 @@
+"""How weights become codes and back: a file for each family. `formats` is the public face."""
