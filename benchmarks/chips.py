@@ -42,7 +42,7 @@ def devices(chip: str) -> list:
 
 def outline(format: str, outputs: int, inputs: int, chip: str, stack: tuple = ()) -> gq.Quantized:
     """The shapes of a weight in the chip's layout."""
-    stored = gq.formats.parse_format(format).outline(
+    stored = gq.formats.parse_format(format).abstract(
         View((outputs, inputs), (1,)), "bfloat16", stack
     )
     return jax.eval_shape(lambda q: gq.relayout(q, "gpu" if chip == "h100" else "tpu"), stored)

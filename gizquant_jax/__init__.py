@@ -11,7 +11,8 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles
     from gizquant_jax._backends.dispatch import Plan
-    from gizquant_jax._formats.base import Format, Quantized
+    from gizquant_jax._formats.base import Format
+    from gizquant_jax._formats.quantized import Quantized
     from gizquant_jax._io.save_load import load, save
     from gizquant_jax._ops.api import (
         decode,
@@ -36,7 +37,7 @@ _HOMES = {
     "_transforms.choose_formats": ["choose_formats"],
     "_backends.dispatch": ["Plan"],
     "errors": ["DenseWarning", "GizquantError"],
-    "_formats.base": ["Format", "Quantized"],
+    "formats": ["Format", "Quantized"],
     "_transforms.fuse": ["fuse"],
     "_io.save_load": ["load", "save"],
     "_transforms.linears": ["Linear", "calibrate", "find_linears"],

@@ -1,24 +1,25 @@
 """Naming the leaves of a pytree, with each packed weight as one leaf."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.errors import GizquantError
 
-Steps = list[str | int]
-"""The keys that lead to a leaf."""
+KeyPath = list[str | int]
+"""The dict keys, attribute names and list indices that lead to a leaf."""
 
 
-def is_packed(leaf: Any) -> bool:
+def is_packed(leaf: object) -> TypeGuard[Quantized]:
     return isinstance(leaf, Quantized)
 
 
-def is_tensor(leaf: Any) -> bool:
+def is_tensor(leaf: object) -> bool:
     return isinstance(leaf, Quantized | jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
@@ -28,17 +29,18 @@ def is_matrix(leaf: Any) -> bool:
     return dense and leaf.ndim > 1 and leaf.size > 0 and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _step(key: Any) -> str | int:
-    name = getattr(key, "key", getattr(key, "idx", None))
-    return name if type(name) is int else jax.tree_util.keystr((key,), simple=True)
+def _plain_key(key: object) -> str | int:
+    """One of JAX's key objects as an index or a name."""
+    index = getattr(key, "key", getattr(key, "idx", None))
+    return index if type(index) is int else jax.tree_util.keystr((key,), simple=True)
 
 
-def name_of(path: Sequence[Any]) -> str:
-    """A key path as in checkpoints: `layers.0.weight`."""
-    return ".".join(str(_step(key)) for key in path)
+def name_of(path: Sequence[object]) -> str:
+    """A path as checkpoints spell it: `layers.0.weight`."""
+    return ".".join(str(_plain_key(key)) for key in path)
 
 
-def flatten(tree: Any) -> tuple[dict[str, Any], Any]:
+def flatten(tree: Any) -> tuple[dict[str, Any], PyTreeDef]:
     """The leaves by name, and the structure that takes them back."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=is_packed)
     leaves: dict[str, Any] = {}
@@ -49,28 +51,40 @@ def flatten(tree: Any) -> tuple[dict[str, Any], Any]:
     return leaves, structure
 
 
-def steps_of(tree: Any) -> dict[str, Steps]:
+def key_paths(tree: Any) -> dict[str, KeyPath]:
     """The keys behind each name."""
-    pairs, _ = jax.tree.flatten_with_path(tree, is_leaf=is_packed)
-    return {name_of(path): [_step(key) for key in path] for path, _ in pairs}
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=is_packed)
+    return {name_of(path): [_plain_key(key) for key in path] for path, _ in pairs}
 
 
-def nest(leaves: Mapping[str, Any], steps: Mapping[str, Steps]) -> Any:
-    """Dicts and lists that hold the leaves. A name without steps is split at its dots."""
-    root: dict[str | int, Any] = {}
+def partition(
+    leaves: Sequence[Any], is_dynamic: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
+    """The dynamic leaves, with None for the others, and a function that fills those in again."""
+    static = {index: leaf for index, leaf in enumerate(leaves) if not is_dynamic(leaf)}
+
+    def merge(dynamic: Sequence[Any]) -> list[Any]:
+        return [static.get(index, leaf) for index, leaf in enumerate(dynamic)]
+
+    return [None if index in static else leaf for index, leaf in enumerate(leaves)], merge
+
+
+def nest(leaves: Mapping[str, Any], paths: Mapping[str, KeyPath]) -> Any:
+    """Dicts and lists that hold the leaves. A name without a path is split at its dots."""
+    holder: dict[str | int, Any] = {}  # Its one entry is the tree, which may be a bare leaf.
     for name, leaf in leaves.items():
-        keys: Steps = ["root", *steps.get(name, [*name.split(".")])]
-        *parents, last = keys
-        node: Any = root
-        for key in parents:
+        path: KeyPath = ["tree", *paths.get(name, [*name.split(".")])]
+        node: Any = holder
+        for key in path[:-1]:
             node = node.setdefault(key, {}) if isinstance(node, dict) else None
-        if not isinstance(node, dict) or last in node:
+        if not isinstance(node, dict) or path[-1] in node:
             raise GizquantError(f"{name!r} is both a tensor and a branch; load without `nested`")
-        node[last] = leaf
-    return _with_lists(root.get("root", {}))
+        node[path[-1]] = leaf
+    return _with_lists(holder.get("tree", {}))
 
 
 def _with_lists(node: Any) -> Any:
+    """The tree, with a list for each dict whose keys count from 0."""
     if not isinstance(node, dict):
         return node
     if node and set(node) == set(range(len(node))):

@@ -1,4 +1,4 @@
-"""The error that this library raises for a user's mistake or a bad file."""
+"""The error and the warning that this library gives for a user's mistake or a bad file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ class DenseWarning(UserWarning):
 
 
 @contextmanager
-def concerning(subject: str) -> Iterator[None]:
+def error_context(subject: str) -> Iterator[None]:
     """Put the name of a file or tensor in front of any error raised inside."""
     try:
         yield

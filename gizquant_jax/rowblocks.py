@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from gizquant_jax import rotation, tiles
 from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import STORED, Quantized
+from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
 from gizquant_jax._formats.registry import (
     GGML,
     Codebook,
@@ -70,7 +70,7 @@ def packed(rows: ArrayLike, format: FormatLike, codebook: ArrayLike | None = Non
     _check_count(rows.size // max(rows.shape[-1], 1))
     if not isinstance(scheme := parse_format(format), Codebook | Float8 | Half):
         raise GizquantError(f"`packed` takes q2 to q8, f8, bf16 and f16, not {scheme.name}")
-    q = ops.relayout(ops.encode(rows, scheme, codebook=codebook), STORED)
+    q = ops.relayout(ops.encode(rows, scheme, codebook=codebook), TILE_LAYOUT)
     return Packed(_bytes(q, "codes"), _bytes(q, "scales"))
 
 
@@ -78,7 +78,7 @@ def host_value(
     format: FormatLike, code: ArrayLike, codebook: ArrayLike | None = None
 ) -> np.ndarray:
     """What a code stands for, before any scale. `codebook` is a whole sorted book."""
-    scheme, book = parse_format(format).with_book(codebook)
+    scheme, book = parse_format(format).with_codebook(codebook)
     return np.asarray(
         scheme.levels(book, jnp.asarray(code, jnp.uint32) << (32 - scheme.bits)), "f8"
     )
@@ -92,7 +92,7 @@ def _k_format(format: FormatLike) -> GGML:
 
 def k_sub(format: FormatLike) -> int:
     """The inputs that share a sub-scale."""
-    return _k_format(format).grain
+    return _k_format(format).group_size
 
 
 def k_packed(data: bytes, count: int, format: FormatLike) -> KPacked:
@@ -103,7 +103,7 @@ def k_packed(data: bytes, count: int, format: FormatLike) -> KPacked:
         raise GizquantError(f"{len(data)} bytes are not {count} rows of {scheme.kind} blocks")
     codes, sides = scheme.split_blocks(jnp.frombuffer(data, jnp.uint8).reshape(count, -1))
     q = ops.relayout(
-        from_rows(scheme, View(codes.shape, (1,)), np.dtype("f4"), codes, sides), STORED
+        from_rows(scheme, View(codes.shape, (1,)), np.dtype("f4"), codes, sides), TILE_LAYOUT
     )
     return KPacked(_bytes(q, "codes"), _bytes(q, "scales", "mins"), _bytes(q, "subs"))
 
@@ -112,13 +112,13 @@ def k_value(format: FormatLike, block: KPacked, row: int, col: int, code: int) -
     """The weight that GGUF's unsigned `code` would stand for at a place in a row-block."""
     scheme = _k_format(format)
     halves = np.frombuffer(block.scales, np.float16).reshape(1 + scheme.has_mins, -1, tiles.ROWS)
-    subs = np.frombuffer(block.subs, scheme.sides["subs"].dtype).reshape(-1, tiles.ROWS)
-    sides = jax.device_put(dict(zip(scheme.sides, [*halves, subs], strict=True)))
-    factors = xla.factors(scheme, sides, halves.shape[1] * scheme.span)
+    subs = np.frombuffer(block.subs, scheme.scale_specs["subs"].dtype).reshape(-1, tiles.ROWS)
+    sides = jax.device_put(dict(zip(scheme.scale_specs, [*halves, subs], strict=True)))
+    factors = xla.factors(scheme, sides, halves.shape[1] * scheme.superblock_size)
     return float(
-        scheme.apply(
-            jnp.float32(code - scheme.zero),
-            *(factor[col // scheme.grain, row] for factor in factors),
+        scheme.apply_factors(
+            jnp.float32(code - scheme.zero_code),
+            *(factor[col // scheme.group_size, row] for factor in factors),
         )
     )
 

@@ -13,10 +13,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from gizquant_jax._core import packing
-from gizquant_jax._core.packing import GROUP
-from gizquant_jax._formats.base import Format, Quantized
-from gizquant_jax._formats.floats import widen
-from gizquant_jax._formats.w4 import W4, Int8Grid
+from gizquant_jax._core.narrow_floats import widen
+from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.scalar import Shortcut
+from gizquant_jax._formats.w4 import Int8Grid
 
 LONGEST = 256
 """The most inputs in a span or a rotation that the kernels unroll."""
@@ -29,8 +31,8 @@ E4M3 = np.dtype(jnp.float8_e4m3fn)
 
 def unsupported(scheme: Format) -> str | None:
     """Why no kernel takes this format, if none does."""
-    if scheme.grain % 16:
-        return f"the kernels need groups of a multiple of 16 inputs, not {scheme.grain}"
+    if scheme.group_size % 16:
+        return f"the kernels need groups of a multiple of 16 inputs, not {scheme.group_size}"
     if scheme.input_multiple > LONGEST:
         return f"the kernels need groups and rotations that divide {LONGEST} inputs"
     return None
@@ -47,8 +49,8 @@ class Block(NamedTuple):
     """The block's first input, counted from the start of some span."""
 
     def _group(self, run: int) -> tuple[int, int]:
-        span, offset = divmod(self.first + 8 * run, self.scheme.span)
-        return span, offset // self.scheme.grain
+        span, offset = divmod(self.first + 8 * run, self.scheme.superblock_size)
+        return span, offset // self.scheme.group_size
 
     def factors(self, run: int) -> tuple[Array, ...]:
         """The factors of a run of 8 inputs. The compilers merge repeated requests."""
@@ -56,7 +58,9 @@ class Block(NamedTuple):
 
         def read(name: str, index: int = 0) -> Array:
             value = self.side(span, name, index)
-            return widen(value << 24, E4M3) if self.scheme.sides[name].dtype == E4M3 else value
+            return (
+                widen(value << 24, E4M3) if self.scheme.scale_specs[name].dtype == E4M3 else value
+            )
 
         return self.scheme.factors(read, group)
 
@@ -68,7 +72,7 @@ class Block(NamedTuple):
 
 def has_grid_table(scheme: Format) -> bool:
     """Whether `grid_table` serves this format."""
-    return isinstance(scheme, W4) and scheme.bits == 4 and scheme.group_dtype == E4M3.name
+    return scheme.shortcut is Shortcut.INT8_GRID_TABLE
 
 
 def grid_table(q: Quantized) -> Array:
@@ -76,7 +80,7 @@ def grid_table(q: Quantized) -> Array:
     scheme: Any = q.scheme
     scales = widen(jnp.arange(256, dtype=jnp.uint32) << 24, E4M3)
     return scheme.grid(
-        scheme.levels(q.book, jnp.arange(16, dtype=jnp.uint32) << 28), scales[:, None]
+        scheme.levels(q.codebook, jnp.arange(16, dtype=jnp.uint32) << 28), scales[:, None]
     )
 
 
@@ -88,7 +92,7 @@ def to_pairs(even: Array, odd: Array) -> Array:
 
 def row_scaled(scheme: Format) -> bool:
     """Whether a product can take the INT8 grid as its weights, and the rows' scales afterwards."""
-    return isinstance(scheme, Int8Grid) and "correction" not in scheme.sides
+    return isinstance(scheme, Int8Grid) and "correction" not in scheme.scale_specs
 
 
 def as_bits(side: Array) -> Array:
@@ -134,7 +138,7 @@ def rotation_of(scheme: Format) -> np.ndarray:
 
 def sign_matrix(rotation: np.ndarray) -> tuple[np.ndarray, float]:
     """For `x @ rotation.T`: a bfloat16 matrix of 0 and ±1, at least 128 wide, and its factor."""
-    repeated = np.kron(np.eye(max(GROUP // len(rotation), 1)), np.sign(rotation.T))
+    repeated = np.kron(np.eye(max(BLOCK_SIZE // len(rotation), 1)), np.sign(rotation.T))
     return repeated.astype(jnp.bfloat16), float(np.abs(rotation).max())
 
 

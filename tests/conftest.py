@@ -1,9 +1,13 @@
 import os
+from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Most programs here run once, so optimizing them would take longer than it saves.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Compiling is most of the tests' time. Workers, subprocesses and later runs share what they compile.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import hypothesis
 import jax
@@ -23,13 +27,6 @@ def _forget_programs():
     """Each compiled program holds memory maps, of which a process may only have so many."""
     yield
     jax.clear_caches()
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _no_programs_in_the_home_folder(tmp_path_factory):
-    """`generate` would otherwise turn on JAX's persistent cache for the rest of the process."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
-    jax.config.update("jax_enable_compilation_cache", False)
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import gizquant_jax as gq
 from gizquant_jax._backends.native import library
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import STORED
+from gizquant_jax._formats.quantized import TILE_LAYOUT
 from gizquant_jax.cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -44,14 +44,14 @@ def weight(format, outputs=32, inputs=256):
 
 def random_weight(format, outputs, inputs):
     """Random bits for codes, which reach values that no encoder would write, with random scales."""
-    scheme, book = gq.formats.parse_format(format).with_book(None)
+    scheme, book = gq.formats.parse_format(format).with_codebook(None)
     if not scheme.mirrored and isinstance(scheme, gq.formats.Codebook):
         book = np.sort(gaussian(1 << scheme.bits)).astype(book.dtype)
     if scheme.fallback(inputs) != scheme:
         inputs += -inputs % scheme.input_multiple
     view, rng = View((outputs, inputs), (1,)), np.random.default_rng(0)
     leaves = {}
-    for name, leaf in scheme.outline(view, "float32").leaves.items():
+    for name, leaf in scheme.abstract(view, "float32").leaves.items():
         if name == "codebook":
             leaves[name] = book
         elif jnp.issubdtype(leaf.dtype, jnp.floating):
@@ -60,9 +60,13 @@ def random_weight(format, outputs, inputs):
         else:
             data = rng.bytes(leaf.size * leaf.dtype.itemsize)
             leaves[name] = np.frombuffer(data, leaf.dtype).reshape(leaf.shape)
-    if scheme.float_type:  # Without the top bit of its exponent, a float is finite and small.
+    if scheme.name in (
+        "f8",
+        "bf16",
+        "f16",
+    ):  # Without the top bit of its exponent, a float is finite and small.
         leaves["codes"] = leaves["codes"] & (0xBFBFBFBF if scheme.bits == 8 else 0xBFFFBFFF)
-    return gq.relayout(scheme.weight(leaves, view, "float32", STORED), "cpu")
+    return gq.relayout(scheme.from_leaves(leaves, view, "float32", TILE_LAYOUT), "cpu")
 
 
 def dense(q):

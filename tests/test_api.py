@@ -125,6 +125,6 @@ def test_imports_point_one_way():
             against |= {
                 (top.stem, other) for other in others if heights[other] >= heights[top.stem]
             }
-    assert against == {("_formats", "_ops")}  # For the `@` operator.
+    assert against == set()
     modules = [*package.glob("*.py"), *(path.parent for path in package.glob("*/__init__.py"))]
     assert {path.stem for path in modules} - set(heights) == {"__init__"}

@@ -44,7 +44,7 @@ def test_error_and_size_are_as_promised(format, tmp_path):
     q, (error, bits) = weight(format, 256), PROMISED[format]
     assert (q.format, q.shape, q.dtype) == (format, (256, 256), np.float32)
     assert squared_error(q, gaussian(256, 256)) <= error
-    assert q.nbytes == bits * 256 * 256 / 8 + (0 if q.book is None else q.book.nbytes)
+    assert q.nbytes == bits * 256 * 256 / 8 + (0 if q.codebook is None else q.codebook.nbytes)
     gq.save(path := tmp_path / "w.safetensors", {"w": q})
     assert 0 < path.stat().st_size - q.nbytes < 1000
     assert_same(gq.load(path), {"w": q})

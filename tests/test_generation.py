@@ -148,7 +148,10 @@ def test_chat_needs_a_template(gpt2):
 def test_a_second_run_compiles_nothing(gpt2, tmp_path):
     def programs_after(prompt):
         command = [*COMMAND, "generate", gpt2, "-p", prompt, "-n", "2"]
-        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+        environment = os.environ | {
+            "XDG_CACHE_HOME": str(tmp_path),
+            "JAX_COMPILATION_CACHE_DIR": "",
+        }
         subprocess.run(command, env=environment, cwd=ROOT, check=True, capture_output=True)
         return sorted(tmp_path.glob("gizquant/programs/*"))
 

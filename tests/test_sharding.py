@@ -17,7 +17,7 @@ SPLITS = {"outputs": P(None, "m", None), "inputs": P(None, None, "m"), "stack": 
 @pytest.fixture(params=["explicit", "automatic", "automatic, as on a TPU"])
 def kind(request, monkeypatch):
     if "TPU" in request.param:
-        monkeypatch.setattr(Chip, "calls_back", False)
+        monkeypatch.setattr(Chip, "supports_custom_partitioning", False)
         jax.clear_caches()
         request.addfinalizer(jax.clear_caches)
     return AxisType.Explicit if request.param == "explicit" else AxisType.Auto

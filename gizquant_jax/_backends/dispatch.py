@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 import jax
 
 from gizquant_jax._backends.native import library
-from gizquant_jax._formats.base import Layout
+from gizquant_jax._formats.quantized import Layout
 from gizquant_jax.errors import GizquantError
 
 Kind = Literal["native", "pallas", "xla"]
@@ -60,7 +60,7 @@ class Chip:
         return _LAYOUTS.get(self.platform, "cpu")
 
     @property
-    def calls_back(self) -> bool:
+    def supports_custom_partitioning(self) -> bool:
         """Whether its compiler takes `custom_partitioning`."""
         return self.platform in ("cpu", "cuda", "gpu")
 

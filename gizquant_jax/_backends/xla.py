@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from gizquant_jax import codebook, rotation, tiles
-from gizquant_jax._core import packing
-from gizquant_jax._core.packing import GROUP, RUNS, SLAB
-from gizquant_jax._formats.base import STORED, Format, Quantized, SideReader
-from gizquant_jax._formats.floats import widen
+from gizquant_jax import rotation, tiles
+from gizquant_jax._core import lookup, packing
+from gizquant_jax._core.narrow_floats import widen
+from gizquant_jax._core.packing import BLOCK_SIZE, RUNS, SLAB
+from gizquant_jax._formats.base import Format, ScaleReader
+from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
 
 
 def rows_at_once(columns: int, budget: int, multiple: int) -> int:
@@ -25,12 +26,12 @@ def rows_at_once(columns: int, budget: int, multiple: int) -> int:
     return max(budget // max(columns, 1) // multiple, 1) * multiple
 
 
-def _side_reader(scheme: Format, sides: Mapping[str, Array]) -> SideReader:
+def _side_reader(scheme: Format, sides: Mapping[str, Array]) -> ScaleReader:
     """Reads every span at once: `[spans, 1, rows]`, or `[spans, values, rows]` for a slice."""
 
     def read(name: str, index: Any = 0) -> Array:
         side = sides[name]
-        side = side.reshape(-1, scheme.sides[name].per_span or 1, side.shape[-1])
+        side = side.reshape(-1, scheme.scale_specs[name].values_per_superblock or 1, side.shape[-1])
         side = side[:, index] if isinstance(index, slice) else side[:, index : index + 1]
         if side.dtype == jnp.float8_e4m3fn:  # XLA's own conversion does not vectorize.
             return widen(side.view(jnp.uint8).astype(jnp.uint32) << 24, side.dtype)
@@ -42,13 +43,13 @@ def _side_reader(scheme: Format, sides: Mapping[str, Array]) -> SideReader:
 
 def factors(scheme: Format, sides: Mapping[str, Array], columns: int) -> list[Array]:
     """The factors of all groups, each `[groups, rows]`."""
-    read, count = _side_reader(scheme, sides), scheme.span // scheme.grain
-    if all(side.per_span in (0, count) for side in scheme.sides.values()):
+    read, count = _side_reader(scheme, sides), scheme.superblock_size // scheme.group_size
+    if all(side.values_per_superblock in (0, count) for side in scheme.scale_specs.values()):
         found = list(scheme.factors(read, slice(None)))
     else:
         groups = [scheme.factors(read, group) for group in range(count)]
         found = [jnp.concatenate(parts, axis=1) for parts in zip(*groups, strict=True)]
-    shape = (columns // scheme.span, count)
+    shape = (columns // scheme.superblock_size, count)
     return [jnp.broadcast_to(f, (*shape, f.shape[-1])).reshape(-1, f.shape[-1]) for f in found]
 
 
@@ -71,20 +72,23 @@ Piece = tuple[Array, list[Array]]
 
 def _piece(q: Quantized, start: Array, count: int) -> Piece:
     """`count` of the padded rows. Both numbers are multiples of 16."""
-    if q.layout == STORED:
+    if q.layout == TILE_LAYOUT:
         codes = lax.dynamic_slice_in_dim(q.codes, start // tiles.ROWS, count // tiles.ROWS)
     else:
         codes = lax.dynamic_slice_in_dim(q.codes, start, count, axis=1)
-    sides = {k: lax.dynamic_slice_in_dim(side, start, count, axis=1) for k, side in q.sides.items()}
+    sides = {
+        k: lax.dynamic_slice_in_dim(side, start, count, axis=1)
+        for k, side in q.scale_arrays.items()
+    }
     return q.replace(codes=codes).words, factors(q.scheme, sides, q.padded[1])
 
 
 def _beside_codes(factor: Array, grain: int) -> Array:
     """A factor `[groups, rows]`, ready to broadcast against unpacked codes."""
-    shared = math.gcd(grain, GROUP)
+    shared = math.gcd(grain, BLOCK_SIZE)
     if shared < 8:
         return jnp.repeat(factor, grain, axis=0).reshape(-1, *packing.BLOCK_SHAPE, factor.shape[1])
-    digits = (GROUP // shared).bit_length() - 1
+    digits = (BLOCK_SIZE // shared).bit_length() - 1
     factor = jnp.repeat(factor, grain // shared, axis=0)
     return factor.reshape(-1, *[2] * digits, *[1] * (6 - digits), factor.shape[1])
 
@@ -92,10 +96,10 @@ def _beside_codes(factor: Array, grain: int) -> Array:
 def values(q: Quantized, piece: Piece | None = None, *, grid: bool = False) -> Array:
     """The padded matrix in the format's basis, or its INT8 grid: float32 `[columns, rows]`."""
     scheme: Any = q.scheme
-    words, group_factors = piece or (q.words, factors(scheme, q.sides, q.padded[1]))
-    levels = scheme.levels(q.book, packing.unpack_leading(words, scheme.bits))
-    group_factors = [_beside_codes(factor, scheme.grain) for factor in group_factors]
-    return (scheme.grid if grid else scheme.apply)(levels, *group_factors).reshape(
+    words, group_factors = piece or (q.words, factors(scheme, q.scale_arrays, q.padded[1]))
+    levels = scheme.levels(q.codebook, packing.unpack_msb_aligned(words, scheme.bits))
+    group_factors = [_beside_codes(factor, scheme.group_size) for factor in group_factors]
+    return (scheme.grid if grid else scheme.apply_factors)(levels, *group_factors).reshape(
         -1, words.shape[1]
     )
 
@@ -164,8 +168,13 @@ def transposed_matmul(
 
 def can_stream(q: Quantized) -> bool:
     """Whether `matvec` suits this weight: gathers do not vectorize, and a run shares factors."""
-    gathers = q.book is not None and q.book.shape[-1] * q.book.dtype.itemsize > 64
-    return q.layout != STORED and not gathers and q.scheme.grain % 8 == 0 and q.scheme.span <= 256
+    gathers = q.codebook is not None and q.codebook.shape[-1] * q.codebook.dtype.itemsize > 64
+    return (
+        q.layout != TILE_LAYOUT
+        and not gathers
+        and q.scheme.group_size % 8 == 0
+        and q.scheme.superblock_size <= 256
+    )
 
 
 def matvec(x: Array, q: Quantized) -> Array:
@@ -175,30 +184,30 @@ def matvec(x: Array, q: Quantized) -> Array:
     loop over the outputs, which vectorizes and is shared among the cores.
     """
     scheme, (rows, columns) = q.scheme, q.padded
-    spans, blocks = columns // scheme.span, scheme.span // GROUP
+    spans, blocks = columns // scheme.superblock_size, scheme.superblock_size // BLOCK_SIZE
     # No reshape may follow this slicing: XLA would then stop folding the shifts' constants.
     slabs = jnp.split(q.codes.reshape(spans, -1, rows), blocks * scheme.bits, axis=1)
     x = x.reshape(spans, blocks * RUNS, SLAB, 2, 1)
     factors_of_group = functools.cache(
-        functools.partial(scheme.factors, _side_reader(scheme, q.sides))
+        functools.partial(scheme.factors, _side_reader(scheme, q.scale_arrays))
     )
 
     @functools.cache
     def four(block: int, run: int) -> list[Array]:
         planes = packing.extract_bits(slabs[block * scheme.bits :], scheme.bits, run)
-        return codebook.lookup_four(q.book, planes)
+        return lookup.lookup_four(q.codebook, planes)
 
     def level(block: int, run: int, half: int) -> Array:
-        if scheme.mirrored and scheme.bits <= 4 and q.book.dtype == jnp.bfloat16:
+        if scheme.mirrored and scheme.bits <= 4 and q.codebook.dtype == jnp.bfloat16:
             return four(block, run % 8)[2 * half + run // 8]
         words = slabs[block * scheme.bits :]
-        return scheme.levels(q.book, packing.extract_leading(words, scheme.bits, run, half))
+        return scheme.levels(q.codebook, packing.extract_msb_aligned(words, scheme.bits, run, half))
 
     def term(block: int, run: int, half: int) -> Array:
         value = level(block, run, half)
         if not scheme.scaled:
-            value = scheme.apply(
-                value, *factors_of_group((GROUP * block + 8 * run) // scheme.grain)
+            value = scheme.apply_factors(
+                value, *factors_of_group((BLOCK_SIZE * block + 8 * run) // scheme.group_size)
             )
         return value * x[:, block * RUNS + run, :, half]
 

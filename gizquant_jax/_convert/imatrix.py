@@ -10,7 +10,7 @@ import numpy as np
 
 from gizquant_jax._io import gguf
 from gizquant_jax._io.checkpoint import check_count, require
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 
 def _from_gguf(path: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -23,7 +23,7 @@ def _from_gguf(path: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 def _from_legacy(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     size = path.stat().st_size
-    with path.open("rb") as file, concerning(str(path)):
+    with path.open("rb") as file, error_context(str(path)):
 
         def take(count: int) -> bytes:
             require(file.tell() + count <= size, "it is cut off, or is no importance matrix")

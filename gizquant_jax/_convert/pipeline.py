@@ -21,7 +21,7 @@ from gizquant_jax._convert.resume import Store
 from gizquant_jax._core import display
 from gizquant_jax._io import atomic, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,18 +41,18 @@ def convert(source: str, output: Path, options: Options, progress: Progress) -> 
     if not options.overwrite:
         atomic.check_target(output, folder, overwrite=False)
     checkpoint, aliases = prepared(source, output, progress)
-    with concerning(source):
+    with error_context(source):
         plan = plans.make(checkpoint, container, options, aliases)
     writing.check(container, _outlines(plan.specs))
     importance = _importance(options, plan, progress)
     files = [
         (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns)
-        for file in (*checkpoint.files, *checkpoint.companions)
+        for file in (*checkpoint.files, *checkpoint.sidecar_files)
     ]
     decisive = dataclasses.replace(options, overwrite=False, shard_size=0, imatrix=None)
     versions = gizquant_jax.__version__, jax.__version__, jax.default_backend()
     store = Store(
-        atomic.workshop(output),
+        atomic.staging_dir(output),
         (files, decisive, versions, sorted((k, v.tobytes()) for k, v in importance.items())),
     )
     process, processes = jax.process_index(), jax.process_count()
@@ -76,11 +76,11 @@ def convert(source: str, output: Path, options: Options, progress: Progress) -> 
         atomic.staged(output, folder, options.overwrite, checkpoint.files) as stage,
         store.led(processes - 1),
     ):
-        with concerning(source):
+        with error_context(source):
             specs = _with_model(checkpoint, plan, container, options, store, progress)
         with (
             workers.on_devices(functools.partial(work, specs), share) as results,
-            concerning(source),
+            error_context(source),
         ):
             mine = set(share)
             error = _write(
@@ -138,7 +138,7 @@ def _with_model(
     from gizquant_jax._convert.blockwise import calibrate, choose_formats, disk_model
     from gizquant_jax.models._tensor_names import roles_of
 
-    model = disk_model.Layerwise(checkpoint, roles_of(checkpoint), progress)
+    model = disk_model.DiskModel(checkpoint, roles_of(checkpoint), progress)
     count = options.windows if options.calibrate else choose_formats.MEASURED_WINDOWS
 
     @functools.cache

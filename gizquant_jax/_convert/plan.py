@@ -16,7 +16,7 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.registry import Integer, parse_format, spell
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 USUAL_FORMATS = {"safetensors": "q4", "gguf": "k4", "onnx": "int4"}
 
@@ -117,7 +117,7 @@ def outline(spec: Any, scheme: Format, view: View, container: Container) -> Any:
     if container == "onnx" and isinstance(scheme, Integer):
         scheme = dataclasses.replace(scheme, scale_dtype=np.dtype(dtype).name)
     fitting_scheme = scheme.fallback(view.inputs)
-    return fitting_scheme and fitting_scheme.outline(
+    return fitting_scheme and fitting_scheme.abstract(
         view, dtype, spec.shape[: spec.ndim - len(view.shape)]
     )
 
@@ -152,7 +152,7 @@ def make(
             unclear.append(name)
         elif chosen and matrix and axes is not None:
             served.add(pattern)
-            with concerning(repr(name)):
+            with error_context(repr(name)):
                 stack_dims = len(spec.stack) if entry.packed and name not in given else None
                 _add(
                     plan,

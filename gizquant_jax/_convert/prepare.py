@@ -6,7 +6,7 @@ from pathlib import Path
 from gizquant_jax._convert.progress import Progress
 from gizquant_jax._io import reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 
 def prepared(source: str, output: Path, progress: Progress) -> tuple[Checkpoint, dict[str, str]]:
@@ -14,14 +14,14 @@ def prepared(source: str, output: Path, progress: Progress) -> tuple[Checkpoint,
     checkpoint, container = reading.read(source), writing.container_of(output)
     if container == "gguf" and not checkpoint.gguf_keys:
         if "model_type" in checkpoint.config:
-            with concerning(source):
+            with error_context(source):
                 return _for_llama_cpp(checkpoint, progress)
         progress.note(
             "there is no config.json, so the GGUF holds tensors that llama.cpp cannot run"
         )
     if checkpoint.graph is not None and container != "onnx":
         progress.note("only the weights go along, not the ONNX graph")
-    if checkpoint.companions and not writing.is_folder(output):
+    if checkpoint.sidecar_files and not writing.is_folder(output):
         progress.note("config and tokenizer go along only into a folder, such as -o NAME")
     return checkpoint, {}
 

@@ -11,7 +11,7 @@ from gizquant_jax import _trees
 from gizquant_jax._io.checkpoint import Entry
 from gizquant_jax._io.save_load import placed
 from gizquant_jax._ops import api as ops
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 
 class Result(NamedTuple):
@@ -44,7 +44,7 @@ def measured(w: Array, new: Any) -> Result:
 
 
 def pack(name: str, w: Array, spec: Any, **statistics: Any) -> Any:
-    with concerning(repr(name)):
+    with error_context(repr(name)):
         q = ops.encode(w, spec.scheme, spec.input_axes, stack_dims=len(spec.stack), **statistics)
     return q.replace(dtype=spec.dtype)
 

@@ -26,8 +26,8 @@ def _digest(anything: Any) -> str:
 class Store:
     """A folder in an output's workshop. Its name stands for everything that decides the result."""
 
-    def __init__(self, workshop: Path, fingerprint: Any) -> None:
-        self.folder = workshop / f"work-{_digest(fingerprint)}"
+    def __init__(self, staging_dir: Path, fingerprint: Any) -> None:
+        self.folder = staging_dir / f"work-{_digest(fingerprint)}"
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{_digest(name)}.safetensors"

@@ -1,12 +1,28 @@
 """Sizes, names and tables for people to read."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypedDict
+
+_WIDEST_COLUMN = 100
+
+
+class TensorRecord(TypedDict):
+    """What `summary` and `inspect` say of a tensor."""
+
+    name: str
+    format: str
+    packed: bool
+    shape: list[int]
+    weights: int
+    bits: float
+    bytes: int
 
 
 def printable(text: str, keep: str = "") -> str:
     """The text with control characters escaped, so that a name cannot steer a terminal."""
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+    return "".join(
+        char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text
+    )
 
 
 def size(count: float) -> str:
@@ -17,37 +33,33 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """Aligned columns, all but the first `left` of them to the right."""
+def table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> str:
+    """Aligned columns. All but the first `left_aligned` are aligned to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [min(max(map(len, column)), 100) for column in zip(*cells, strict=True)]
-    lines = (
-        "  ".join(
-            cell.ljust(widths[at]) if at < left else cell.rjust(widths[at])
-            for at, cell in enumerate(row)
-        )
-        for row in cells
-    )
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
+
+    def aligned(column: int, cell: str) -> str:
+        return cell.ljust(widths[column]) if column < left_aligned else cell.rjust(widths[column])
+
+    lines = ("  ".join(aligned(column, cell) for column, cell in enumerate(row)) for row in cells)
     return "\n".join(line.rstrip() for line in lines)
 
 
-def tensor_table(records: Sequence[Mapping[str, Any]]) -> str:
-    rows = [
-        (
-            record["name"],
-            record["format"],
-            str(record["shape"]),
-            f"{record['bits']:.3f}",
-            size(record["bytes"]),
-        )
-        for record in records
-    ]
-    weights, total = (sum(record[key] for record in records) for key in ("weights", "bytes"))
-    last = (
-        f"{len(records)} tensors",
-        "",
-        f"{weights:,}",
-        f"{8 * total / max(weights, 1):.3f}",
-        size(total),
-    )
-    return table([("name", "format", "shape", "bits", "size"), *rows, last], left=3)
+def bits_per_weight(nbytes: int, weights: int) -> float:
+    return 8 * nbytes / max(weights, 1)
+
+
+def totals(records: Sequence[TensorRecord]) -> tuple[int, int]:
+    """The weights and the bytes of some tensors."""
+    return sum(record["weights"] for record in records), sum(record["bytes"] for record in records)
+
+
+def tensor_table(records: Sequence[TensorRecord]) -> str:
+    rows = [("name", "format", "shape", "bits", "size")]
+    for record in records:
+        shape, bits = str(record["shape"]), f"{record['bits']:.3f}"
+        rows.append((record["name"], record["format"], shape, bits, size(record["bytes"])))
+    weights, nbytes = totals(records)
+    mean_bits = f"{bits_per_weight(nbytes, weights):.3f}"
+    rows.append((f"{len(records)} tensors", "", f"{weights:,}", mean_bits, size(nbytes)))
+    return table(rows, left_aligned=3)

@@ -35,12 +35,13 @@ class View:
             raise GizquantError(
                 f"input_axes={input_axes} must be distinct axes of the shape {tuple(shape)}"
             )
-        first = min(axes, default=rank)
+        first_input = min(axes, default=rank)
         if stack_dims is None:
-            stack_dims = max(first - 1, 0) if first + len(axes) == rank else first
-        if not 0 <= stack_dims <= first:
+            inputs_last = first_input + len(axes) == rank
+            stack_dims = max(first_input - 1, 0) if inputs_last else first_input
+        if not 0 <= stack_dims <= first_input:
             raise GizquantError(
-                f"stack_dims={stack_dims} must be from 0 to {first}: "
+                f"stack_dims={stack_dims} must be from 0 to {first_input}: "
                 "stack axes come before every input axis"
             )
         return cls(tuple(shape[stack_dims:]), tuple(axis - stack_dims for axis in axes))
@@ -70,8 +71,12 @@ class View:
         """Whether the tensor flattens to `[inputs, outputs]` without moving any value."""
         return self.input_axes == tuple(range(len(self.input_axes)))
 
-    def framed(self, rows: int, columns: int) -> "View":
-        """With -1 for the first output and input axis, wherever no padding hides their size."""
+    def erase_sizes(self, rows: int, columns: int) -> "View":
+        """The view without the sizes that a matrix of this padded size tells anyway.
+
+        The first output axis and the first input axis become -1, unless padding hides their size.
+        So `[64, 100]` in `[64, 128]` becomes `[-1, 100]`, and so does each shard of its rows.
+        """
         shape = list(self.shape)
         if self.output_axes and 0 < self.outputs == rows:
             shape[self.output_axes[0]] = -1
@@ -79,9 +84,10 @@ class View:
             shape[self.input_axes[0]] = -1
         return View(tuple(shape), self.input_axes)
 
-    def filled(self, rows: int, columns: int) -> "View":
-        """The inverse of `framed`."""
+    def restore_sizes(self, rows: int, columns: int) -> "View":
+        """The inverse of `erase_sizes`."""
         shape = list(self.shape)
+        # With a -1 among its axes, a count is minus the product of the other axes.
         if self.outputs < 0:
             shape[self.output_axes[0]] = rows // -self.outputs
         if self.inputs < 0:

@@ -88,14 +88,19 @@ class _Rounder(NamedTuple):
 
     def rounded(self, targets: Array, *factors: Array) -> tuple[Array, Array]:
         scheme, book = self.scheme, self.held.get("codebook")
-        codes = scheme.nearest(book, targets, None, *factors)
-        return codes, scheme.apply(scheme.levels(book, codes << (32 - scheme.bits)), *factors)
+        codes = scheme.nearest_codes(targets, factors, book, None)
+        return codes, scheme.apply_factors(
+            scheme.levels(book, codes << (32 - scheme.bits)), *factors
+        )
 
     def one_by_one(
         self, sides: Mapping[str, Array], inputs: Array, w: Array, pull: Array, carry: Array
     ) -> tuple[Array, Array]:
         """A span's codes and errors. The targets are `w + pull + carry @ errors`."""
-        factors, groups = xla.factors(self.scheme, sides, len(inputs)), inputs // self.scheme.grain
+        factors, groups = (
+            xla.factors(self.scheme, sides, len(inputs)),
+            inputs // self.scheme.group_size,
+        )
         run = 16  # Within a run errors are carried singly, and between runs by one product.
 
         def whole_run(errors: Array, start: Array) -> tuple[Array, Array]:
@@ -117,7 +122,7 @@ class _Rounder(NamedTuple):
 
 def _rounded(rounder: _Rounder, w: Array, moments: _Moments) -> tuple[Array, dict[str, Array]]:
     """The codes and sides of each span."""
-    span = rounder.scheme.span
+    span = rounder.scheme.superblock_size
 
     def one_span(errors: Array, step: tuple[Array, Array]) -> tuple[Array, Any]:
         start, inputs = step
@@ -128,7 +133,7 @@ def _rounded(rounder: _Rounder, w: Array, moments: _Moments) -> tuple[Array, dic
         free = span_weights + lax.linalg.triangular_solve(
             carry, pull, left_side=True, lower=True, unit_diagonal=True
         )
-        fitted = rounder.scheme.fit(free[places].T, rounder.held, cut(moments.costs)[places])
+        fitted = rounder.scheme.fit_scales(free[places].T, rounder.held, cut(moments.costs)[places])
         sides = {name: side.T for name, side in fitted.items()}
         codes, new = rounder.one_by_one(sides, inputs, span_weights, pull, carry)
         return lax.dynamic_update_slice_in_dim(errors, new, start, 0), (codes, sides)
@@ -142,11 +147,13 @@ def improve(
     """The leaves of plain rounding, with each row replaced where feedback has the lower loss."""
     rows, columns = scheme.padded(view)
     hessian = scale_search.divide(hessian, jnp.diagonal(hessian).mean())
-    moments = _moments(_damped(hessian, scheme, columns), scheme.span)
-    order = (moments.spans[:, None] * scheme.span + moments.inputs).reshape(-1)
+    moments = _moments(_damped(hessian, scheme, columns), scheme.superblock_size)
+    order = (moments.spans[:, None] * scheme.superblock_size + moments.inputs).reshape(-1)
     measure = _in_basis(hessian + 1e-6 * jnp.eye(len(hessian)), scheme, columns)
     book = {name: leaf for name, leaf in plain.items() if name == "codebook"}
-    whole_rows = [name for name, side in scheme.sides.items() if not side.per_span]
+    whole_rows = [
+        name for name, side in scheme.scale_specs.items() if not side.values_per_superblock
+    ]
 
     def piece(start: Array, count: int) -> dict[str, Array]:
         cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=count)
@@ -162,13 +169,15 @@ def improve(
         new["codes"] = packing.pack(codes.reshape(columns, count)[jnp.argsort(order)], scheme.bits)
 
         def loss(leaves: Mapping[str, Array]) -> Array:
-            q = scheme.weight({**leaves, **book}, View((count, columns), (1,)), jnp.float32, "cpu")
+            q = scheme.from_leaves(
+                {**leaves, **book}, View((count, columns), (1,)), jnp.float32, "cpu"
+            )
             misses = scale_search.divide(rotated - xla.values(q), jnp.abs(rotated).max(axis=0))
             return (misses * _dot(measure, misses)).sum(axis=0)
 
         better = loss(new) < loss(old)
         return {name: jnp.where(better, new[name], old[name]) for name in old}
 
-    count = xla.rows_at_once(scheme.span, budget, 8)
+    count = xla.rows_at_once(scheme.superblock_size, budget, 8)
     count = -(-view.outputs // -(-view.outputs // count))  # Even pieces overlap least.
     return {**nearest.by_rows(piece, view.outputs, count, rows), **book}

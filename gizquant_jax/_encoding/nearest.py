@@ -58,8 +58,8 @@ def encode(
     def piece(start: Array, count: int) -> dict[str, Array]:
         values = lax.dynamic_slice_in_dim(w, start, count, int(view.inputs_first))
         values = to_basis(values.T if view.inputs_first else values, scheme, columns)
-        sides = {name: side.T for name, side in scheme.fit(values, held, importance).items()}
-        groups = values.reshape(count, -1, scheme.grain)
+        sides = {name: side.T for name, side in scheme.fit_scales(values, held, importance).items()}
+        groups = values.reshape(count, -1, scheme.group_size)
         sides = _poisoned(sides, values)
         cut = (
             None
@@ -67,7 +67,7 @@ def encode(
             else jax.random.uniform(jax.random.fold_in(key, start), groups.shape)
         )
         row_factors = [factor.T[..., None] for factor in factors(scheme, sides, columns)]
-        codes = scheme.nearest(book, groups, cut, *row_factors).reshape(values.shape)
+        codes = scheme.nearest_codes(groups, row_factors, book, cut).reshape(values.shape)
         # Fused with the write into the whole weight, packing would run on one core.
         return {"codes": lax.optimization_barrier(packing.pack(codes.T, scheme.bits)), **sides}
 

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gizquant_jax._core.packing import GROUP
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.rotated_codebook import Codebook
 
 _WIDEST_INT8_CODEBOOK = 4
@@ -32,7 +32,7 @@ def int8_rows(rotated: Array) -> tuple[Array, Array]:
 def round_blocks(rotated: Array) -> Array:
     """float32 `[tokens, columns]` after rounding to INT8, with a scale for each block of 128."""
     tokens, columns = rotated.shape
-    blocks = rotated.reshape(tokens, columns // GROUP, GROUP)
+    blocks = rotated.reshape(tokens, columns // BLOCK_SIZE, BLOCK_SIZE)
     codes, scales = int8_rows(blocks)
     # A cast to INT8 would hide a NaN, and a CPU's `max` may drop it too.
     rounded = jnp.where(jnp.isfinite(blocks), codes * scales, jnp.nan)
@@ -46,5 +46,5 @@ def with_int8_codebook(q: Quantized) -> tuple[Quantized, Array | None]:
     """
     if not isinstance(q.scheme, Codebook) or q.scheme.bits > _WIDEST_INT8_CODEBOOK:
         return q, None
-    codes, gain = int8_rows(q.book)
-    return q.replace(codebook=codes.astype(q.book.dtype)), gain[..., 0]
+    codes, gain = int8_rows(q.codebook)
+    return q.replace(codebook=codes.astype(q.codebook.dtype)), gain[..., 0]

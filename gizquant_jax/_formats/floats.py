@@ -1,55 +1,24 @@
 """f8, bf16 and f16: rotated blocks of 128 whose codes are floating-point numbers."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from gizquant_jax import rotation
-from gizquant_jax._core.packing import GROUP, as_signed
+from gizquant_jax._core.narrow_floats import E4M3, E4M3_MAX, narrow, widen
+from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import AffineForm, Format, Quantized, Side, weight_class
+from gizquant_jax._formats.base import AffineForm, ScaleSpec
+from gizquant_jax._formats.quantized import Quantized, weight_class
+from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
 from gizquant_jax.errors import GizquantError
 
 BF16, F16, F8 = 16, 17, 18
 """The formats' numbers in gizml:quant."""
-
-E4M3_MAX = 448.0
-
-
-def widen(leading: Array, dtype: DTypeLike) -> Array:
-    """The float32 value of a narrow float in the top bits of a uint32.
-
-    It takes only 32-bit operations, which every backend vectorizes, and meets no subnormal.
-    """
-    info = jnp.finfo(dtype)
-    kept = leading & np.uint32(0xFFFFFFFF << (32 - info.bits) & 0xFFFFFFFF)
-    if info.nexp == 8:
-        return lax.bitcast_convert_type(kept, jnp.float32)
-    magnitude = as_signed(kept & np.uint32(0x7FFFFFFF))
-    raw = (magnitude >> (8 - info.nexp)) + ((126 + info.minexp) << 23)
-    value = lax.bitcast_convert_type(raw, jnp.float32)
-    value = jnp.where(magnitude < 1 << (31 - info.nexp), 2 * value - float(info.tiny), value)
-    beyond = jnp.nan
-    if dtype == jnp.float16:
-        beyond = jnp.where(magnitude == 0x7C000000, jnp.inf, jnp.nan)  # type: ignore[assignment]
-    value = jnp.where(value > float(info.max), beyond, value)
-    signed = lax.bitcast_convert_type(value, jnp.uint32) | leading & np.uint32(1 << 31)
-    return lax.bitcast_convert_type(signed, jnp.float32)
-
-
-def _narrow(values: Array, dtype: DTypeLike, cut: Array | None) -> Array:
-    """The bit patterns of the values in a narrow float type."""
-    info = jnp.finfo(dtype)
-    if cut is not None:
-        power = lax.bitcast_convert_type(values, jnp.int32) & 0x7F800000
-        step = jnp.maximum(lax.bitcast_convert_type(power, jnp.float32), float(info.tiny))
-        step = step * float(info.eps)
-        values = jnp.where(step == 0, values, jnp.ceil(values / step - cut) * step)
-    return lax.bitcast_convert_type(values.astype(dtype), f"uint{info.bits}").astype(jnp.uint32)
 
 
 @weight_class
@@ -66,48 +35,65 @@ class HalfWeight(Quantized):
 
 
 @dataclasses.dataclass(frozen=True)
-class Float8(Format):
-    """E4M3 codes, with each row of each block scaled so that its largest magnitude is 448."""
+class Float8(ScalarFormat):
+    """f8: rotated blocks of 128 in E4M3, each scaled so that its largest magnitude is 448.
+
+    Example:
+        >>> gq.formats.Float8().name
+        'f8'
+    """
 
     name = "f8"
     id = F8
     bits = 8
     scaled = True
-    float_type = np.dtype(jnp.float8_e4m3fn)
     weight_type = F8Weight
     affine_form = AffineForm("signed", scales="scales")
+    shortcut = Shortcut.FULL_RANGE_E4M3
 
     @property
     def rotation(self) -> np.ndarray:
         return rotation.signed_hadamard()
 
     @property
-    def sides(self) -> dict[str, Side]:
-        return {"scales": Side(jnp.bfloat16)}
+    def scale_specs(self) -> dict[str, ScaleSpec]:
+        return {"scales": ScaleSpec(jnp.bfloat16)}
 
-    def fit(
-        self, values: Array, held: Mapping[str, Array], importance: Array | None
+    def fit_scales(
+        self, values: Array, fixed_leaves: Mapping[str, Array], importance: Array | None
     ) -> dict[str, Array]:
-        largest = jnp.abs(values.reshape(len(values), -1, GROUP)).max(axis=-1)
-        return {"scales": scale_search.stored(largest / E4M3_MAX, jnp.bfloat16)}
+        largest = jnp.abs(values.reshape(len(values), -1, BLOCK_SIZE)).max(axis=-1)
+        return {"scales": scale_search.stored_as(largest / E4M3_MAX, jnp.bfloat16)}
 
-    def nearest(self, book: None, values: Array, cut: Array | None, *factors: Array) -> Array:
-        scaled = jnp.clip(scale_search.divide(values, factors[0]), -E4M3_MAX, E4M3_MAX)
-        return _narrow(scaled, jnp.float8_e4m3fn, cut)
+    def nearest_codes(
+        self, values: Array, factors: Sequence[Array], codebook: None, threshold: Array | None
+    ) -> Array:
+        levels = jnp.clip(scale_search.divide(values, factors[0]), -E4M3_MAX, E4M3_MAX)
+        return narrow(levels, E4M3, threshold)
 
-    def level(self, leading: Array) -> Array:
-        return widen(leading, jnp.float8_e4m3fn)
+    def computed_levels(self, msb_aligned_codes: Array) -> Array:
+        return widen(msb_aligned_codes, E4M3)
 
 
 @dataclasses.dataclass(frozen=True)
-class Half(Format):
-    """16-bit codes without scales: `Half("bf16")` or `Half("f16")`."""
+class Half(ScalarFormat):
+    """bf16 and f16: rotated blocks of 128 in 16-bit floats, without scales.
+
+    Args:
+        kind: "bf16" or "f16".
+
+    Raises:
+        GizquantError: For another kind.
+
+    Example:
+        >>> gq.formats.Half("bf16").bits
+        16
+    """
 
     kind: str
 
     bits = 16
     weight_type = HalfWeight
-    affine_form = AffineForm("signed")
 
     def __post_init__(self) -> None:
         if self.kind not in ("bf16", "f16"):
@@ -122,25 +108,39 @@ class Half(Format):
         return BF16 if self.kind == "bf16" else F16
 
     @property
-    def float_type(self) -> np.dtype:  # type: ignore[override]
-        return np.dtype(jnp.bfloat16 if self.kind == "bf16" else jnp.float16)
+    def _float_name(self) -> Literal["bfloat16", "float16"]:
+        return "bfloat16" if self.kind == "bf16" else "float16"
 
     @property
-    def smallest(self) -> float:
-        return float(jnp.finfo(self.float_type).tiny)
+    def _float_type(self) -> np.dtype:
+        return jnp.dtype(self._float_name)
+
+    @property
+    def affine_form(self) -> AffineForm:
+        return AffineForm("signed", half_float=self._float_name)
+
+    @property
+    def shortcut(self) -> Shortcut:
+        return Shortcut.BFLOAT16 if self.kind == "bf16" else Shortcut.FLOAT16
+
+    @property
+    def smallest_magnitude(self) -> float:
+        return float(jnp.finfo(self._float_type).tiny)
 
     @property
     def rotation(self) -> np.ndarray:
         return rotation.signed_hadamard()
 
-    def nearest(self, book: None, values: Array, cut: Array | None, *factors: Array) -> Array:
-        return _narrow(values, self.float_type, cut)
+    def nearest_codes(
+        self, values: Array, factors: Sequence[Array], codebook: None, threshold: Array | None
+    ) -> Array:
+        return narrow(values, self._float_type, threshold)
 
-    def level(self, leading: Array) -> Array:
-        return widen(leading, self.float_type)
+    def computed_levels(self, msb_aligned_codes: Array) -> Array:
+        return widen(msb_aligned_codes, self._float_type)
 
-    def apply(self, level: Array, *factors: Array) -> Array:
+    def apply_factors(self, level: Array, *factors: Array) -> Array:
         return level
 
     def is_finite(self, q: Quantized) -> Array:
-        return jnp.isfinite(lax.bitcast_convert_type(q.codes, self.float_type)).all()
+        return jnp.isfinite(lax.bitcast_convert_type(q.codes, self._float_type)).all()

@@ -2,25 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gizquant_jax import codebook
-from gizquant_jax._core import byte_packing, packing
+from gizquant_jax._core import byte_packing, lookup, packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import AffineForm, Format, Quantized, Side, SideReader, weight_class
-from gizquant_jax._formats.ggml_types import TYPES, BlockType, Pieces, Plane, Subs
+from gizquant_jax._formats.base import AffineForm, Format, ScaleReader, ScaleSpec
+from gizquant_jax._formats.ggml_types import TYPES, BitFields, BlockType, BytePlane, SubScales
+from gizquant_jax._formats.quantized import Quantized, weight_class
+from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
 from gizquant_jax.errors import GizquantError
 
 K4, K6 = 20, 22
 """The formats' numbers in gizml:quant."""
 
 _SHORT_NAMES = {"Q4_K": "k4", "Q5_K": "k5", "Q6_K": "k6"}
+_IQ4_PEAK_LEVELS = (-135, -127, -119, -111, 105, 113, 121, 129)
+"""The levels to try for a group's peak: around either end of the table."""
 
 
 @weight_class
@@ -36,8 +39,19 @@ class GGMLWeight(Quantized):
 
 
 @dataclasses.dataclass(frozen=True)
-class GGML(Format):
-    """A block type by its name in GGUF, such as `GGML("Q4_K")`."""
+class GGML(ScalarFormat):
+    """One of GGUF's block types, with every bit of its blocks kept.
+
+    Args:
+        kind: Its name in GGUF, in capitals.
+
+    Raises:
+        GizquantError: For a type that cannot stay packed.
+
+    Example:
+        >>> gq.formats.GGML("Q4_K").name
+        'k4'
+    """
 
     kind: str
 
@@ -61,51 +75,56 @@ class GGML(Format):
 
     @property
     def bits(self) -> int:  # type: ignore[override]
-        return sum(field.width for field in self.block.fields if isinstance(field, Plane))
+        return sum(field.width for field in self.block.fields if isinstance(field, BytePlane))
 
     @property
     def block_bytes(self) -> int:
-        return sum(map(self._size, self.block.fields))
+        return sum(map(self._field_bytes, self.block.fields))
 
     @property
     def has_mins(self) -> bool:
         return "mins" in self.block.fields
 
     @property
-    def zero(self) -> int:
-        """The code whose level is 0."""
+    def zero_code(self) -> int:
+        """What GGUF subtracts from a code."""
         return 0 if self.has_mins or self.block.levels else 1 << (self.bits - 1)
 
     @property
-    def signed(self) -> bool | None:  # type: ignore[override]
-        return None if self.block.levels else not self.has_mins
-
-    @property
-    def smallest(self) -> float:
+    def smallest_magnitude(self) -> float:
         # A block's float16 scale must stay a few steps above zero.
-        top = 128 if self.block.levels else 1 << (self.bits - 1)
-        return 2.0**-23 * top * (self.block.subs.limits[1] if self.block.subs else 4)
+        largest_level = 128 if self.block.levels else 1 << (self.bits - 1)
+        sub_scales = self.block.sub_scales
+        return 2.0**-23 * largest_level * (sub_scales.limits[1] if sub_scales else 4)
 
     @property
-    def grain(self) -> int:
-        return self.block.inputs // (len(self.block.subs.scales) if self.block.subs else 1)
+    def group_size(self) -> int:
+        sub_scales = self.block.sub_scales
+        return self.block.inputs // (len(sub_scales.scales) if sub_scales else 1)
 
     @property
-    def span(self) -> int:
-        return max(self.block.inputs, packing.GROUP)
+    def superblock_size(self) -> int:
+        return max(self.block.inputs, packing.BLOCK_SIZE)
 
     @property
-    def sides(self) -> dict[str, Side]:
-        halves = Side(jnp.float16, self.span // self.block.inputs)
-        sides = dict.fromkeys(("scales", "mins") if self.has_mins else ("scales",), halves)
-        if subs := self.block.subs:
-            sides["subs"] = Side(f"uint{subs.word_bits}", 8 * subs.size // subs.word_bits)
-        return sides
+    def scale_specs(self) -> dict[str, ScaleSpec]:
+        specs = {"scales": ScaleSpec(jnp.float16, self.superblock_size // self.block.inputs)}
+        if self.has_mins:
+            specs["mins"] = specs["scales"]
+        if sub_scales := self.block.sub_scales:
+            specs["subs"] = ScaleSpec(f"uint{sub_scales.word_bits}", sub_scales.words)
+        return specs
 
     @property
     def affine_form(self) -> AffineForm:
         offsets = "mins" if self.has_mins else None
-        return AffineForm(scales="scales", offsets=offsets, subs=self.block.subs)
+        return AffineForm(scales="scales", offsets=offsets, sub_scales=self.block.sub_scales)
+
+    @property
+    def shortcut(self) -> Shortcut:
+        if self.block.levels:
+            return Shortcut.TABLE
+        return Shortcut.UNSIGNED_INTEGERS if self.has_mins else Shortcut.SIGNED_INTEGERS
 
     def fallback(self, inputs: int) -> Format | None:
         if inputs % self.block.inputs == 0:
@@ -113,132 +132,156 @@ class GGML(Format):
         return GGML(self.block.fallback).fallback(inputs) if self.block.fallback else None
 
     def check_view(self, view: View) -> None:
-        if view.inputs % self.block.inputs:
-            other = self.fallback(view.inputs)
-            raise GizquantError(
-                f"{self.name} needs a multiple of {self.block.inputs} inputs, and axis "
-                f"{', '.join(map(str, view.input_axes))} of {list(view.shape)} has {view.inputs}; "
-                f"use {f'{other.name}, or ' if other else ''}q{self.bits}, which takes any width"
-            )
-
-    def factors(self, side: SideReader, group: Any) -> tuple[Array, ...]:
-        subs = self.block.subs
-        if subs is None:
-            return super().factors(side, group)
-        scale = side("scales") * _read_sub(subs, subs.scales[group], side)
-        if not subs.mins:
-            return (scale,)
-        return scale, -(side("mins") * _read_sub(subs, subs.mins[group], side))
-
-    def table(self, book: None) -> Array | None:
-        return jnp.array(self.block.levels, jnp.bfloat16) if self.block.levels else None
-
-    def apply(self, level: Array, *factors: Array) -> Array:
-        return level * factors[0] + factors[1] if self.has_mins else level * factors[0]
-
-    def nearest(self, book: None, values: Array, cut: Array | None, *factors: Array) -> Array:
-        values = scale_search.divide(values - factors[1] if self.has_mins else values, factors[0])
-        if (table := self.table(book)) is not None:
-            return codebook.nearest(values, table, cut)
-        top = (1 << self.bits) - 1
-        return scale_search.as_codes(
-            scale_search.round_within(values, -self.zero, top - self.zero, cut), top
+        if view.inputs % self.block.inputs == 0:
+            return
+        relative = self.fallback(view.inputs)
+        or_relative = f"{relative.name}, or " if relative else ""
+        raise GizquantError(
+            f"{self.name} needs a multiple of {self.block.inputs} inputs, and axis "
+            f"{', '.join(map(str, view.input_axes))} of {list(view.shape)} has {view.inputs}; "
+            f"use {or_relative}q{self.bits}, which takes any width"
         )
 
-    def fit(
-        self, values: Array, held: Mapping[str, Array], importance: Array | None
-    ) -> dict[str, Array]:
-        groups, subs = values.reshape(-1, self.grain), self.block.subs
-        shares = scale_search.shares_of(importance, groups)
+    def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
+        sub_scales = self.block.sub_scales
+        if sub_scales is None:
+            return super().factors(read, group)
+        scale = read("scales") * _read_sub_scale(sub_scales, sub_scales.scales[group], read)
+        if not sub_scales.mins:
+            return (scale,)
+        return scale, -(read("mins") * _read_sub_scale(sub_scales, sub_scales.mins[group], read))
+
+    def table(self, codebook: None) -> Array | None:
+        return jnp.array(self.block.levels, jnp.bfloat16) if self.block.levels else None
+
+    def computed_levels(self, msb_aligned_codes: Array) -> Array:
+        level = packing.unsigned_level if self.has_mins else packing.signed_level
+        return level(msb_aligned_codes, self.bits)
+
+    def apply_factors(self, level: Array, *factors: Array) -> Array:
+        return level * factors[0] + factors[1] if self.has_mins else level * factors[0]
+
+    @property
+    def _level_limits(self) -> tuple[int, int]:
+        if self.block.levels:
+            return self.block.levels[0], self.block.levels[-1]
+        return -self.zero_code, (1 << self.bits) - 1 - self.zero_code
+
+    def nearest_codes(
+        self, values: Array, factors: Sequence[Array], codebook: None, threshold: Array | None
+    ) -> Array:
         if self.has_mins:
-            low = groups.min(axis=-1, keepdims=True)
-            low = jnp.minimum(low, 0) if subs else low  # A K type can only subtract.
-            scales, offsets = scale_search.scale_and_offset(
-                groups, low, (1 << self.bits) - 1, shares
-            )
-            found = {"scales": scales, "mins": jnp.maximum(-offsets, 0) if subs else offsets}
-        elif (table := self.table(None)) is not None:
-            ends = scale_search.starts([-135, -127, -119, -111, 105, 113, 121, 129], groups)
-            rounding = functools.partial(codebook.nearest_value, book=table)
-            found = {
-                "scales": scale_search.scale(
-                    groups, scale_search.peak(groups)[None] / ends, rounding, shares
-                )
-            }
-        else:
-            found = {"scales": scale_search.centred_scale(groups, self.zero, shares)}
-        if subs is None:
+            values = values - factors[1]
+        levels = scale_search.divide(values, factors[0])
+        if (table := self.table(codebook)) is not None:
+            return lookup.nearest_index(levels, table, threshold)
+        levels = scale_search.round_within(levels, *self._level_limits, threshold)
+        return scale_search.as_codes(levels, self.bits)
+
+    def fit_scales(
+        self, values: Array, fixed_leaves: Mapping[str, Array], importance: Array | None
+    ) -> dict[str, Array]:
+        rows, sub_scales = len(values), self.block.sub_scales
+        fitted = self._fit_groups(values.reshape(-1, self.group_size), importance)
+        if sub_scales is None:
             return {
-                k: scale_search.stored(v.reshape(len(values), -1), "f2") for k, v in found.items()
+                name: scale_search.stored_as(array.reshape(rows, -1), jnp.float16)
+                for name, array in fitted.items()
             }
-        return _two_levels(subs, found, len(values))
+        lowest, highest = sub_scales.limits
+        block_values, integers = {}, {}
+        for name, array in fitted.items():
+            array = array.reshape(rows, -1, len(sub_scales.scales))
+            # Signed sub-scales reach furthest on their negative side.
+            unit = scale_search.peak(array) / (lowest or highest)
+            block_values[name] = scale_search.stored_as(unit, jnp.float16)
+            multiples = scale_search.divide(array, block_values[name].astype(jnp.float32))
+            integers[name] = scale_search.round_within(multiples, lowest, highest)
+        return _with_sub_scales(sub_scales, block_values, integers)
+
+    def _fit_groups(self, groups: Array, importance: Array | None) -> dict[str, Array]:
+        """The float32 scale of each group, and its minimum if the type has one."""
+        error_weights = scale_search.error_weights_for(importance, groups)
+        if (table := self.table(None)) is not None:
+            peak_levels = scale_search.trials(_IQ4_PEAK_LEVELS, groups)
+            trials = scale_search.peak(groups)[None] / peak_levels
+            rounding = functools.partial(lookup.nearest_value, table=table)
+            return {"scales": scale_search.best_scale(groups, trials, rounding, error_weights)}
+        if not self.has_mins:
+            return {"scales": scale_search.centred_scale(groups, self.bits, error_weights)}
+        subtracts = self.block.sub_scales is not None
+        low = groups.min(axis=-1, keepdims=True)
+        if subtracts:
+            low = jnp.minimum(low, 0)
+        highest_code = self._level_limits[1]
+        scales, offsets = scale_search.scale_and_offset(groups, low, highest_code, error_weights)
+        return {"scales": scales, "mins": jnp.maximum(-offsets, 0) if subtracts else offsets}
 
     def split_blocks(self, data: Array) -> tuple[Array, dict[str, Array]]:
-        """Bytes `[rows, row bytes]` as codes `[rows, inputs]` and sides `[rows, values]`."""
-        rows, sizes = len(data), [self._size(field) for field in self.block.fields]
-        blocks = data.reshape(rows, data.shape[1] // sum(sizes), sum(sizes))
-        codes, sides = jnp.uint8(self._flip), {}
-        parts = jnp.split(blocks, np.cumsum(sizes[:-1]), axis=-1)
+        """Bytes `[rows, row bytes]` as codes `[rows, inputs]` and scale arrays `[rows, values]`."""
+        rows, count = len(data), data.shape[1] // self.block_bytes
+        field_ends = np.cumsum([self._field_bytes(field) for field in self.block.fields])
+        parts = jnp.split(data.reshape(rows, count, self.block_bytes), field_ends[:-1], axis=-1)
+        codes, scale_arrays = jnp.uint8(self._code_flip), {}
         for field, part in zip(self.block.fields, parts, strict=True):
-            if isinstance(field, Plane):
+            if isinstance(field, BytePlane):
                 codes ^= byte_packing.unpack(part, field.width, field.stride) << field.start
             else:
-                dtype = np.dtype(self.sides[field].dtype)
-                words = part.reshape(rows, blocks.shape[1] * part.shape[2] // dtype.itemsize, -1)
-                sides[field] = lax.bitcast_convert_type(words, dtype)
-        return codes.reshape(rows, blocks.shape[1] * self.block.inputs), sides
+                dtype = np.dtype(self.scale_specs[field].dtype)
+                by_value = part.reshape(rows, count * part.shape[2] // dtype.itemsize, -1)
+                scale_arrays[field] = lax.bitcast_convert_type(by_value, dtype)
+        return codes.reshape(rows, count * self.block.inputs), scale_arrays
 
-    def join_blocks(self, codes: Array, sides: Mapping[str, Array]) -> Array:
-        """The inverse of `split_blocks`. Sides may run on past the codes."""
+    def join_blocks(self, codes: Array, scale_arrays: Mapping[str, Array]) -> Array:
+        """The inverse of `split_blocks`. The scale arrays may run on past the codes."""
         rows, count = len(codes), codes.shape[1] // self.block.inputs
-        codes = codes.reshape(rows, count, self.block.inputs) ^ self._flip
+        codes = codes.reshape(rows, count, self.block.inputs) ^ self._code_flip
         parts = []
         for field in self.block.fields:
-            if isinstance(field, Plane):
+            if isinstance(field, BytePlane):
                 parts.append(byte_packing.pack(codes >> field.start, field.width, field.stride))
             else:
-                data = lax.bitcast_convert_type(sides[field], jnp.uint8)
-                parts.append(data.reshape(rows, -1, self._size(field))[:, :count])
+                data = lax.bitcast_convert_type(scale_arrays[field], jnp.uint8)
+                parts.append(data.reshape(rows, -1, self._field_bytes(field))[:, :count])
         return jnp.concatenate(parts, axis=-1).reshape(rows, -1)
 
     @property
-    def _flip(self) -> int:
-        """What turns a file's code into ours, which is two's complement if it is centred."""
-        return 0 if self.block.twos_complement else self.zero
+    def _code_flip(self) -> int:
+        """The XOR from a file's code to ours, which is two's complement if it is centred."""
+        return 0 if self.block.twos_complement else self.zero_code
 
-    def _size(self, field: str | Plane) -> int:
-        if isinstance(field, Plane):
+    def _field_bytes(self, field: str | BytePlane) -> int:
+        if isinstance(field, BytePlane):
             return self.block.inputs * field.width // 8
-        return self.block.subs.size if self.block.subs and field == "subs" else 2
+        if field == "subs" and self.block.sub_scales:
+            return self.block.sub_scales.nbytes
+        return np.dtype(np.float16).itemsize
 
 
-def _read_sub(subs: Subs, pieces: Pieces, side: SideReader) -> Array:
-    parts, done = [], 0
-    for position, width in pieces:
-        index, shift = divmod(position, subs.word_bits)
-        parts.append((side("subs", index) >> shift & (1 << width) - 1) << done)
-        done += width
-    number = functools.reduce(jnp.bitwise_or, parts) ^ subs.flip
-    return (packing.as_signed(number) - subs.zero).astype(jnp.float32)
+def _read_sub_scale(sub_scales: SubScales, fields: BitFields, read: ScaleReader) -> Array:
+    parts, bits_read = [], 0
+    for position, width in fields:
+        word, shift = divmod(position, sub_scales.word_bits)
+        field = (read("subs", word) >> shift) & ((1 << width) - 1)
+        parts.append(field << bits_read)
+        bits_read += width
+    unsigned = functools.reduce(jnp.bitwise_or, parts) ^ sub_scales.flip
+    return (packing.as_signed(unsigned) - sub_scales.zero).astype(jnp.float32)
 
 
-def _two_levels(subs: Subs, found: Mapping[str, Array], rows: int) -> dict[str, Array]:
-    """Each group's scale and minimum as its block's float16 times a small whole number."""
-    lowest, highest = subs.limits
-    words: list[Any] = [0] * (8 * subs.size // subs.word_bits)
-    sides = {}
-    for name, wanted in found.items():
-        wanted = wanted.reshape(rows, -1, len(subs.scales))
-        unit = scale_search.stored(scale_search.peak(wanted) / (lowest or highest), jnp.float16)
-        numbers = scale_search.divide(wanted, unit.astype(jnp.float32))
-        numbers = scale_search.round_within(numbers, lowest, highest) + subs.zero
-        raw = numbers.astype(jnp.uint32) ^ subs.flip
-        for group, pieces in enumerate(getattr(subs, name)):
-            number = raw[..., group]
-            for position, width in pieces:
-                index, shift = divmod(position, subs.word_bits)
-                words[index] |= (number & (1 << width) - 1) << shift
-                number >>= width
-        sides[name] = unit[..., 0]
-    packed = jnp.stack(words, axis=-1).reshape(rows, -1)
-    return {**sides, "subs": packed.astype(f"uint{subs.word_bits}")}
+def _with_sub_scales(
+    sub_scales: SubScales, block_values: Mapping[str, Array], integers: Mapping[str, Array]
+) -> dict[str, Array]:
+    """The scale arrays, from float16 `[rows, blocks, 1]` and integers `[rows, blocks, groups]`."""
+    words: list[Any] = [0] * sub_scales.words
+    for name, array in integers.items():
+        stored = (array + sub_scales.zero).astype(jnp.uint32) ^ sub_scales.flip
+        for group, fields in enumerate(getattr(sub_scales, name)):
+            bits_left = stored[..., group]
+            for position, width in fields:
+                word, shift = divmod(position, sub_scales.word_bits)
+                words[word] |= (bits_left & ((1 << width) - 1)) << shift
+                bits_left >>= width
+    packed = jnp.stack(words, axis=-1).astype(f"uint{sub_scales.word_bits}")
+    scale_arrays = {name: array[..., 0] for name, array in block_values.items()}
+    return {**scale_arrays, "subs": packed.reshape(len(packed), -1)}

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Plane(NamedTuple):
+class BytePlane(NamedTuple):
     """Bits `start` to `start + width` of each code. A byte's fields are `stride` inputs apart."""
 
     start: int
@@ -11,37 +11,43 @@ class Plane(NamedTuple):
     stride: int
 
 
-Pieces = tuple[tuple[int, int], ...]
+BitFields = tuple[tuple[int, int], ...]
 """Where the bits of one sub-scale lie, lowest first: (position in the `subs` field, width)."""
 
 
-class Subs(NamedTuple):
+class SubScales(NamedTuple):
     """The small whole numbers that multiply a block's scale and minimum for each of its groups."""
 
-    size: int
-    """Bytes in the field."""
-    scales: tuple[Pieces, ...]
-    mins: tuple[Pieces, ...] = ()
+    nbytes: int
+    scales: tuple[BitFields, ...]
+    mins: tuple[BitFields, ...] = ()
     zero: int = 0
     flip: int = 0
     """A sub-scale is `(stored ^ flip) - zero`."""
 
     @property
     def word_bits(self) -> int:
-        return 16 if self.size % 4 else 32
+        """The widest words that the field fills."""
+        return 16 if self.nbytes % 4 else 32
+
+    @property
+    def words(self) -> int:
+        return 8 * self.nbytes // self.word_bits
 
     @property
     def limits(self) -> tuple[int, int]:
-        return -self.zero, (1 << sum(width for _, width in self.scales[0])) - 1 - self.zero
+        """The least and the greatest sub-scale."""
+        bits = sum(width for _, width in self.scales[0])
+        return -self.zero, (1 << bits) - 1 - self.zero
 
 
 class BlockType(NamedTuple):
     """A value is `scale * level`, plus a minimum where there is one; K types subtract theirs."""
 
     inputs: int
-    fields: tuple[str | Plane, ...]
+    fields: tuple[str | BytePlane, ...]
     """In the file's order: the float16 "scales" and "mins", the "subs", and the codes' planes."""
-    subs: Subs | None = None
+    sub_scales: SubScales | None = None
     levels: tuple[int, ...] | None = None
     """A table. Without one, types with a minimum count from 0, and the others are centred on it."""
     twos_complement: bool = False
@@ -50,34 +56,47 @@ class BlockType(NamedTuple):
     """What llama.cpp takes for rows that do not fill this type's blocks."""
 
 
-_K_SUBS = Subs(
-    size=12,
+# Eight 6-bit scales and mins in 12 bytes. The first four of each have the low 6 bits of a byte.
+# The last four have a nibble in bytes 8 to 11, and the top 2 bits that the first four left over.
+_K_SUB_SCALES = SubScales(
+    nbytes=12,
     scales=(
-        *(((8 * j, 6),) for j in range(4)),
-        *(((8 * (j + 8), 4), (8 * j + 6, 2)) for j in range(4)),
+        *(((8 * byte, 6),) for byte in range(4)),
+        *(((8 * (byte + 8), 4), (8 * byte + 6, 2)) for byte in range(4)),
     ),
     mins=(
-        *(((8 * (j + 4), 6),) for j in range(4)),
-        *(((8 * (j + 8) + 4, 4), (8 * (j + 4) + 6, 2)) for j in range(4)),
+        *(((8 * (byte + 4), 6),) for byte in range(4)),
+        *(((8 * (byte + 8) + 4, 4), (8 * (byte + 4) + 6, 2)) for byte in range(4)),
     ),
 )
-_BYTE_SUBS = Subs(16, tuple(((8 * j, 8),) for j in range(16)), zero=128, flip=128)
-_XS_SUBS = Subs(6, tuple(((16 + 4 * j, 4), (2 * j, 2)) for j in range(8)), zero=32)
-_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_NIBBLES, _K_NIBBLES = Plane(0, 4, 16), Plane(0, 4, 32)
+_INT8_SUB_SCALES = SubScales(
+    nbytes=16, scales=tuple(((8 * group, 8),) for group in range(16)), zero=128, flip=128
+)
+# The high 2 bits of all eight scales come first, and then their nibbles.
+_XS_SUB_SCALES = SubScales(
+    nbytes=6, scales=tuple(((16 + 4 * group, 4), (2 * group, 2)) for group in range(8)), zero=32
+)
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_NIBBLES, _FIFTH_BITS = BytePlane(0, 4, 16), BytePlane(4, 1, 1)
+_K_NIBBLES, _K_FIFTH_BITS = BytePlane(0, 4, 32), BytePlane(4, 1, 32)
 
 TYPES = {
-    "Q4_K": BlockType(256, ("scales", "mins", "subs", _K_NIBBLES), _K_SUBS, fallback="Q5_0"),
+    "Q4_K": BlockType(256, ("scales", "mins", "subs", _K_NIBBLES), _K_SUB_SCALES, fallback="Q5_0"),
     "Q5_K": BlockType(
-        256, ("scales", "mins", "subs", Plane(4, 1, 32), _K_NIBBLES), _K_SUBS, fallback="Q5_1"
+        256, ("scales", "mins", "subs", _K_FIFTH_BITS, _K_NIBBLES), _K_SUB_SCALES, fallback="Q5_1"
     ),
     "Q6_K": BlockType(
-        256, (Plane(0, 4, 64), Plane(4, 2, 32), "subs", "scales"), _BYTE_SUBS, fallback="Q8_0"
+        256,
+        (BytePlane(0, 4, 64), BytePlane(4, 2, 32), "subs", "scales"),
+        _INT8_SUB_SCALES,
+        fallback="Q8_0",
     ),
     "Q4_0": BlockType(32, ("scales", _NIBBLES)),
-    "Q5_0": BlockType(32, ("scales", Plane(4, 1, 1), _NIBBLES)),
-    "Q5_1": BlockType(32, ("scales", "mins", Plane(4, 1, 1), _NIBBLES)),
-    "Q8_0": BlockType(32, ("scales", Plane(0, 8, 1)), twos_complement=True),
-    "IQ4_NL": BlockType(32, ("scales", _NIBBLES), levels=_IQ4),
-    "IQ4_XS": BlockType(256, ("scales", "subs", _NIBBLES), _XS_SUBS, _IQ4, fallback="IQ4_NL"),
+    "Q5_0": BlockType(32, ("scales", _FIFTH_BITS, _NIBBLES)),
+    "Q5_1": BlockType(32, ("scales", "mins", _FIFTH_BITS, _NIBBLES)),
+    "Q8_0": BlockType(32, ("scales", BytePlane(0, 8, 1)), twos_complement=True),
+    "IQ4_NL": BlockType(32, ("scales", _NIBBLES), levels=_IQ4_LEVELS),
+    "IQ4_XS": BlockType(
+        256, ("scales", "subs", _NIBBLES), _XS_SUB_SCALES, _IQ4_LEVELS, fallback="IQ4_NL"
+    ),
 }

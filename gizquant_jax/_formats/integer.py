@@ -1,18 +1,19 @@
 """int4, uint4, int2, uint2, int8 and uint8: ONNX's `(code - zero point) * scale`, in blocks."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from gizquant_jax._core import packing
+from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import AffineForm, Format, Quantized, Side, SideReader, weight_class
+from gizquant_jax._formats.base import AffineForm, ScaleReader, ScaleSpec
+from gizquant_jax._formats.quantized import Quantized, weight_class
+from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
 from gizquant_jax.errors import GizquantError
-
-_FLOATS = ("float32", "float16", "bfloat16")
 
 
 @weight_class
@@ -26,14 +27,28 @@ class IntegerWeight(Quantized):
 
 
 @dataclasses.dataclass(frozen=True)
-class Integer(Format):
-    """Whole-number codes with a scale for each `block_size` inputs, or for each row if None."""
+class Integer(ScalarFormat):
+    """ONNX's integers: `(code - zero point) * scale`, without a rotation.
+
+    Args:
+        bits: 2, 4 or 8.
+        signed: Whether codes are in two's complement.
+        block_size: The inputs that share a scale, or None for all of a row.
+        zero_points: None, "integer", or "float" for the fractional ones that MatMulNBits allows.
+        scale_dtype: "float32", "float16" or "bfloat16".
+
+    Raises:
+        GizquantError: For any other value.
+
+    Example:
+        >>> gq.formats.Integer(4, block_size=128) == gq.formats.parse_format("int4:block_size=128")
+        True
+    """
 
     bits: int = 4
     signed: bool = True
     block_size: int | None = 32
     zero_points: str | None = None
-    """None, "integer", or "float" for the fractional ones that MatMulNBits allows."""
     scale_dtype: str = "float32"
 
     weight_type = IntegerWeight
@@ -45,12 +60,12 @@ class Integer(Format):
             raise GizquantError(f"block_size is None or from 1 to 65536, not {self.block_size!r}")
         if self.zero_points not in (None, "integer", "float"):
             raise GizquantError(f"zero_points is None, integer or float, not {self.zero_points!r}")
-        if self.scale_dtype not in _FLOATS:
-            raise GizquantError(f"scale_dtype is one of {_FLOATS}, not {self.scale_dtype!r}")
+        if self.scale_dtype not in FLOAT_DTYPES:
+            raise GizquantError(f"scale_dtype is one of {FLOAT_DTYPES}, not {self.scale_dtype!r}")
 
     @property
     def name(self) -> str:
-        return f"{'' if self.signed else 'u'}int{self.bits}"
+        return f"int{self.bits}" if self.signed else f"uint{self.bits}"
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -59,81 +74,96 @@ class Integer(Format):
         return (-half, half - 1) if self.signed else (0, 2 * half - 1)
 
     @property
-    def middle(self) -> int:
-        """The zero point where none is held."""
+    def default_zero_point(self) -> int:
         return 0 if self.signed else 1 << (self.bits - 1)
 
     @property
-    def smallest(self) -> float:
-        return 2.0 ** (self.bits - 21) if self.scale_dtype == "float16" else super().smallest
+    def smallest_magnitude(self) -> float:
+        if self.scale_dtype == "float16":
+            return 2.0 ** (self.bits - 21)  # The scale must stay a few steps above zero.
+        return super().smallest_magnitude
 
     @property
-    def grain(self) -> int:
-        return self.block_size or packing.GROUP
+    def group_size(self) -> int:
+        return self.block_size or packing.BLOCK_SIZE
 
     @property
-    def sides(self) -> dict[str, Side]:
-        count = self.span // self.grain if self.block_size else 0
-        sides = {"scales": Side(jnp.dtype(self.scale_dtype), count)}
+    def scale_specs(self) -> dict[str, ScaleSpec]:
+        count = self.superblock_size // self.group_size if self.block_size else 0
+        specs = {"scales": ScaleSpec(jnp.dtype(self.scale_dtype), count)}
         if self.zero_points == "float":
-            sides["zero_points"] = sides["scales"]
-        elif self.zero_points:
-            sides["zero_points"] = Side(jnp.int8 if self.signed else jnp.uint8, count)
-        return sides
+            specs["zero_points"] = specs["scales"]
+        elif self.zero_points == "integer":
+            specs["zero_points"] = ScaleSpec(jnp.int8 if self.signed else jnp.uint8, count)
+        return specs
 
     @property
     def affine_form(self) -> AffineForm:
         zero_points = "zero_points" if self.zero_points else None
-        return AffineForm(scales="scales", zero_points=zero_points, centre=self.middle)
+        return AffineForm(scales="scales", zero_points=zero_points, centre=self.default_zero_point)
 
-    def factors(self, side: SideReader, group: Any) -> tuple[Array, ...]:
-        scale, *zero = super().factors(side, group)
-        if self.zero_points == "integer":
-            return scale, packing.as_signed(zero[0]).astype(jnp.float32)
-        return scale, *zero
+    @property
+    def shortcut(self) -> Shortcut:
+        return Shortcut.SIGNED_INTEGERS if self.signed else Shortcut.UNSIGNED_INTEGERS
 
-    def _zero(self, factors: tuple[Array, ...]) -> Array | int:
-        return factors[1] if self.zero_points else self.middle
+    def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
+        factors = super().factors(read, group)
+        if self.zero_points != "integer":
+            return factors
+        scale, zero_point = factors
+        return scale, packing.as_signed(zero_point).astype(jnp.float32)
 
-    def apply(self, level: Array, *factors: Array) -> Array:
+    def _zero_point(self, factors: Sequence[Array]) -> Array | int:
+        return factors[1] if self.zero_points else self.default_zero_point
+
+    def computed_levels(self, msb_aligned_codes: Array) -> Array:
+        level = packing.signed_level if self.signed else packing.unsigned_level
+        return level(msb_aligned_codes, self.bits)
+
+    def apply_factors(self, level: Array, *factors: Array) -> Array:
         if self.signed and not self.zero_points:
             return level * factors[0]
-        return (level - self._zero(factors)) * factors[0]
+        return (level - self._zero_point(factors)) * factors[0]
 
-    def nearest(self, book: None, values: Array, cut: Array | None, *factors: Array) -> Array:
-        levels = scale_search.divide(values, factors[0]) + self._zero(factors)
-        return scale_search.as_codes(
-            scale_search.round_within(levels, *self.limits, cut), 2**self.bits - 1
-        )
+    def nearest_codes(
+        self, values: Array, factors: Sequence[Array], codebook: None, threshold: Array | None
+    ) -> Array:
+        levels = scale_search.divide(values, factors[0]) + self._zero_point(factors)
+        levels = scale_search.round_within(levels, *self.limits, threshold)
+        return scale_search.as_codes(levels, self.bits)
 
-    def fit(
-        self, values: Array, held: Mapping[str, Array], importance: Array | None
+    def fit_scales(
+        self, values: Array, fixed_leaves: Mapping[str, Array], importance: Array | None
     ) -> dict[str, Array]:
-        if "scales" in held:
-            return {name: held[name] for name in self.sides}
+        if "scales" in fixed_leaves:
+            return {name: fixed_leaves[name] for name in self.scale_specs}
         groups = values.reshape(-1, self.block_size or values.shape[1])
-        shares = scale_search.shares_of(importance, groups)
+        error_weights = scale_search.error_weights_for(importance, groups)
         if self.zero_points is None:
-            found = {"scales": scale_search.centred_scale(groups, 1 << (self.bits - 1), shares)}
+            fitted = {"scales": scale_search.centred_scale(groups, self.bits, error_weights)}
         else:
-            found = self._scale_and_zero_point(groups, shares)
+            fitted = self._scale_and_zero_point(groups, error_weights)
+        return self._stored(fitted, len(values))
+
+    def _stored(self, fitted: Mapping[str, Array], rows: int) -> dict[str, Array]:
         return {
-            name: scale_search.stored(found[name].reshape(len(values), -1), side.dtype)
-            for name, side in self.sides.items()
+            name: scale_search.stored_as(fitted[name].reshape(rows, -1), spec.dtype)
+            for name, spec in self.scale_specs.items()
         }
 
-    def _scale_and_zero_point(self, groups: Array, shares: Array | None) -> dict[str, Array]:
+    def _scale_and_zero_point(self, groups: Array, error_weights: Array | None) -> dict[str, Array]:
         lowest, highest = self.limits
+        # A zero point is one of the levels, so the range always includes zero.
         low = jnp.minimum(groups.min(axis=-1, keepdims=True), 0)[None]
         high = jnp.maximum(groups.max(axis=-1, keepdims=True), 0)[None]
-        steps = highest - lowest + scale_search.starts([-0.4, 0.0, 0.4, 0.8, 1.2, 1.6], groups)
-        trials = (high - low) / steps
-        zero = (highest + lowest - scale_search.divide(high + low, trials)) / 2
-        zero = scale_search.round_within(zero, lowest, highest)
+        overshoots = scale_search.trials([-0.4, 0.0, 0.4, 0.8, 1.2, 1.6], groups)
+        trial_scales = (high - low) / (highest - lowest + overshoots)
+        zero_points = (highest + lowest - scale_search.divide(high + low, trial_scales)) / 2
+        zero_points = scale_search.round_within(zero_points, lowest, highest)
 
         def rounding(values: Array) -> Array:
-            return jnp.clip(jnp.round(values), lowest - zero, highest - zero)
+            return jnp.clip(jnp.round(values), lowest - zero_points, highest - zero_points)
 
-        scales, explained = scale_search.refit(groups, trials, rounding, shares)
-        scales, zero = scale_search.best(explained, scales, zero)
-        return {"scales": scales, "zero_points": zero}
+        scales, explained_norm = scale_search.refit(groups, trial_scales, rounding, error_weights)
+        scale, zero_point = scale_search.best_trial(explained_norm, scales, zero_points)
+        return {"scales": scale, "zero_points": zero_point}

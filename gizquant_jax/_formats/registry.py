@@ -5,11 +5,11 @@ import difflib
 import functools
 import json
 import typing
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format
@@ -17,6 +17,7 @@ from gizquant_jax._formats.floats import F8Weight, Float8, Half, HalfWeight
 from gizquant_jax._formats.ggml import GGML, K4, K6, GGMLWeight
 from gizquant_jax._formats.ggml_types import TYPES
 from gizquant_jax._formats.integer import Integer, IntegerWeight
+from gizquant_jax._formats.quantized import Layout
 from gizquant_jax._formats.rotated_codebook import Codebook, CodebookWeight
 from gizquant_jax._formats.w4 import W4, Int8Tensorwise, Int8Weight, W4Weight
 from gizquant_jax.errors import GizquantError
@@ -39,7 +40,6 @@ FORMATS: dict[str, Format] = {
 
 _BY_ID = {scheme.id: scheme for scheme in FORMATS.values() if scheme.id is not None}
 _ALIASES = {
-    **FORMATS,
     **{str(bits): Codebook(bits) for bits in range(2, 9)},
     **{kind.lower(): GGML(kind) for kind in TYPES},
     **{f"w{bits}a8_int8": FORMATS[f"w{bits}"] for bits in (3, 4, 5, 6)},
@@ -49,60 +49,97 @@ _ALIASES = {
     "float16": Half("f16"),
     "fp16": Half("f16"),
 }
-_IN_THE_NAME = ("bits", "signed", "kind")
+_FIELDS_IN_THE_NAME = ("bits", "signed", "kind")
+_OPTION_WORDS = {"none": None, "true": True, "false": False}
 
 FormatLike = str | int | Format
 
 
 def parse_format(format: FormatLike) -> Format:
-    """The format for a name in any letter case, or for a number of gizml:quant.
+    """The format object for a name.
 
-    Options may follow the name, as in `"int4:block_size=128:scale_dtype=float16"`.
+    Args:
+        format: A name in any letter case, with any options after colons. Or a format's number in
+            gizml:quant, or a `Format`, which is returned as it is.
+
+    Returns:
+        A frozen dataclass of the format's options.
+
+    Raises:
+        GizquantError: For an unknown name or option, or a wrong value.
+
+    Example:
+        >>> gq.formats.parse_format("Q4_K").name
+        'k4'
+        >>> gq.formats.parse_format("int4:block_size=128:scale_dtype=float16").block_size
+        128
     """
     if isinstance(format, Format):
         return format
     if isinstance(format, int) and format in _BY_ID:
         return _BY_ID[format]
     name, *settings = str(format).strip().lower().split(":")
-    if name not in _ALIASES:
-        close = difflib.get_close_matches(name, _ALIASES, n=1, cutoff=0.7)
+    known = _ALIASES | FORMATS
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
         hint = f"did you mean {close[0]}? " if close else ""
         raise GizquantError(f"unknown format {format!r}; {hint}choose from {', '.join(FORMATS)}")
-    words: dict[str, Any] = {"none": None, "true": True, "false": False}
-    pairs = [setting.partition("=")[::2] for setting in settings]
-    values = {key: int(text) if text.isdecimal() else words.get(text, text) for key, text in pairs}
-    return with_options(_ALIASES[name], values)
+    options = {}
+    for setting in settings:
+        option, _, text = setting.partition("=")
+        options[option] = int(text) if text.isdecimal() else _OPTION_WORDS.get(text, text)
+    return with_options(known[name], options)
 
 
-def options_of(scheme: Any) -> dict[str, Any]:
+def options_of(scheme: Format) -> dict[str, Any]:
     """What a format's name leaves open."""
-    return {key: value for key, value in vars(scheme).items() if key not in _IN_THE_NAME}
+    return {name: value for name, value in vars(scheme).items() if name not in _FIELDS_IN_THE_NAME}
 
 
-_option_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+@functools.cache
+def _field_types(format_class: type) -> dict[str, Any]:
+    return typing.get_type_hints(format_class)
 
 
-def with_options(scheme: Any, options: dict[str, Any]) -> Format:
-    """The format with some options changed, once they are seen to be its own and of their types."""
-    known, types = options_of(scheme), _option_types(type(scheme))
-    for key, value in options.items():
-        if key not in known:
-            have = f"it has {', '.join(known)}" if known else "it has none"
-            raise GizquantError(f"{scheme.name} has no option {key!r}; {have}")
-        if type(value) not in (typing.get_args(types[key]) or [types[key]]):
-            raise GizquantError(f"{value!r} is no value for {key}, whose default is {known[key]}")
-    return dataclasses.replace(scheme, **options)
+def with_options(scheme: Format, options: dict[str, Any]) -> Format:
+    """The format with some options changed. Each has to exist, and to have the right type."""
+    defaults = options_of(scheme)
+    for name, value in options.items():
+        if name not in defaults:
+            have = f"it has {', '.join(defaults)}" if defaults else "it has none"
+            raise GizquantError(f"{scheme.name} has no option {name!r}; {have}")
+        annotation = _field_types(type(scheme))[name]  # type: ignore[arg-type]
+        if type(value) not in (typing.get_args(annotation) or [annotation]):
+            raise GizquantError(
+                f"{value!r} is no value for {name}, whose default is {defaults[name]}"
+            )
+    return dataclasses.replace(scheme, **options)  # type: ignore[type-var]
 
 
 def spell(scheme: Format) -> str:
     """The shortest text that `parse_format` turns into this format."""
-    usual = options_of(FORMATS[scheme.name])
-    changed = [f"{k}={v}".lower() for k, v in options_of(scheme).items() if v != usual[k]]
+    defaults = options_of(FORMATS[scheme.name])
+    changed = [
+        f"{name}={value}".lower()
+        for name, value in options_of(scheme).items()
+        if value != defaults[name]
+    ]
     return ":".join([scheme.name, *changed])
 
 
 def is_format(format: FormatLike) -> bool:
-    """Whether `parse_format` knows this name or number."""
+    """Whether `parse_format` knows something.
+
+    Args:
+        format: A name or a number.
+
+    Returns:
+        False where `parse_format` would raise.
+
+    Example:
+        >>> gq.formats.is_format("q4"), gq.formats.is_format("q9")
+        (True, False)
+    """
     try:
         parse_format(format)
     except GizquantError:
@@ -111,23 +148,49 @@ def is_format(format: FormatLike) -> bool:
 
 
 def is_k(format: FormatLike) -> bool:
-    """Whether this is k4 or k6."""
+    """Whether something is one of gizml:quant's K formats.
+
+    Args:
+        format: A name, a number or a `Format`.
+
+    Returns:
+        True for k4 and k6 alone.
+
+    Example:
+        >>> gq.formats.is_k("k6"), gq.formats.is_k("q6")
+        (True, False)
+    """
     return is_format(format) and parse_format(format).id in (K4, K6)
 
 
 def k_format_of(gguf_type: str) -> Format | None:
-    """The K format that holds a GGUF block type as it is: k4 for "Q4_K", k6 for "Q6_K"."""
+    """The K format of gizml:quant that holds a GGUF block type as it is.
+
+    Args:
+        gguf_type: A type's name in GGUF.
+
+    Returns:
+        k4 for "Q4_K", k6 for "Q6_K", and None for any other.
+
+    Example:
+        >>> gq.formats.k_format_of("Q6_K").name
+        'k6'
+    """
     return GGML(gguf_type) if gguf_type in ("Q4_K", "Q6_K") else None
 
 
-def _serialized(static: Any) -> bytes:
-    scheme, frame, dtype, layout = static
-    return json.dumps([spell(scheme), frame.shape, frame.input_axes, dtype.name, layout]).encode()
+_StaticFields = tuple[Format, View, np.dtype, Layout]
+"""Those of a `Quantized`, in their order."""
 
 
-def _deserialized(data: bytes) -> Any:
-    format, shape, axes, dtype, layout = json.loads(data)
-    return parse_format(format), View(tuple(shape), tuple(axes)), jnp.dtype(dtype), layout
+def _serialized(static: _StaticFields) -> bytes:
+    scheme, view, dtype, layout = static
+    return json.dumps([spell(scheme), view.shape, view.input_axes, dtype.name, layout]).encode()
+
+
+def _deserialized(data: bytes) -> _StaticFields:
+    format, shape, input_axes, dtype, layout = json.loads(data)
+    return parse_format(format), View(tuple(shape), tuple(input_axes)), jnp.dtype(dtype), layout
 
 
 # Exported programs hold these names, so they stay as they are if a class is renamed.

@@ -3,26 +3,27 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from gizquant_jax import codebook, rotation
-from gizquant_jax._core.packing import GROUP
+from gizquant_jax import rotation
+from gizquant_jax._core import jax_compat, lookup
+from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import AffineForm, Format, Quantized, Side, weight_class
+from gizquant_jax._formats.base import AffineForm, Format, ScaleSpec
+from gizquant_jax._formats.quantized import Quantized, weight_class
+from gizquant_jax._formats.scalar import ScalarFormat, Shortcut, checked_codebook
+from gizquant_jax.codebook import gaussian
 from gizquant_jax.errors import GizquantError
 
-# Multiples of a block's deviation. A fine book reaches further than 128 samples do, so its best
-# scales lie lower.
-_STARTS = {
-    **dict.fromkeys((2, 3, 4), (0.86, 0.95, 1.05, 1.16)),
-    **dict.fromkeys((5, 6, 7, 8), (0.74, 0.79, 0.84, 0.89, 0.95, 1.01, 1.09)),
-}
+# Where the search for a scale starts, in standard deviations of the block. A fine codebook reaches
+# further than 128 samples do, so its best scales lie lower.
+_COARSE_TRIALS = (0.86, 0.95, 1.05, 1.16)
+_FINE_TRIALS = (0.74, 0.79, 0.84, 0.89, 0.95, 1.01, 1.09)
 
 
 @weight_class
@@ -32,12 +33,25 @@ class CodebookWeight(Quantized):
     scales: Array
     """bfloat16 `[..., blocks, rows]`."""
     codebook: Array
-    """bfloat16 `[..., values]`: the magnitudes of a mirrored book, or else the whole book."""
+    """bfloat16 `[..., values]`: the magnitudes if it is mirrored, or else all its values."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Codebook(Format):
-    """Codes of `bits` bits. With a mirrored book, a code's top bit is its sign."""
+class Codebook(ScalarFormat):
+    """q2 to q8: rotated blocks of 128, a codebook, and a bfloat16 scale a block.
+
+    Args:
+        bits: The width of a code, from 2 to 8.
+        mirrored: Whether a symmetric codebook is kept as its magnitudes, with a code's top bit
+            for a sign. That decodes faster.
+
+    Raises:
+        GizquantError: For another width.
+
+    Example:
+        >>> gq.formats.Codebook(3).name
+        'q3'
+    """
 
     bits: int
     mirrored: bool = True
@@ -45,6 +59,7 @@ class Codebook(Format):
     scaled = True
     weight_type = CodebookWeight
     affine_form = AffineForm("signed", scales="scales")
+    shortcut = Shortcut.TABLE
 
     def __post_init__(self) -> None:
         if self.bits not in range(2, 9):
@@ -63,57 +78,68 @@ class Codebook(Format):
         return rotation.signed_hadamard()
 
     @property
-    def sides(self) -> dict[str, Side]:
-        return {"scales": Side(jnp.bfloat16)}
+    def scale_specs(self) -> dict[str, ScaleSpec]:
+        return {"scales": ScaleSpec(jnp.bfloat16)}
 
     @property
-    def book(self) -> ShapeDtypeStruct:
-        return ShapeDtypeStruct((1 << (self.bits - self.mirrored),), jnp.bfloat16)
+    def codebook_spec(self) -> ShapeDtypeStruct:
+        index_bits = self.bits - 1 if self.mirrored else self.bits
+        return ShapeDtypeStruct((1 << index_bits,), jnp.bfloat16)
 
-    def with_book(self, book: ArrayLike | None) -> tuple[Format, Array]:
+    def with_codebook(self, codebook: ArrayLike | None) -> tuple[Format, Array]:
         mirrored = self.mirrored
-        if book is None:
-            book = codebook.gaussian(self.bits)
-        elif isinstance(book, jax.core.Tracer):
+        if codebook is None:
+            codebook = gaussian(self.bits)
+        elif jax_compat.is_traced(codebook):
             mirrored = False  # Its values are not known yet.
         else:
-            book = np.asarray(book, np.float32)
-            mirrored = mirrored and np.array_equal(book, -np.flip(book))
-        values = codebook.checked(book, self.bits).astype(jnp.bfloat16)
-        return Codebook(self.bits, mirrored), values[len(values) // 2 :] if mirrored else values
+            codebook = np.asarray(codebook, np.float32)
+            mirrored = mirrored and np.array_equal(codebook, -np.flip(codebook))
+        values = checked_codebook(codebook, self.bits).astype(jnp.bfloat16)
+        if mirrored:
+            values = values[len(values) // 2 :]
+        return Codebook(self.bits, mirrored), values
 
-    def trial_scales(self, book: Array) -> Array:
+    def _sorted_levels(self, codebook: Array) -> Array:
+        return jnp.concatenate([-codebook[::-1], codebook]) if self.mirrored else codebook
+
+    def trial_scales(self, codebook: Array) -> Array:
         """Where the search for a block's scale starts, as multiples of its mean magnitude."""
         # The mean magnitude stands in for the deviation: squares would overflow or vanish.
         deviation = math.sqrt(math.pi / 2)
-        stretch = float(codebook.gaussian(self.bits)[-1]) / jnp.abs(book).max().astype(jnp.float32)
-        return deviation * stretch * np.array(_STARTS[self.bits], np.float32)
+        # A user's codebook may be in any unit.
+        unit = float(gaussian(self.bits)[-1]) / jnp.abs(codebook).max().astype(jnp.float32)
+        trials = _COARSE_TRIALS if self.bits <= 4 else _FINE_TRIALS
+        return deviation * unit * np.array(trials, np.float32)
 
-    def fit(
-        self, values: Array, held: Mapping[str, Array], importance: Array | None
+    def fit_scales(
+        self, values: Array, fixed_leaves: Mapping[str, Array], importance: Array | None
     ) -> dict[str, Array]:
         """Alternate between the nearest codes and the least-squares scale.
 
         The error has many shallow minima, so the first round is run from several starts. That
         leaves about 7% less error than spending the same work on further rounds from one.
         """
-        book, blocks = held["codebook"], values.reshape(-1, GROUP)
+        codebook, blocks = fixed_leaves["codebook"], values.reshape(-1, BLOCK_SIZE)
         targets = jnp.abs(blocks) if self.mirrored else blocks
-        rounding = functools.partial(codebook.nearest_value, book=book)
+        rounding = functools.partial(lookup.nearest_value, table=codebook)
+        error_weights = scale_search.error_weights_for(importance, blocks)
         mean_magnitude = jnp.abs(blocks).mean(axis=-1, keepdims=True)
-        trials = mean_magnitude[None] * self.trial_scales(book)[:, None, None]
-        settings = rounding, scale_search.shares_of(importance, blocks)
-        scales, _ = scale_search.refit(
-            targets, scale_search.scale(targets, trials, *settings), *settings
-        )
-        return {"scales": scale_search.stored(scales.reshape(len(values), -1), jnp.bfloat16)}
+        trials = mean_magnitude[None] * self.trial_scales(codebook)[:, None, None]
+        scales = scale_search.best_scale(targets, trials, rounding, error_weights)
+        scales, _ = scale_search.refit(targets, scales, rounding, error_weights)
+        return {"scales": scale_search.stored_as(scales.reshape(len(values), -1), jnp.bfloat16)}
 
-    def nearest(self, book: Array, values: Array, cut: Array | None, *factors: Array) -> Array:
+    def nearest_codes(
+        self, values: Array, factors: Sequence[Array], codebook: Array, threshold: Array | None
+    ) -> Array:
         values = scale_search.divide(values, factors[0])
         if not self.mirrored:
-            return codebook.nearest(values, book, cut)
-        sign = np.uint32(len(book))
-        if cut is None:
-            return codebook.nearest(jnp.abs(values), book) | jnp.where(values < 0, sign, 0)
-        index = codebook.nearest(values, jnp.concatenate([-book[::-1], book]), cut)
-        return jnp.where(index < sign, 2 * sign - 1 - index, index - sign)
+            return lookup.nearest_index(values, codebook, threshold)
+        sign_bit = np.uint32(len(codebook))
+        if threshold is None:
+            signs = jnp.where(values < 0, sign_bit, 0)
+            return lookup.nearest_index(jnp.abs(values), codebook) | signs
+        # A small value may round to the other side of zero, so magnitudes alone will not do.
+        index = lookup.nearest_index(values, self._sorted_levels(codebook), threshold)
+        return jnp.where(index < sign_bit, 2 * sign_bit - 1 - index, index - sign_bit)

@@ -4,7 +4,8 @@ import abc
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,22 +14,27 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
-from gizquant_jax import codebook, rotation
-from gizquant_jax._core import packing
+from gizquant_jax import rotation
+from gizquant_jax._core import lookup, packing
+from gizquant_jax._core.narrow_floats import E4M3, E4M3_MAX
+from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import AffineForm, Format, Quantized, Side, weight_class
+from gizquant_jax._formats.base import AffineForm, Format, ScaleSpec
+from gizquant_jax._formats.quantized import Quantized, weight_class
+from gizquant_jax._formats.scalar import ScalarFormat, Shortcut, checked_codebook
+from gizquant_jax.codebook import gaussian
 from gizquant_jax.errors import GizquantError
 
-DEFAULT_BOOK = (
+DEFAULT_CODEBOOK = (
     *(-0.980602, -0.794529, -0.638165, -0.500986, -0.377321, -0.263187, -0.155210, -0.050720),
     *(0.052541, 0.156985, 0.265284, 0.379533, 0.502636, 0.638953, 0.794876, 0.980671),
 )
 """The table that ComfyUI's own encoder writes."""
 
-_FLOATS = ("float32", "float16", "bfloat16")
+_INT8_MAX = 127
 
 
-class Int8Grid(Format):
+class Int8Grid(ScalarFormat):
     """A format whose weights are INT8 numbers times a float32 scale for each row."""
 
     rotation_size: int | None
@@ -37,9 +43,25 @@ class Int8Grid(Format):
     def rotation(self) -> np.ndarray | None:
         return rotation.regular_hadamard(self.rotation_size) if self.rotation_size else None
 
+    @property
+    def has_offsets(self) -> bool:
+        """Whether something is added afterwards, so that a product of integers is not enough."""
+        return False
+
     @abc.abstractmethod
     def grid(self, level: Array, *factors: Array) -> Array:
         """The INT8 number of each level, as a float32."""
+
+    def from_grid(self, number: Array, *factors: Array) -> Array:
+        """The value that an INT8 number stands for."""
+        return number * factors[0]
+
+    def apply_factors(self, level: Array, *factors: Array) -> Array:
+        return self.from_grid(self.grid(level, *factors), *factors)
+
+    def decode_grid(self, words: Array, factors: Sequence[Array], codebook: Any) -> Array:
+        """Like `decode_block`, but it stops at the INT8 numbers."""
+        return self._decode_with(self.grid, words, factors, codebook)
 
     def fallback(self, inputs: int) -> Format | None:
         if inputs % self.file_multiple == 0:
@@ -53,6 +75,15 @@ class Int8Grid(Format):
     def file_multiple(self) -> int:
         """ComfyUI's files hold no padding, so their inputs are a multiple of this."""
         return self.rotation_size or 1
+
+
+ROW_SCALES = "scale"
+"""The leaf, float32 `[..., 1, rows]`, in which every `Int8Grid` has its rows' scales."""
+
+
+def multiplies_as_int8(scheme: Format) -> bool:
+    """Whether a product may take the INT8 grid as its weights, and the rows' scales afterwards."""
+    return isinstance(scheme, Int8Grid) and not scheme.has_offsets
 
 
 @weight_class
@@ -70,16 +101,35 @@ class W4Weight(Quantized):
 
 
 @jax.custom_jvp
-def _to_grid(values: Array) -> Array:
-    return jnp.clip(lax.round(values, lax.RoundingMethod.TO_NEAREST_EVEN), -127, 127)
+def _round_to_int8(values: Array) -> Array:
+    return jnp.clip(lax.round(values, lax.RoundingMethod.TO_NEAREST_EVEN), -_INT8_MAX, _INT8_MAX)
 
 
-_to_grid.defjvps(lambda tangent, *_: tangent)  # Straight through, so that scales can be trained.
+# A straight-through gradient, so that scales can be trained.
+_round_to_int8.defjvps(lambda tangent, *_: tangent)
 
 
 @dataclasses.dataclass(frozen=True)
 class W4(Int8Grid):
-    """A level times its group's scale, rounded to INT8, times its row's scale."""
+    """w3 to w6: a level times its group's scale, rounded to INT8, times its row's scale.
+
+    The defaults are ComfyUI's `asym_w4a8_int8`.
+
+    Args:
+        bits: From 3 to 6.
+        group_size: The inputs that share a scale: 4, 8, or a multiple of 16 up to 4096.
+        rotation_size: The inputs that are rotated together: a power of 4 from 4 to 4096.
+        has_codebook: Whether codes index a table. If not, levels are whole numbers around 0.
+        group_dtype: Of the groups' scales: "float8_e4m3fn" or "float32".
+        correction_dtype: Of an offset for each group, or None for no offsets.
+
+    Raises:
+        GizquantError: For any other value.
+
+    Example:
+        >>> gq.formats.W4(group_size=32).name
+        'w4'
+    """
 
     bits: int = 4
     group_size: int = 16
@@ -91,108 +141,122 @@ class W4(Int8Grid):
     weight_type = W4Weight
 
     def __post_init__(self) -> None:
-        rotation.regular_hadamard(self.rotation_size)
+        rotation.regular_hadamard(self.rotation_size)  # It checks the size.
         if self.bits not in (3, 4, 5, 6):
             raise GizquantError(f"W4 and its relatives have 3 to 6 bits, not {self.bits!r}")
         if self.group_size not in (4, 8, *range(16, 4097, 16)):
             raise GizquantError(
                 f"group_size is 4, 8 or a multiple of 16 up to 4096, not {self.group_size!r}"
             )
-        if self.group_dtype not in ("float8_e4m3fn", "float32"):
+        if self.group_dtype not in (E4M3.name, "float32"):
             raise GizquantError(
                 f"group_dtype is float8_e4m3fn or float32, not {self.group_dtype!r}"
             )
-        if self.correction_dtype not in (None, *_FLOATS):
-            raise GizquantError(f"correction_dtype is None or one of {_FLOATS}")
+        if self.correction_dtype not in (None, *FLOAT_DTYPES):
+            raise GizquantError(f"correction_dtype is None or one of {FLOAT_DTYPES}")
 
     @property
     def name(self) -> str:
         return f"w{self.bits}"
 
     @property
-    def grain(self) -> int:
-        return self.group_size
+    def has_offsets(self) -> bool:
+        return self.correction_dtype is not None
 
     @property
     def file_multiple(self) -> int:
-        planes = {4: 16, 6: 32}.get(self.bits, 64)
-        return int(np.lcm.reduce([planes, self.group_size, self.rotation_size]))
+        # Each plane of a row fills whole 8-byte words.
+        narrowest_plane = packing.planes(self.bits)[-1].width
+        return math.lcm(64 // narrowest_plane, self.group_size, self.rotation_size)
 
     @property
-    def sides(self) -> dict[str, Side]:
-        count = self.span // self.grain
-        sides = {"groups": Side(jnp.dtype(self.group_dtype), count), "scale": Side(jnp.float32, 0)}
+    def scale_specs(self) -> dict[str, ScaleSpec]:
+        groups = self.superblock_size // self.group_size
+        specs = {
+            "groups": ScaleSpec(jnp.dtype(self.group_dtype), groups),
+            ROW_SCALES: ScaleSpec(jnp.float32, 0),
+        }
         if self.correction_dtype:
-            sides["correction"] = Side(jnp.dtype(self.correction_dtype), count)
-        return sides
+            specs["correction"] = ScaleSpec(jnp.dtype(self.correction_dtype), groups)
+        return specs
 
     @property
-    def book(self) -> ShapeDtypeStruct | None:
+    def codebook_spec(self) -> ShapeDtypeStruct | None:
         return ShapeDtypeStruct((1 << self.bits,), jnp.float32) if self.has_codebook else None
 
     @property
     def affine_form(self) -> AffineForm:
         offsets = "correction" if self.correction_dtype else None
-        return AffineForm("regular", scales="scale", offsets=offsets, multipliers="groups")
+        return AffineForm("regular", scales=ROW_SCALES, offsets=offsets, multipliers="groups")
 
-    def with_book(self, book: ArrayLike | None) -> tuple[Format, Array | None]:
-        if book is None and not self.has_codebook:
+    @property
+    def shortcut(self) -> Shortcut | None:
+        fits_table = self.bits == 4 and self.group_dtype == E4M3.name
+        return Shortcut.INT8_GRID_TABLE if fits_table else None
+
+    def with_codebook(self, codebook: ArrayLike | None) -> tuple[Format, Array | None]:
+        if codebook is None and not self.has_codebook:
             return self, None
-        if book is None:
-            gaussian = codebook.gaussian(self.bits)
-            book = np.array(DEFAULT_BOOK) if self.bits == 4 else gaussian / gaussian[-1]
-        return dataclasses.replace(self, has_codebook=True), codebook.checked(book, self.bits)
+        if codebook is None and self.bits == 4:
+            codebook = np.array(DEFAULT_CODEBOOK)
+        elif codebook is None:
+            codebook = gaussian(self.bits) / gaussian(self.bits)[-1]
+        return dataclasses.replace(self, has_codebook=True), checked_codebook(codebook, self.bits)
 
-    def level(self, leading: Array) -> Array:
-        return packing.signed_level(leading ^ np.uint32(1 << 31), self.bits)
+    def computed_levels(self, msb_aligned_codes: Array) -> Array:
+        # Codes count from the lowest level. Flipping their top bit makes them two's complement.
+        return packing.signed_level(msb_aligned_codes ^ np.uint32(1 << 31), self.bits)
 
     def grid(self, level: Array, *factors: Array) -> Array:
-        return _to_grid(level * factors[0])
-
-    def apply(self, level: Array, *factors: Array) -> Array:
-        return self.from_grid(self.grid(level, *factors), *factors)
+        return _round_to_int8(level * factors[0])
 
     def from_grid(self, number: Array, *factors: Array) -> Array:
-        """The value that an INT8 number stands for."""
         value = number * factors[1]
         return value + factors[2] if self.correction_dtype else value
 
-    def _sorted_levels(self, book: Array | None) -> Array:
+    def _sorted_levels(self, codebook: Array | None) -> Array:
         half = 1 << (self.bits - 1)
-        return jnp.arange(-half, half, dtype=jnp.float32) if book is None else book
+        return jnp.arange(-half, half, dtype=jnp.float32) if codebook is None else codebook
 
-    def nearest(self, book: Any, values: Array, cut: Array | None, *factors: Array) -> Array:
-        values = scale_search.divide(
-            values - factors[2] if self.correction_dtype else values, factors[1]
-        )
-        # It is the rounded INT8 numbers that count, so each group has edges of its own.
-        grid = [self.grid(level, *factors) for level in self._sorted_levels(book)]
-        share = 0.5 if cut is None else cut
-        above = (values > low + share * (high - low) for low, high in itertools.pairwise(grid))
-        return sum((step.astype(jnp.uint32) for step in above), jnp.uint32(0))
-
-    def fit(
-        self, values: Array, held: Mapping[str, Array], importance: Array | None
-    ) -> dict[str, Array]:
-        rows, groups = len(values), values.reshape(-1, self.group_size)
-        levels, sides = self._sorted_levels(held.get("codebook")), {}
+    def nearest_codes(
+        self, values: Array, factors: Sequence[Array], codebook: Any, threshold: Array | None
+    ) -> Array:
         if self.correction_dtype:
-            middle = (groups.max(axis=-1, keepdims=True) + groups.min(axis=-1, keepdims=True)) / 2
-            middle = scale_search.stored(middle, self.correction_dtype)
-            groups, sides = (
-                groups - middle.astype(jnp.float32),
-                {"correction": middle.reshape(rows, -1)},
-            )
-        reach = jnp.abs(levels).max()
-        rounding = functools.partial(codebook.nearest_value, book=levels)
-        largest = jnp.abs(groups).max(axis=-1, keepdims=True)
-        trials = (largest / reach)[None] * scale_search.starts([0.95, 1.06], groups)
-        scales = scale_search.scale(
-            groups, trials, rounding, scale_search.shares_of(importance, groups)
-        ).reshape(rows, -1)
-        scale = held.get("scale", scales.max(axis=1, keepdims=True) * reach / 127)
-        relative = jnp.minimum(scale_search.divide(scales, scale), 448)
-        return {**sides, "groups": scale_search.stored(relative, self.group_dtype), "scale": scale}
+            values = values - factors[2]
+        targets = scale_search.divide(values, factors[1])
+        # It is the rounded INT8 numbers that count, so each group has edges of its own.
+        grid = [self.grid(level, *factors) for level in self._sorted_levels(codebook)]
+        fraction = 0.5 if threshold is None else threshold
+        edges = (low + fraction * (high - low) for low, high in itertools.pairwise(grid))
+        return sum(((targets > edge).astype(jnp.uint32) for edge in edges), jnp.uint32(0))
+
+    def _centred(self, values: Array) -> tuple[Array, dict[str, Array]]:
+        """The groups less their corrections, and those corrections if the format has them."""
+        groups = values.reshape(-1, self.group_size)
+        if not self.correction_dtype:
+            return groups, {}
+        middle = (groups.max(axis=-1, keepdims=True) + groups.min(axis=-1, keepdims=True)) / 2
+        middle = scale_search.stored_as(middle, self.correction_dtype)
+        return groups - middle.astype(jnp.float32), {"correction": middle.reshape(len(values), -1)}
+
+    def fit_scales(
+        self, values: Array, fixed_leaves: Mapping[str, Array], importance: Array | None
+    ) -> dict[str, Array]:
+        groups, corrections = self._centred(values)
+        levels = self._sorted_levels(fixed_leaves.get("codebook"))
+        largest_level = jnp.abs(levels).max()
+        rounding = functools.partial(lookup.nearest_value, table=levels)
+        error_weights = scale_search.error_weights_for(importance, groups)
+        unclipped = jnp.abs(groups).max(axis=-1, keepdims=True) / largest_level
+        trials = unclipped[None] * scale_search.trials([0.95, 1.06], groups)
+        scales = scale_search.best_scale(groups, trials, rounding, error_weights)
+        scales = scales.reshape(len(values), -1)
+        # The row's largest group just fills the INT8 grid.
+        row_scales = scales.max(axis=1, keepdims=True) * largest_level / _INT8_MAX
+        row_scales = fixed_leaves.get(ROW_SCALES, row_scales)
+        group_scales = jnp.minimum(scale_search.divide(scales, row_scales), E4M3_MAX)
+        group_scales = scale_search.stored_as(group_scales, self.group_dtype)
+        return {**corrections, "groups": group_scales, ROW_SCALES: row_scales}
 
 
 @weight_class
@@ -205,35 +269,52 @@ class Int8Weight(Quantized):
 
 @dataclasses.dataclass(frozen=True)
 class Int8Tensorwise(Int8Grid):
-    """The INT8 grid itself, with a scale for each row."""
+    """ComfyUI's int8_tensorwise: the INT8 grid itself, with a scale for each row.
+
+    Args:
+        rotation_size: The inputs that are rotated together: a power of 4 from 4 to 4096, or None.
+
+    Raises:
+        GizquantError: For another size.
+
+    Example:
+        >>> gq.formats.Int8Tensorwise(rotation_size=None).bits
+        8
+    """
 
     rotation_size: int | None = rotation.ROTATED
 
     name = "int8_tensorwise"
     bits = 8
-    signed = True
     weight_type = Int8Weight
 
     def __post_init__(self) -> None:
         if self.rotation_size is not None:
-            rotation.regular_hadamard(self.rotation_size)
+            rotation.regular_hadamard(self.rotation_size)  # It checks the size.
 
     @property
-    def sides(self) -> dict[str, Side]:
-        return {"scale": Side(jnp.float32, 0)}
+    def scale_specs(self) -> dict[str, ScaleSpec]:
+        return {ROW_SCALES: ScaleSpec(jnp.float32, 0)}
 
     @property
     def affine_form(self) -> AffineForm:
-        return AffineForm("regular" if self.rotation_size else None, scales="scale")
+        return AffineForm("regular" if self.rotation_size else None, scales=ROW_SCALES)
+
+    def computed_levels(self, msb_aligned_codes: Array) -> Array:
+        return packing.signed_level(msb_aligned_codes, self.bits)
 
     def grid(self, level: Array, *factors: Array) -> Array:
         return level
 
-    def nearest(self, book: None, values: Array, cut: Array | None, *factors: Array) -> Array:
-        levels = scale_search.round_within(scale_search.divide(values, factors[0]), -127, 127, cut)
-        return scale_search.as_codes(levels, 0xFF)
+    def nearest_codes(
+        self, values: Array, factors: Sequence[Array], codebook: None, threshold: Array | None
+    ) -> Array:
+        levels = scale_search.divide(values, factors[0])
+        levels = scale_search.round_within(levels, -_INT8_MAX, _INT8_MAX, threshold)
+        return scale_search.as_codes(levels, self.bits)
 
-    def fit(
-        self, values: Array, held: Mapping[str, Array], importance: Array | None
+    def fit_scales(
+        self, values: Array, fixed_leaves: Mapping[str, Array], importance: Array | None
     ) -> dict[str, Array]:
-        return {"scale": held.get("scale", jnp.abs(values).max(axis=1, keepdims=True) / 127)}
+        row_scales = jnp.abs(values).max(axis=1, keepdims=True) / _INT8_MAX
+        return {ROW_SCALES: fixed_leaves.get(ROW_SCALES, row_scales)}

@@ -14,7 +14,7 @@ from gizquant_jax.errors import GizquantError
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
-def workshop(path: Path) -> Path:
+def staging_dir(path: Path) -> Path:
     """The hidden folder beside an output, in which it is made."""
     path = path.resolve()
     return path.parent / f".{path.name}.partial"
@@ -63,7 +63,7 @@ def staged(
 
     After an interruption, the rest of the workshop stays for the next run to resume from.
     """
-    shown, path, home = path, path.resolve(), workshop(path)
+    shown, path, home = path, path.resolve(), staging_dir(path)
     new, old = home / "new", home / "old"
     if not old.exists():
         check_target(shown, folder, overwrite, sources)

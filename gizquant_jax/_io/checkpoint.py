@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from gizquant_jax._formats.base import Quantized
-from gizquant_jax._trees import Steps
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._trees import KeyPath
 from gizquant_jax.errors import GizquantError
 
 MAX_HEADER = 100_000_000
@@ -39,7 +39,7 @@ class Entry:
         """The entry of an array or a packed weight in memory."""
         if isinstance(value, Quantized):
             value.check()
-            return cls(value.scheme.outline(value.view, value.dtype, value.stack), lambda: value)
+            return cls(value.scheme.abstract(value.view, value.dtype, value.stack), lambda: value)
         return cls(jax.ShapeDtypeStruct(value.shape, value.dtype), lambda: np.asarray(value))
 
     @property
@@ -58,24 +58,24 @@ class Checkpoint:
     entries: dict[str, Entry]
     container: Container = "safetensors"
     files: tuple[Path, ...] = ()
-    companions: tuple[Path, ...] = ()
+    sidecar_files: tuple[Path, ...] = ()
     """The config, tokenizer and licence files beside the weights."""
     ties: dict[str, str] = dataclasses.field(default_factory=dict)
     """Further names for entries."""
-    steps: dict[str, Steps] = dataclasses.field(default_factory=dict)
+    paths: dict[str, KeyPath] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
     gguf_keys: dict[str, tuple[list[int], Any]] = dataclasses.field(default_factory=dict)
     """Each key's types (its own, then its items') and its value."""
     graph: Any = None
     """The ONNX model that the entries belong to."""
 
-    def companion(self, name: str) -> Path | None:
-        return next((path for path in self.companions if path.name == name), None)
+    def sidecar_file(self, name: str) -> Path | None:
+        return next((path for path in self.sidecar_files if path.name == name), None)
 
     @property
     def config(self) -> dict[str, Any]:
         """The model's config.json, or nothing."""
-        path = self.companion("config.json")
+        path = self.sidecar_file("config.json")
         return {} if path is None else read_json(path)
 
 

@@ -18,9 +18,9 @@ from gguf import GGMLQuantizationType, GGUFValueType
 from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import Quantized
 from gizquant_jax._formats.ggml import GGML
 from gizquant_jax._formats.ggml_types import TYPES
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.unpacked import from_rows, to_rows
 from gizquant_jax._io import manifest
 from gizquant_jax._io.checkpoint import (
@@ -32,7 +32,7 @@ from gizquant_jax._io.checkpoint import (
     on_disk,
     require,
 )
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 MAX_VALUES = 2_000_000
@@ -110,7 +110,7 @@ def read(path: Path) -> Checkpoint:
     files, entries = _files(path), {}
     keys: dict[str, tuple[list[int], Any]] = {}
     for number, file in enumerate(files):
-        with concerning(str(file)):
+        with error_context(str(file)):
             reader = _open(file)
             typed_keys = {
                 k: _value(f) for k, f in reader.fields.items() if not k.startswith("GGUF.")
@@ -125,7 +125,7 @@ def read(path: Path) -> Checkpoint:
             for tensor in reader.tensors:
                 require(tensor.name not in entries, f"{tensor.name!r} is in two parts")
                 entries[tensor.name] = _entry(file, tensor)
-    with concerning(str(path)):
+    with error_context(str(path)):
         total = keys.get("split.tensors.count", (0, len(entries)))[1]
         require(total == len(entries), f"its parts hold {len(entries)} of {total} tensors")
         described = manifest.Description()
@@ -144,7 +144,7 @@ def _entry(path: Path, tensor: gguf.ReaderTensor) -> Entry:
     data = on_disk(path, tensor.data_offset, tensor.data.shape, np.uint8)
     if kind in TYPES and data.nbytes:
         scheme, view = GGML(kind), View.of(shape, -1)
-        outline = scheme.outline(view, _FLOAT32, shape[:-2])
+        outline = scheme.abstract(view, _FLOAT32, shape[:-2])
         return Entry(outline, lambda: from_blocks(data.read(), scheme, view))
     name, own_type = tensor.name, tensor.tensor_type
 
@@ -229,7 +229,7 @@ def _keys(checkpoint: Checkpoint, stored: dict[str, Any]) -> dict[str, tuple[lis
         if entry.packed
         and (entry.spec.view, entry.spec.dtype) != (View.of(stored[name][1], -1), _FLOAT32)
     }
-    if unusual or checkpoint.ties or checkpoint.steps:
+    if unusual or checkpoint.ties or checkpoint.paths:
         whole = dataclasses.replace(checkpoint, gguf_keys={})
         our_keys[_DESCRIPTION] = (text, manifest.describe(unusual, whole))
     return keys | {key: value for key, value in our_keys.items() if key not in keys}

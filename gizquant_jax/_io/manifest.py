@@ -10,10 +10,10 @@ import numpy as np
 
 from gizquant_jax import rotation
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FORMATS, options_of, with_options
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, checked_shape, parse_json, require
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 KEY = "gizquant"
 VERSION = 1
@@ -47,7 +47,7 @@ class Description:
         _refuse_unknown(found, _PARTS)
         require(all(isinstance(part, dict) for part in found.values()), "a list is malformed")
         for name, record in found.get("weights", {}).items():
-            with concerning(repr(name)):
+            with error_context(repr(name)):
                 self.weights[name] = _outline(record)
         self.ties |= found.get("ties", {})
         self.paths |= found.get("paths", {})
@@ -69,7 +69,7 @@ class Description:
             require(isinstance(pair, list) and len(pair) == 2, f"the key {key!r} is malformed")
         keys_kept = self.gguf or checkpoint.gguf_keys
         return dataclasses.replace(
-            checkpoint, entries=entries, ties=self.ties, steps=self.paths, gguf_keys=keys_kept
+            checkpoint, entries=entries, ties=self.ties, paths=self.paths, gguf_keys=keys_kept
         )
 
 
@@ -89,7 +89,7 @@ def _outline(record: Any) -> Quantized:
     shape = checked_shape(record["shape"], "the weight")
     view = View.of(shape, checked_shape(record["input_axes"], "its axes"), record["stack_dims"])
     scheme.check_view(view)
-    return scheme.outline(view, jnp.dtype(record["dtype"]), shape[: record["stack_dims"]])
+    return scheme.abstract(view, jnp.dtype(record["dtype"]), shape[: record["stack_dims"]])
 
 
 def _seen_as(entry: Entry, outline: Quantized, name: str) -> Entry:
@@ -119,6 +119,6 @@ def describe(entries: Mapping[str, Entry], whole: Checkpoint | None) -> str:
         "weights": {k: _record(e.spec) for k, e in entries.items() if e.packed}
     }
     if whole is not None:
-        parts |= {"ties": whole.ties, "paths": whole.steps, "gguf": whole.gguf_keys}
+        parts |= {"ties": whole.ties, "paths": whole.paths, "gguf": whole.gguf_keys}
     kept = {key: part for key, part in parts.items() if part or key == "weights"}
     return json.dumps({"version": VERSION, "signs": _SIGNS, **kept}, separators=(",", ":"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gizquant_jax._io.checkpoint import Checkpoint, read_json
 from gizquant_jax._io.safetensors import shards as safetensors_shards
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 Source = str | os.PathLike[str]
 
@@ -33,7 +33,7 @@ def read(source: Source) -> Checkpoint:
     if folder or path.name in (safetensors_shards.SINGLE, safetensors_shards.INDEX):
         found = {file for pattern in _COMPANIONS for file in path.parent.glob(pattern)}
         files = sorted(file for file in found if file.is_file() and file not in checkpoint.files)
-        return dataclasses.replace(checkpoint, companions=tuple(files))
+        return dataclasses.replace(checkpoint, sidecar_files=tuple(files))
     return checkpoint
 
 
@@ -102,7 +102,7 @@ def _download(source: Source) -> Path:
             raise GizquantError(f"no such file or folder, and the hub says: {cause}") from None
         return Path(folder)
 
-    with concerning(str(source)):
+    with error_context(str(source)):
         if name:
             stem = glob.escape(re.sub(r"-\d{5}-of-\d{5}\.gguf$", "", name))
             path = fetch(glob.escape(name), f"{stem}-*-of-*.gguf", f"{stem}?data*") / name

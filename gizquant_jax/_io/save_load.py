@@ -12,13 +12,13 @@ from jax.sharding import Sharding
 
 from gizquant_jax import _trees
 from gizquant_jax._backends.dispatch import Chip
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io import atomic, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax._io.reading import Source
 from gizquant_jax._ops.definitions import reordered
 from gizquant_jax._ops.sharding import partition_specs
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 Placement = Sharding | Mapping[str, Sharding] | Callable[[str, Any], Sharding | None] | None
 
@@ -35,13 +35,13 @@ def _checkpoint(tree: Any) -> Checkpoint:
         elif id(leaf) in first_names:
             ties[name] = first_names[id(leaf)]
         elif _trees.is_tensor(leaf) and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            with concerning(repr(name)):
+            with error_context(repr(name)):
                 entries[name], first_names[id(leaf)] = Entry.of(leaf), name
         elif not callable(leaf):
             remedy = "save its `jax.random.key_data`" if _trees.is_tensor(leaf) else "leave it out"
             raise GizquantError(f"{name!r} is neither a plain array nor a packed weight; {remedy}")
-    steps = {name: path for name, path in _trees.steps_of(tree).items() if path != name.split(".")}
-    return Checkpoint(entries, ties=ties, steps=steps)
+    steps = {name: path for name, path in _trees.key_paths(tree).items() if path != name.split(".")}
+    return Checkpoint(entries, ties=ties, paths=steps)
 
 
 def save(
@@ -64,9 +64,9 @@ def save(
     """
     path, checkpoint = Path(path).expanduser(), _checkpoint(tree)
     if metadata_from is not None:
-        contents = {"entries": checkpoint.entries, "ties": checkpoint.ties, "steps": {}}
+        contents = {"entries": checkpoint.entries, "ties": checkpoint.ties, "paths": {}}
         checkpoint = dataclasses.replace(reading.read(metadata_from), **contents)  # type: ignore[arg-type]
-    with atomic.staged(path, writing.is_folder(path), overwrite) as stage, concerning(str(path)):
+    with atomic.staged(path, writing.is_folder(path), overwrite) as stage, error_context(str(path)):
         writing.write(stage, checkpoint, shard_size)
 
 
@@ -115,15 +115,15 @@ def load(
         entry = checkpoint.entries[name]
         placement = sharding.get(name) if isinstance(sharding, Mapping) else sharding
         value = entry.read()
-        with concerning(repr(name)):
+        with error_context(repr(name)):
             return placed(value, placement(name, entry.spec) if callable(placement) else placement)
 
     if like is None:
         leaves = {name: tensor(stored_name) for name, stored_name in names.items()}
-        return _trees.nest(leaves, checkpoint.steps) if nested else leaves
+        return _trees.nest(leaves, checkpoint.paths) if nested else leaves
     leaves, structure = _trees.flatten(like)
     wanted = {k: v for k, v in leaves.items() if _trees.is_tensor(v) or isinstance(v, _NUMBERS)}
-    with concerning(str(source)):
+    with error_context(str(source)):
         _check_like(
             wanted, {name: checkpoint.entries[stored_name] for name, stored_name in names.items()}
         )

@@ -54,11 +54,13 @@ def stored_bytes(container: Container, name: str, entry: Entry) -> int:
         return entry.nbytes
     scheme, inputs = q.scheme, q.view.inputs
     row = inputs * scheme.bits
-    for side in scheme.sides.values():
+    for side in scheme.scale_specs.values():
         whole_numbers = container == "onnx" and jnp.issubdtype(side.dtype, jnp.integer)
         width = scheme.bits if whole_numbers else 8 * jnp.dtype(side.dtype).itemsize
-        row += width * (math.ceil(inputs * side.per_span / scheme.span) or 1)
-    book = 0 if q.book is None else q.book.size * q.book.dtype.itemsize
+        row += width * (
+            math.ceil(inputs * side.values_per_superblock / scheme.superblock_size) or 1
+        )
+    book = 0 if q.codebook is None else q.codebook.size * q.codebook.dtype.itemsize
     return math.prod(q.stack) * q.view.outputs * math.ceil(row / 8) + book
 
 
@@ -66,7 +68,7 @@ def write(path: Path, checkpoint: Checkpoint, shard_size: int = SHARD_SIZE) -> N
     """Read the entries once each and in order, and write them."""
     if is_folder(path):
         safetensors_shards.write_shards(path, checkpoint, shard_size)
-        for file in checkpoint.companions:
+        for file in checkpoint.sidecar_files:
             shutil.copyfile(file, path / file.name)
     elif container_of(path) == "gguf":
         from gizquant_jax._io import gguf

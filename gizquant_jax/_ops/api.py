@@ -16,7 +16,8 @@ from gizquant_jax import tiles
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Chip, Choice, Implementation, Plan
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import STORED, Format, Layout, Quantized
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import auto_sharding, primitive
@@ -75,7 +76,7 @@ def encode(
         raise GizquantError(f"this weight is already in {w.format}; `decode` it first")
     w = jnp.asarray(w)
     _float_type(w.dtype, "a weight")
-    scheme, book = parse_format(format).with_book(codebook)
+    scheme, book = parse_format(format).with_codebook(codebook)
     view = View.of(w.shape, input_axes, stack_dims)
     scheme.check_view(view)
     if sum(option is not None for option in (hessian, importance, key)) > 1:
@@ -120,8 +121,12 @@ def check_range(scheme: Format, finite: Any, largest: Any, held: Any) -> None:
     """Refuse a weight that is not finite, or that the format could not hold."""
     if not finite:
         raise GizquantError("the weight has NaN or infinite values; mend it, or keep it unpacked")
-    if not held or 0 < largest < scheme.smallest:
-        wider = "q2 to q8 and f8 hold a wider range" if scheme.smallest > 1e-30 else "rescale it"
+    if not held or 0 < largest < scheme.smallest_magnitude:
+        wider = (
+            "q2 to q8 and f8 hold a wider range"
+            if scheme.smallest_magnitude > 1e-30
+            else "rescale it"
+        )
         raise GizquantError(
             f"{scheme.name} cannot hold a weight whose largest magnitude is {largest:.3g}; {wider}"
         )
@@ -141,7 +146,7 @@ def _encode(
     key = None if key is None else jax.random.bits(key, (*stack, 2), jnp.uint32)
     q = primitive.apply(operation, len(stack), matrix, book, key, hessian)
     held = {} if book is None else {"codebook": book}
-    return operation.scheme.weight(q.leaves | held, view, w.dtype, operation.layout)
+    return operation.scheme.from_leaves(q.leaves | held, view, w.dtype, operation.layout)
 
 
 def decode(
@@ -179,7 +184,7 @@ def relayout(q: Quantized, layout: Layout, implementation: Implementation = None
     choice = dispatch.choose(implementation)
     if layout not in get_args(Layout):
         raise GizquantError(f'a layout is "cpu", "tpu" or "gpu", not {layout!r}')
-    if (q.layout == STORED) == (layout == STORED):
+    if (q.layout == TILE_LAYOUT) == (layout == TILE_LAYOUT):
         return q.replace(layout=layout)
     return _relayout(q, layout, choice)
 
@@ -209,7 +214,7 @@ def _product_for(
         scheme=q.scheme,
         layout=q.layout,
         implementation=dispatch.choose(implementation),
-        int8=bool(activations) and "correction" not in q.sides,
+        int8=bool(activations) and "correction" not in q.scale_arrays,
         precise=any(one not in _ROUGH for one in asked),
         bfloat16=q.dtype == jnp.bfloat16,
     )
@@ -226,7 +231,9 @@ def plan(
     """Which path `linear` takes with these arguments, and why, on `device` or the default one."""
     chip = Chip.default() if device is None else Chip(device.platform, device.device_kind)
     operation = _product_for(q, implementation, activations, precision)
-    unsplittable = not chip.calls_back and auto_sharding.devices_for([q.codes], 1) > 1
+    unsplittable = (
+        not chip.supports_custom_partitioning and auto_sharding.devices_for([q.codes], 1) > 1
+    )
     return operation.plan(chip, dispatch.AUTOMATIC_AXES if unsplittable else None)
 
 

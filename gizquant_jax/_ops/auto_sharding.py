@@ -86,7 +86,9 @@ def _rule(
     return rule, {name: size for name, size in sizes.items() if name not in alone}
 
 
-def in_parts(single: Local, axes: Axes, devices: int, leaves: Sequence[Array]) -> Sequence[Array]:
+def vmap_over_shards(
+    single: Local, axes: Axes, devices: int, leaves: Sequence[Array]
+) -> Sequence[Array]:
     """`single` mapped over stacks, and over as many parts of the matrix as there are devices.
 
     Its loops then slice only within a part, and any split of the weight is one of a mapped axis.

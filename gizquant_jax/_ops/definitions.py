@@ -23,7 +23,8 @@ from gizquant_jax._backends.native.linear import Rounding
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._encoding import error_feedback, nearest
 from gizquant_jax._formats import activations
-from gizquant_jax._formats.base import STORED, Format, Layout, Quantized
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.rotated_codebook import Codebook
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax.pallas import common
@@ -33,9 +34,12 @@ _MOST_STREAMED_TOKENS = 3
 
 def labels_of(q: Quantized) -> Quantized:
     """The weight with each leaf replaced by the labels of its axes, less the stack axes."""
-    sides = {name: "in out" if s.per_span else "- out" for name, s in q.scheme.sides.items()}
-    book = {} if q.book is None else {"codebook": "-"}
-    return q.replace(codes="out in -" if q.layout == STORED else "in out", **sides, **book)
+    sides = {
+        name: "in out" if s.values_per_superblock else "- out"
+        for name, s in q.scheme.scale_specs.items()
+    }
+    book = {} if q.codebook is None else {"codebook": "-"}
+    return q.replace(codes="out in -" if q.layout == TILE_LAYOUT else "in out", **sides, **book)
 
 
 def as_matrix(q: Quantized) -> Quantized:
@@ -45,9 +49,9 @@ def as_matrix(q: Quantized) -> Quantized:
 
 def reordered(q: Quantized, layout: Layout, kernels: Any = tiles, *options: Any) -> Quantized:
     """The weight in another layout, by XLA or by a backend's kernels."""
-    if (q.layout == STORED) == (layout == STORED):
+    if (q.layout == TILE_LAYOUT) == (layout == TILE_LAYOUT):
         return q.replace(layout=layout)
-    permute = kernels.to_tiles if layout == STORED else kernels.from_tiles
+    permute = kernels.to_tiles if layout == TILE_LAYOUT else kernels.from_tiles
     return q.replace(codes=permute(q.codes, *options), layout=layout)
 
 
@@ -146,7 +150,7 @@ class Product(Operation):
         x = xla.to_basis(x, q.scheme, columns)
         if self.on_int8_grid:
             codes, scale = activations.int8_rows(x)
-            return xla.matmul(codes, q, budget) * (scale * q.sides["scale"])
+            return xla.matmul(codes, q, budget) * (scale * q.scale_arrays["scale"])
         gain = None
         if self.int8:
             x = activations.round_blocks(x)
@@ -163,7 +167,7 @@ class Product(Operation):
             return plan.kernels.linear(x, q, plan.interpreted)
         if self.on_int8_grid:
             sums, scale = plan.kernels.linear_int8(x, q, plan.interpreted)
-            return sums * (scale * q.sides["scale"])
+            return sums * (scale * q.scale_arrays["scale"])
         # These chips multiply other formats in bfloat16, and their kernels do their own rotating.
         columns = q.padded[1]
         rounded = activations.round_blocks(xla.to_basis(x, q.scheme, columns))
@@ -276,7 +280,7 @@ class Encode(Operation):
             name: None if name == "codebook" else leaf for name, leaf in leaves.items()
         }
         padded = View(self.scheme.padded(self._view(w)), (1,))
-        return self.scheme.weight(without_codebook, padded, jnp.float32, layout)
+        return self.scheme.from_leaves(without_codebook, padded, jnp.float32, layout)
 
     def sizes(self, w: Array, *_: Any) -> dict[str, int]:
         # Before padding, or else each shard would be padded by itself.
@@ -284,7 +288,9 @@ class Encode(Operation):
 
     def labels(self, w: Array, book: Any, key: Any, hessian: Any) -> tuple[Any, Any]:
         # Error feedback has to see all of a row, and so has a side that serves all of it.
-        apart = hessian is None and all(side.per_span for side in self.scheme.sides.values())
+        apart = hessian is None and all(
+            side.values_per_superblock for side in self.scheme.scale_specs.values()
+        )
         inputs = "in" if apart else "-"
         weight_labels = f"{inputs} out" if self.inputs_first else f"out {inputs}"
         rest = (
@@ -294,9 +300,9 @@ class Encode(Operation):
         return (weight_labels, *rest), labels_of(self.result(w))
 
     def result(self, w: Array, *_: Any) -> Quantized:
-        stored = self.scheme.outline(View(self.scheme.padded(self._view(w)), (1,)), jnp.float32)
+        stored = self.scheme.abstract(View(self.scheme.padded(self._view(w)), (1,)), jnp.float32)
         return jax.eval_shape(
-            lambda q: reordered(self._weight(q.leaves, w, STORED), self.layout), stored
+            lambda q: reordered(self._weight(q.leaves, w, TILE_LAYOUT), self.layout), stored
         )
 
     def by_xla(self, chip: Chip, w: Array, book: Any, key: Any, hessian: Any) -> Quantized:

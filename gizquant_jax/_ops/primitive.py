@@ -120,7 +120,7 @@ def apply(operation: Operation, stack_dims: int, *operands: Any) -> Any:
     """Run an operation on operands with `stack_dims` stack axes."""
     leaves, tree = jax.tree.flatten(operands)
     call = _Call(operation, tree, stack_dims)
-    results = sharding.by_types(functools.partial(_bind, call=call), call.axes, leaves)
+    results = sharding.over_explicit_axes(functools.partial(_bind, call=call), call.axes, leaves)
     return jax.tree.unflatten(jax.tree.structure(call.result(leaves)), results)
 
 
@@ -154,11 +154,11 @@ def _lower(platform: str, context: Any, *leaves: Any, call: _Call, request: Any)
         count = 1 if request is None else auto_sharding.devices_for(leaves, devices)
         if count == 1 or not all(leaf.size for leaf in leaves):
             return local(*leaves)
-        if chip.calls_back:
+        if chip.supports_custom_partitioning:
             return auto_sharding.by_callback(local, call.axes(leaves), leaves)
         call.operation.plan(chip, AUTOMATIC_AXES)  # Raises if a kernel was asked for.
         single = functools.partial(dataclasses.replace(call, stack_dims=0).by_xla, chip)
-        return auto_sharding.in_parts(single, call.axes(leaves), count, leaves)
+        return auto_sharding.vmap_over_shards(single, call.axes(leaves), count, leaves)
 
     # Within `shard_map` the types are checked by now, and kernels could not keep track of them.
     ins, outs = (

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gizquant_jax._backends.dispatch import Chip
-from gizquant_jax._formats.base import STORED, Layout, Quantized
+from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format, spell
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import api as ops
@@ -75,7 +75,7 @@ def checks_for(q: Quantized) -> dict[str, Check]:
         jnp.asarray(rng.standard_normal((n, q.shape[1])), jnp.float32)
         for n in (FEW_TOKENS, MANY_TOKENS)
     )
-    other: Layout = "tpu" if q.layout == STORED else STORED
+    other: Layout = "tpu" if q.layout == TILE_LAYOUT else TILE_LAYOUT
     checks = {
         "linear, few tokens": Check(functools.partial(ops.linear, few, q), _BFLOAT16),
         "linear, many tokens": Check(functools.partial(ops.linear, many, q), _BFLOAT16),

@@ -14,7 +14,8 @@ from jax import Array, NamedSharding, P, lax
 from jax.sharding import AxisType, PartitionSpec
 
 from gizquant_jax import tiles
-from gizquant_jax._formats.base import Format, Quantized
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops.definitions import labels_of
 from gizquant_jax.errors import GizquantError
 
@@ -110,7 +111,7 @@ def mesh_axes(leaves: Sequence[Array], kind: AxisType) -> tuple[Any, set[str]]:
     }
 
 
-def by_types(
+def over_explicit_axes(
     local: Local, axes_of: Callable[..., Axes], leaves: Sequence[Array]
 ) -> Sequence[Array]:
     """`local(*leaves)` on each shard along the explicit mesh axes."""

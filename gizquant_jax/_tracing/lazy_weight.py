@@ -12,7 +12,7 @@ from jax import Array
 
 from gizquant_jax._backends.dispatch import Implementation
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.unpacked import take_rows
 from gizquant_jax._ops import api as ops
 

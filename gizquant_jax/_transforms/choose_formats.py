@@ -22,7 +22,7 @@ from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import api as ops
 from gizquant_jax._transforms.linears import Linear, find_linears
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 CODEBOOKS = tuple(f"q{bits}" for bits in range(2, 9))
 Metric = Literal["kl", "mse"]
@@ -50,7 +50,7 @@ def options_for(schemes: Sequence[Format], view: View, stack: tuple[int, ...]) -
     unit = _gaussian_error(probe_of(schemes))
     return [
         Option(
-            scheme, scheme.outline(view, np.float32, stack).nbytes, _gaussian_error(scheme) / unit
+            scheme, scheme.abstract(view, np.float32, stack).nbytes, _gaussian_error(scheme) / unit
         )
         for scheme in schemes
     ]
@@ -146,7 +146,7 @@ def choose_formats(
     check_fits(options, nbytes, count)
     probes = {}
     for name, linear in linears.items():
-        with concerning(repr(name)):
+        with error_context(repr(name)):
             probe = probe_of(option.scheme for option in options[name])
             probes[name] = linear.encode(weights[name], probe)
 

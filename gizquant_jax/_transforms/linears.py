@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from gizquant_jax import _trees
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing import trace

@@ -6,7 +6,7 @@ from typing import Any
 from gizquant_jax import _trees
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._transforms.linears import Linear
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 Rule = FormatLike | Mapping[str, FormatLike | None] | Callable[[str, Any], FormatLike | None]
 
@@ -40,6 +40,6 @@ def quantize(params: Any, format: Rule = "q4", linears: Mapping[str, Linear] | N
     for name, choice in chosen.items():
         if choice is not None:
             linear = (linears or {}).get(name, Linear((-1,), leaves[name].ndim - 2))
-            with concerning(repr(name)):
+            with error_context(repr(name)):
                 leaves[name] = linear.encode(leaves[name], choice)
     return structure.unflatten(leaves.values())

@@ -82,13 +82,13 @@ class ChatTemplate:
 
 
 def _tokenizer_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    path = checkpoint.companion("tokenizer_config.json")
+    path = checkpoint.sidecar_file("tokenizer_config.json")
     return read_json(path) if path else {}
 
 
 def sources_of(checkpoint: Checkpoint) -> dict[str, str]:
     """The text of each template of a Hugging Face model, by name. The usual one is "default"."""
-    if path := checkpoint.companion("chat_template.jinja"):
+    if path := checkpoint.sidecar_file("chat_template.jinja"):
         try:
             return {"default": path.read_text(encoding="utf-8-sig")}
         except UnicodeDecodeError:
@@ -117,7 +117,7 @@ def _from_gguf(checkpoint: Checkpoint) -> ChatTemplate:
 
 
 def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
-    legacy = checkpoint.companion("special_tokens_map.json")
+    legacy = checkpoint.sidecar_file("special_tokens_map.json")
     special_tokens = {}
     for settings in (read_json(legacy) if legacy else {}, _tokenizer_config(checkpoint)):
         for name, value in settings.items():

@@ -18,7 +18,7 @@ from gizquant_jax._io import reading
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax._io.save_load import placed
 from gizquant_jax._transforms.fuse import fuse
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 from gizquant_jax.models import _chat, _decoder
 from gizquant_jax.models import _tokenizer as tokenizers
 from gizquant_jax.models._config import Config
@@ -108,7 +108,7 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
     `tokenizer` names a tokenizer.json to use in place of the model's own.
     """
     checkpoint = reading.read(source)
-    with concerning(str(source)):
+    with error_context(str(source)):
         roles = roles_of(checkpoint)
         model_tokenizer = tokenizers.of_checkpoint(checkpoint) if tokenizer is None else None
     if tokenizer is not None:

@@ -57,8 +57,8 @@ class Tokenizer:
 
 
 def of_checkpoint(checkpoint: Checkpoint) -> Tokenizer:
-    if path := checkpoint.companion("tokenizer.json"):
-        generation = checkpoint.companion("generation_config.json")
+    if path := checkpoint.sidecar_file("tokenizer.json"):
+        generation = checkpoint.sidecar_file("generation_config.json")
         return from_file(
             path, {**checkpoint.config, **(read_json(generation) if generation else {})}
         )

@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from gizquant_jax._core.packing import GROUP
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.gpu import dequant, launch
@@ -26,9 +26,9 @@ def decode(q: Quantized, dtype: DTypeLike, interpret: bool) -> Array:
     """`[outputs, columns]` in the original basis."""
     turn = None if q.scheme.rotation is None else Turn.of(q.scheme.rotation.T)
 
-    def fill(out: Any, step: dequant.Steps, blocks: list[Block], squares: Any) -> None:
+    def fill(out: Any, step: dequant.Dequantizer, blocks: list[Block], squares: Any) -> None:
         def piece(number: int) -> Array:
-            block, first = divmod(PIECE * number, GROUP)
+            block, first = divmod(PIECE * number, BLOCK_SIZE)
             runs = range(first // 8, (first + PIECE) // 8)
             return step.threads.operand(step.exact(blocks[block], runs, False), jnp.float32)
 
@@ -39,7 +39,7 @@ def decode(q: Quantized, dtype: DTypeLike, interpret: bool) -> Array:
             terms = common.terms_for(dtype)
             turn.apply(squares, lambda n: piece(at + n), terms, lambda n, v: write(at + n, v))
 
-        for at in range(0, GROUP * len(blocks) // PIECE, len(turn.choice) if turn else 1):
+        for at in range(0, BLOCK_SIZE * len(blocks) // PIECE, len(turn.choice) if turn else 1):
             rotated(at, turn) if turn else write(at, piece(at))
 
     table = dequant.table(q, jnp.float32)
@@ -56,13 +56,13 @@ def operand_rows(
 ) -> Array:
     """`count` rows of what the fused product would multiply by, in bfloat16 or INT8."""
 
-    def fill(out: Any, step: dequant.Steps, blocks: list[Block], _: None) -> None:
+    def fill(out: Any, step: dequant.Dequantizer, blocks: list[Block], _: None) -> None:
         for block in blocks:
             if dtype == jnp.int8:
                 values = step.threads.operand(step.numbers(block, dtype), dtype, width=2)
             else:
                 values = step.weights(block)
-            out[:, pl.ds(block.first, GROUP)] = values
+            out[:, pl.ds(block.first, BLOCK_SIZE)] = values
 
     return _expand(q, start, count, dtype, dequant.table(q, dtype), fill, interpret)
 
@@ -73,7 +73,7 @@ def _expand(
     count: int,
     dtype: DTypeLike,
     table: Array | None,
-    fill: Callable[[Any, dequant.Steps, list[Block], Any], None],
+    fill: Callable[[Any, dequant.Dequantizer, list[Block], Any], None],
     interpret: bool,
     turn: Turn | None = None,
 ) -> Array:
@@ -88,7 +88,7 @@ def _expand(
             plgpu.copy_gmem_to_smem(squares_ref, *rotation)
             plgpu.barrier_wait(rotation[1])
 
-        def use(chunk: Array, _: Array, step: dequant.Steps, blocks: Iterator[Block]) -> None:
+        def use(chunk: Array, _: Array, step: dequant.Dequantizer, blocks: Iterator[Block]) -> None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             fill(out_held, step, list(blocks), rotation and rotation[0])
             plgpu.commit_smem()

@@ -10,7 +10,9 @@ from jax.typing import DTypeLike
 
 from gizquant_jax._core import packing
 from gizquant_jax._core.packing import RUNS
-from gizquant_jax._formats.base import Format, Quantized
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.scalar import Shortcut
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
@@ -29,10 +31,10 @@ def table(q: Quantized, dtype: DTypeLike) -> Array | None:
     scheme = q.scheme
     if common.has_grid_table(scheme):
         return common.grid_table(q).astype(jnp.int8 if dtype == jnp.int8 else jnp.bfloat16).ravel()
-    if scheme.table(q.book) is None:
+    if scheme.table(q.codebook) is None:
         return None
     levels = scheme.levels(
-        q.book, jnp.arange(1 << scheme.bits, dtype=jnp.uint32) << 32 - scheme.bits
+        q.codebook, jnp.arange(1 << scheme.bits, dtype=jnp.uint32) << 32 - scheme.bits
     )
     if dtype != jnp.bfloat16 or isinstance(scheme, Int8Grid):
         return levels
@@ -44,7 +46,7 @@ def table(q: Quantized, dtype: DTypeLike) -> Array | None:
     return levels.astype(jnp.bfloat16)
 
 
-class Steps(NamedTuple):
+class Dequantizer(NamedTuple):
     """The steps of one kernel."""
 
     threads: Threads
@@ -53,7 +55,7 @@ class Steps(NamedTuple):
     """A table small enough to stay in registers: its low bytes, then its high bytes."""
 
     @classmethod
-    def load(cls, scheme: Format, threads: Threads, table: Any) -> "Steps":
+    def load(cls, scheme: Format, threads: Threads, table: Any) -> "Dequantizer":
         small = _by_bytes(scheme) and table.dtype == jnp.uint32
         words = [threads.gather(table, threads.full(0), word) for word in range(4 * small)]
         return cls(threads, table, words)
@@ -74,10 +76,12 @@ class Steps(NamedTuple):
                 number = self._entry(block, run, half).astype(jnp.float32)
                 return number if grid else scheme.from_grid(number, *factors)
             if self.table is None:
-                level = scheme.level(packing.extract_leading(block.slabs, scheme.bits, run, half))
+                level = scheme.computed_levels(
+                    packing.extract_msb_aligned(block.slabs, scheme.bits, run, half)
+                )
             else:
                 level = self._entry(block, run, half)
-            return (scheme.grid if grid else scheme.apply)(level, *factors)
+            return (scheme.grid if grid else scheme.apply_factors)(level, *factors)
 
         return [value(run, half) for run in runs for half in range(2)]
 
@@ -102,10 +106,10 @@ class Steps(NamedTuple):
         """The levels as a bfloat16 operand, if the format has a short way to them."""
         scheme, runs = block.scheme, range(RUNS)
         operand = functools.partial(self.threads.operand, dtype=jnp.bfloat16)
-        if scheme.float_type == jnp.float16:
+        if scheme.shortcut is Shortcut.FLOAT16:
             halves = self.threads.operand(block.slabs[:RUNS], jnp.float16)
             return halves.astype(jnp.float32).astype(jnp.bfloat16)
-        if scheme.float_type is not None:
+        if scheme.shortcut in (Shortcut.BFLOAT16, Shortcut.FULL_RANGE_E4M3):
             return operand([common.float_pair(block, run) for run in runs])
         if self.registers:
             pairs = [self._magnitude_pairs(words) for words in block.slabs[:4]]
@@ -121,7 +125,7 @@ class Steps(NamedTuple):
             return operand([self.threads.gather(self.table, index) for index in both])
         if scheme.bits == 8:
             return None
-        zero = 1 << (scheme.bits - 1) if scheme.signed else 0
+        zero = 1 << (scheme.bits - 1) if scheme.shortcut is Shortcut.SIGNED_INTEGERS else 0
         return operand([pair ^ np.uint32(_PLUS_128 + zero * 0x10001) for pair in codes]) - (
             128 + zero
         )
@@ -136,7 +140,7 @@ class Steps(NamedTuple):
             return operand(self.exact(block, range(RUNS), False), jnp.float32).astype(jnp.bfloat16)
         spread = []
         for group_factors in zip(
-            *(block.factors(run) for run in range(0, RUNS, scheme.grain // 8)), strict=True
+            *(block.factors(run) for run in range(0, RUNS, scheme.group_size // 8)), strict=True
         ):
             parts = [factor.astype(jnp.bfloat16) for factor in group_factors]
             spread.append(
@@ -144,4 +148,4 @@ class Steps(NamedTuple):
                     [p for p in parts for _ in range(2 * RUNS // len(group_factors))], jnp.bfloat16
                 )
             )
-        return scheme.apply(levels, *spread)
+        return scheme.apply_factors(levels, *spread)

@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from gizquant_jax import tiles
-from gizquant_jax._core.packing import GROUP
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.gpu import dequant, launch
@@ -40,7 +40,7 @@ def linear(x: Array, q: Quantized, interpret: bool) -> Array:
         x = rotate(x, rotation, jnp.bfloat16, interpret)
     product = matmul if len(x) <= _MANY_TOKENS else _decoded_matmul
     y = product(x.astype(jnp.bfloat16), q, interpret)
-    return y * q.sides["scale"] if common.row_scaled(q.scheme) else y
+    return y * q.scale_arrays["scale"] if common.row_scaled(q.scheme) else y
 
 
 def linear_int8(x: Array, q: Quantized, interpret: bool) -> tuple[Array, Array]:
@@ -91,13 +91,15 @@ def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
             plgpu.copy_gmem_to_smem(x_chunk, x_held.at[stage], arrived)
 
         def accumulate(total: Any) -> Array:
-            def use(_: Array, stage: Array, step: dequant.Steps, blocks: Iterator[Block]) -> None:
+            def use(
+                _: Array, stage: Array, step: dequant.Dequantizer, blocks: Iterator[Block]
+            ) -> None:
                 for block in blocks:
                     if integer:
                         weights = threads.operand(step.numbers(block, jnp.int8), jnp.int8, width=4)
                     else:
                         weights = step.weights(block)
-                    inputs = x_held.at[stage, :, pl.ds(block.first, GROUP)]
+                    inputs = x_held.at[stage, :, pl.ds(block.first, BLOCK_SIZE)]
                     plgpu.wgmma(total, weights, inputs.transpose((1, 0)))
                     plgpu.wgmma_wait(0)
 

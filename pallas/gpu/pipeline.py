@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from gizquant_jax._core.packing import GROUP, SLAB
-from gizquant_jax._formats.base import Format, Quantized
+from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.gpu import dequant
@@ -54,13 +55,18 @@ class Pipeline:
 
     @property
     def _slabs(self) -> int:
-        return self.chunk // GROUP * self.scheme.bits
+        return self.chunk // BLOCK_SIZE * self.scheme.bits
 
     def _height(self, name: str) -> int:
-        return self.chunk // self.scheme.span * self.scheme.sides[name].per_span or 1
+        return (
+            self.chunk
+            // self.scheme.superblock_size
+            * self.scheme.scale_specs[name].values_per_superblock
+            or 1
+        )
 
     def operands(self, q: Quantized, table: Array | None) -> Refs:
-        sides = {name: common.as_bits(side) for name, side in q.sides.items()}
+        sides = {name: common.as_bits(side) for name, side in q.scale_arrays.items()}
         if table is not None:  # A copy moves a multiple of 128 bytes.
             line = 128 // table.dtype.itemsize
             table = jnp.pad(table, (0, -len(table) % line)).reshape(-1, line)
@@ -86,7 +92,7 @@ class Pipeline:
         row: Array,
         first: Array,
         count: Array,
-        use: Callable[[Array, Array, dequant.Steps, Iterator[Block]], None],
+        use: Callable[[Array, Array, dequant.Dequantizer, Iterator[Block]], None],
         also_fetch: Callable[[Array, Array, Any], None] = lambda *_: None,
     ) -> None:
         """Call `use(chunk, stage, steps, blocks)` for `count` chunks from `first`.
@@ -103,9 +109,9 @@ class Pipeline:
                 slabs = pl.ds(chunk * self._slabs, self._slabs)
                 codes = source.codes.at[pl.ds(row // ROWS, rows // ROWS), slabs]
                 plgpu.copy_gmem_to_smem(codes, held.codes.at[stage], arrived)
-                for name, side in self.scheme.sides.items():
+                for name, side in self.scheme.scale_specs.items():
                     _, height, width = held.sides[name].shape
-                    values = pl.ds(chunk * height if side.per_span else 0, height)
+                    values = pl.ds(chunk * height if side.values_per_superblock else 0, height)
                     side_chunk = source.sides[name].at[values, pl.ds(row, width)]
                     plgpu.copy_gmem_to_smem(side_chunk, held.sides[name].at[stage], arrived)
                 also_fetch(chunk, stage, arrived)
@@ -115,7 +121,7 @@ class Pipeline:
             plgpu.copy_gmem_to_smem(source.table, held.table, scratch.table_arrived)
             plgpu.barrier_wait(scratch.table_arrived)
         step, own_row = (
-            dequant.Steps.load(self.scheme, self.threads, held.table),
+            dequant.Dequantizer.load(self.scheme, self.threads, held.table),
             self.threads.row(),
         )
 
@@ -133,19 +139,19 @@ class Pipeline:
 
         @functools.cache
         def side(span: int, name: str, value: int) -> Array:
-            line = span * scheme.sides[name].per_span + value
+            line = span * scheme.scale_specs[name].values_per_superblock + value
             ref = held.sides[name].at[stage]
             found = self.threads.gather(ref, own_row, line * ref.shape[1])
-            if scheme.sides[name].dtype == jnp.float16:
+            if scheme.scale_specs[name].dtype == jnp.float16:
                 found = lax.bitcast_convert_type(found, jnp.float16)
-            return common.widened(found, scheme.sides[name].dtype)
+            return common.widened(found, scheme.scale_specs[name].dtype)
 
         # One block is loaded at a time, to spare registers.
-        for number in range(self.chunk // GROUP):
+        for number in range(self.chunk // BLOCK_SIZE):
             places = range(number * scheme.bits, (number + 1) * scheme.bits)
             slab_refs = [held.codes.at[stage, :, place] for place in places]
             slabs = [plgpu.load(slab, layout=LAYOUT, optimized=False) for slab in slab_refs]
-            yield Block(scheme, slabs, side, GROUP * number)
+            yield Block(scheme, slabs, side, BLOCK_SIZE * number)
 
 
 def shared_bytes(scratch: Any) -> int:

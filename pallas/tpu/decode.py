@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from gizquant_jax._core.packing import GROUP
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.tpu import dequant, launch
@@ -35,20 +35,22 @@ def _expand(q: Quantized, dtype: DTypeLike, rotation: np.ndarray | None, interpr
     columns, grid = q.padded[1], dtype == jnp.int8
     pipeline = Pipeline(q.scheme, columns, LANES, 1024)
     signs, factor = (None, 1.0) if rotation is None else common.sign_matrix(rotation.T)
-    size = GROUP if signs is None else len(signs)
+    size = BLOCK_SIZE if signs is None else len(signs)
 
     def kernel(
         refs: Refs, table_ref: Any, signs_ref: Any, out_ref: Any, wide: Any, ordered: Any
     ) -> None:
-        step = dequant.Steps.load(table_ref, interpret)
+        step = dequant.Dequantizer.load(table_ref, interpret)
 
         def write(start: Any, blocks: list[Block]) -> None:
             for number, block in enumerate(blocks):
                 for run in dequant.DOUBLE_RUNS:
                     for half, values in enumerate(step.values(block, run, grid)):
-                        ordered[pl.ds(GROUP * number + 8 * run + half, SUBLANES, 2), :] = values
-            target = out_ref.at[:, pl.ds(start, GROUP * len(blocks))]
-            for at in range(0, GROUP * len(blocks), size):
+                        ordered[pl.ds(BLOCK_SIZE * number + 8 * run + half, SUBLANES, 2), :] = (
+                            values
+                        )
+            target = out_ref.at[:, pl.ds(start, BLOCK_SIZE * len(blocks))]
+            for at in range(0, BLOCK_SIZE * len(blocks), size):
                 values = ordered[pl.ds(at, size), :].T
                 if signs is not None:
                     values = turn(values, signs_ref[...], factor, common.terms_for(dtype))

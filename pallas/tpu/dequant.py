@@ -11,7 +11,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from gizquant_jax._core import packing
 from gizquant_jax._core.packing import RUNS
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.scalar import Shortcut
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
@@ -32,7 +33,7 @@ def table(q: Quantized, lanes: int) -> Array | None:
         grid = common.grid_table(q)[:LANES].astype(jnp.int8).reshape(LANES, 2, 2, 4)
         words = _cast(grid.transpose(3, 0, 2, 1).reshape(4, LANES, 4), jnp.uint32)
         return jnp.tile(words, (2, 1))
-    levels = q.scheme.table(q.book)
+    levels = q.scheme.table(q.codebook)
     if levels is None:
         return None
     levels = levels.astype(jnp.float32)
@@ -80,7 +81,7 @@ def _field(block: Block, run: int, half: int, start: int, count: int, target: in
     )
 
 
-class Steps(NamedTuple):
+class Dequantizer(NamedTuple):
     """The steps of one kernel."""
 
     registers: list[Array]
@@ -88,7 +89,7 @@ class Steps(NamedTuple):
     interpret: bool
 
     @classmethod
-    def load(cls, table_ref: Any, interpret: bool) -> "Steps":
+    def load(cls, table_ref: Any, interpret: bool) -> "Dequantizer":
         rows = range(0, 0 if table_ref is None else table_ref.shape[0], SUBLANES)
         return cls([table_ref[pl.ds(row, SUBLANES), :] for row in rows], interpret)
 
@@ -110,11 +111,13 @@ class Steps(NamedTuple):
     def level(self, block: Block, run: int, half: int) -> Array:
         """The exact float32 levels of the even or the odd inputs of a double run."""
         scheme = block.scheme
-        if scheme.signed is False:
+        if scheme.shortcut is Shortcut.UNSIGNED_INTEGERS:
             codes = packing.extract(block.slabs, scheme.bits, run, half)
             return _cast(codes, jnp.int32).astype(jnp.float32)
         if not self.registers:
-            return scheme.level(packing.extract_leading(block.slabs, scheme.bits, run, half))
+            return scheme.computed_levels(
+                packing.extract_msb_aligned(block.slabs, scheme.bits, run, half)
+            )
         entry = self._look_up(block, run, half)
         if not scheme.mirrored:
             return entry
@@ -147,7 +150,7 @@ class Steps(NamedTuple):
             sign = jnp.where(block.scale_byte(run) > 127, -1.0, 1.0).astype(jnp.float32)
             numbers = [sign * number.astype(jnp.float32) for number in signed]
             return numbers if grid else [scheme.from_grid(n, *block.factors(run)) for n in numbers]
-        finish = scheme.grid if grid else scheme.apply
+        finish = scheme.grid if grid else scheme.apply_factors
         return [finish(self.level(block, run, half), *block.factors(run)) for half in range(2)]
 
     def pack(self, even: Array, odd: Array) -> Array:
@@ -183,14 +186,14 @@ class Steps(NamedTuple):
     def level_pairs(self, block: Block, run: int) -> Array:
         """The levels alone, for a product that is scaled afterwards."""
         scheme = block.scheme
-        if scheme.float_type in (jnp.bfloat16, jnp.float8_e4m3fn):
+        if scheme.shortcut in (Shortcut.BFLOAT16, Shortcut.FULL_RANGE_E4M3):
             return common.float_pair(block, run)
         pairs = self.pack(*(self._look_up(block, run, half) for half in range(2)))
         return pairs ^ common.sign_pair(block, run) if scheme.mirrored else pairs
 
     def weights(self, block: Block, levels: bool, grid: bool) -> Array:
         """A block as bfloat16 `[128, lanes]`: its levels, its INT8 grid or else its values."""
-        if levels or block.scheme.float_type == jnp.bfloat16:
+        if levels or block.scheme.shortcut is Shortcut.BFLOAT16:
             pairs = [self.level_pairs(block, run) for run in DOUBLE_RUNS]
         else:
             pairs = [self.pack(*self.values(block, run, grid)) for run in DOUBLE_RUNS]

@@ -9,9 +9,9 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from gizquant_jax import tiles
-from gizquant_jax._core.packing import GROUP
+from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats import activations
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.tpu import dequant, launch
@@ -57,7 +57,7 @@ def _linear_in_two_bytes(x: Array, q: Quantized, interpret: bool) -> Array:
     coarse, scale = activations.int8_rows(rotated)
     fine = activations.activation_codes(rotated - coarse * scale, scale / 254)
     sums = matmul(jnp.concatenate([coarse, fine]), q, interpret).astype(jnp.float32)
-    return (sums[: len(x)] + sums[len(x) :] / 254) * (scale * q.sides["scale"])
+    return (sums[: len(x)] + sums[len(x) :] / 254) * (scale * q.scale_arrays["scale"])
 
 
 def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
@@ -72,18 +72,18 @@ def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
     total_type = jnp.int32 if integer else jnp.float32
 
     def kernel(x_ref: Any, refs: Refs, table_ref: Any, out_ref: Any, wide: Any) -> None:
-        step = dequant.Steps.load(table_ref, interpret)
+        step = dequant.Dequantizer.load(table_ref, interpret)
 
         @pl.when(pl.program_id(2) == 0)
         def clear() -> None:
             out_ref[...] = jnp.zeros_like(out_ref)
 
         def accumulate(start: Any, blocks: list[Block]) -> None:
-            x_blocks = x_ref[:, pl.ds(start, GROUP * len(blocks))]
+            x_blocks = x_ref[:, pl.ds(start, BLOCK_SIZE * len(blocks))]
             total = out_ref[...]
             for number, block in enumerate(blocks):
                 weights = step.int8_weights(block) if integer else step.weights(block, levels, grid)
-                inputs = x_blocks[:, GROUP * number : GROUP * (number + 1)]
+                inputs = x_blocks[:, BLOCK_SIZE * number : BLOCK_SIZE * (number + 1)]
                 product = jnp.dot(
                     inputs, weights, preferred_element_type=total_type, precision="default"
                 )

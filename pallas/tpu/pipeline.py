@@ -14,8 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from gizquant_jax._core import packing
-from gizquant_jax._core.packing import GROUP, SLAB
-from gizquant_jax._formats.base import Format, Quantized
+from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
@@ -49,7 +50,7 @@ class Pipeline:
         return pl.cdiv(self.columns, self.depth)
 
     def operands(self, q: Quantized) -> Refs:
-        return Refs(q.codes, {name: common.as_bits(side) for name, side in q.sides.items()})
+        return Refs(q.codes, {name: common.as_bits(side) for name, side in q.scale_arrays.items()})
 
     def specs(self) -> Refs:
         def spec(height: int) -> pl.BlockSpec:
@@ -57,8 +58,11 @@ class Pipeline:
                 return pl.BlockSpec((1, self.lanes), lambda row, *_: (0, row))
             return pl.BlockSpec((height, self.lanes), lambda row, *rest: (rest[-1], row))
 
-        spans = self.depth // self.scheme.span
-        sides = {name: spec(spans * side.per_span) for name, side in self.scheme.sides.items()}
+        spans = self.depth // self.scheme.superblock_size
+        sides = {
+            name: spec(spans * side.values_per_superblock)
+            for name, side in self.scheme.scale_specs.items()
+        }
         return Refs(spec(self.depth * self.scheme.bits // 32), sides)
 
     def scratch(self) -> dict[str, Any]:
@@ -68,7 +72,7 @@ class Pipeline:
         """
 
         def room(name: str, spec: Any) -> Any:
-            dtype = self.scheme.sides[name].dtype
+            dtype = self.scheme.scale_specs[name].dtype
             if dtype == common.E4M3:
                 return [pltpu.VMEM((spec.block_shape[0], LANES), jnp.uint32)] * (
                     self.lanes // LANES
@@ -90,7 +94,7 @@ class Pipeline:
 
         With `only_sign`, E4M3 scales that have the other sign bit count as 0.
         """
-        for name, side in self.scheme.sides.items():
+        for name, side in self.scheme.scale_specs.items():
             values = common.widened(refs.sides[name][...], side.dtype)
             if side.dtype != common.E4M3:
                 wide[name][...] = values
@@ -119,16 +123,20 @@ class Pipeline:
 
         @functools.cache
         def side(span: int, name: str, value: int) -> Array:
-            count = scheme.sides[name].per_span
-            row = (index * (self.chunk // scheme.span) + span) * count + value if count else 0
-            if scheme.sides[name].dtype != common.E4M3:
+            count = scheme.scale_specs[name].values_per_superblock
+            row = (
+                (index * (self.chunk // scheme.superblock_size) + span) * count + value
+                if count
+                else 0
+            )
+            if scheme.scale_specs[name].dtype != common.E4M3:
                 return wide[name][pl.ds(row, 1), :]
             rows = [column[pl.ds(row, 1), :] for column in wide[name]]
             return jnp.concatenate([jnp.broadcast_to(row, (SUBLANES, LANES)) for row in rows], 1)
 
         return [
             Block(scheme, _double_slabs(words, first * scheme.bits // 32, scheme.bits), side, first)
-            for first in range(0, inputs, GROUP)
+            for first in range(0, inputs, BLOCK_SIZE)
         ]
 
 

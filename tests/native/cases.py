@@ -58,7 +58,7 @@ def cases_for(q, x, counts, modes=tuple(TOLERANCES)):
     stack_of_one = jax.tree.map(lambda leaf: np.asarray(leaf)[None], q)
     padded = np.pad(x, [(0, 0), (0, q.padded[1] - x.shape[1])])[None]
     for mode in modes:
-        int8 = mode == "int8" and "correction" not in q.sides
+        int8 = mode == "int8" and "correction" not in q.scale_arrays
         wanted = np.asarray(gq.linear(x, q, "xla", activations="int8")) if int8 else exact
         product = Product(scheme=q.scheme, layout=q.layout, int8=int8, bfloat16=True)
         typed = padded.astype(jnp.bfloat16 if mode == "bfloat16" else np.float32)
@@ -102,7 +102,7 @@ def of_nans():
     cases = []
     for format, side in [("q4", "scales"), ("w4", "groups"), ("k6", "scales")]:
         q, x = random_weight(format, 20, 256), gaussian(3, 256)
-        spoiled = np.array(q.sides[side])
+        spoiled = np.array(q.scale_arrays[side])
         spoiled[0, 3] = np.nan
         cases += cases_for(q.replace(**{side: spoiled}), x, [1, 3], ["float32", "bfloat16"])
         x[0, 200] = np.nan
@@ -113,7 +113,7 @@ def of_nans():
 def encodings():
     """Calls of the encoder: each width, dtype and order of axes, with ragged edges and a NaN."""
     for bits, dtype, input_axis in [(2, jnp.float16, 1), (3, jnp.bfloat16, 0), (4, np.float32, 1)]:
-        scheme, book = gq.formats.Codebook(bits).with_book(None)
+        scheme, book = gq.formats.Codebook(bits).with_codebook(None)
         w = gaussian(1, 150, 300).astype(dtype)
         w[0, 5, 5], w[0, 9] = np.nan, 0
         yield encode.call(w, book[None], scheme, View(w.shape[1:], (input_axis,)))

@@ -8,7 +8,7 @@ from jax import Array, ShapeDtypeStruct
 from gizquant_jax import rotation
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._core.packing import GROUP
+from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.rotated_codebook import Codebook
 
@@ -31,6 +31,6 @@ def call(w: Array, books: Array, scheme: Codebook, view: View) -> Call:
     ]
     results = [
         ShapeDtypeStruct((len(w), columns * scheme.bits // 32, rows), jnp.uint32),
-        ShapeDtypeStruct((len(w), columns // GROUP, rows), jnp.bfloat16),
+        ShapeDtypeStruct((len(w), columns // BLOCK_SIZE, rows), jnp.bfloat16),
     ]
     return Call("encode", operands, results, [scheme.bits, view.inputs_first])

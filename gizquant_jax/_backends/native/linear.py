@@ -9,8 +9,9 @@ from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax import rotation
 from gizquant_jax._backends.native.library import Call
-from gizquant_jax._formats.base import AffineForm, Format, Quantized
-from gizquant_jax._formats.ggml_types import Subs
+from gizquant_jax._formats.base import AffineForm, Format
+from gizquant_jax._formats.ggml_types import SubScales
+from gizquant_jax._formats.quantized import Quantized
 
 _ABSENT = np.zeros((0, 0, 0), np.float32)
 DTYPES = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8", "uint16", "uint32"]
@@ -48,19 +49,19 @@ def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None)
         _ABSENT if gains is None else gains[:, None, None],
         q.words,
         _ABSENT if scheme.bits == 16 else _levels(q, form)[:, None],
-        *(_readable(q.sides[name]) if name else _ABSENT for name in sides),
-        q.sides["subs"] if form.subs else _ABSENT,
-        _sub_layout(form.subs) if form.subs else _ABSENT,
+        *(_readable(q.scale_arrays[name]) if name else _ABSENT for name in sides),
+        q.scale_arrays["subs"] if form.sub_scales else _ABSENT,
+        _sub_layout(form.sub_scales) if form.sub_scales else _ABSENT,
     ]
     options = [
         _ROTATIONS.index(form.rotation),
         1 if scheme.rotation is None else len(scheme.rotation),
         rounding,
         scheme.bits,
-        DTYPES.index(scheme.float_type.name) if scheme.float_type else 0,
+        DTYPES.index(form.half_float) if form.half_float else 0,
         form.centre,
-        form.subs.flip if form.subs else 0,
-        form.subs.zero if form.subs else 0,
+        form.sub_scales.flip if form.sub_scales else 0,
+        form.sub_scales.zero if form.sub_scales else 0,
     ]
     result = ShapeDtypeStruct((*x.shape[:2], q.padded[0]), jnp.float32)
     return Call("linear", operands, [result], options)
@@ -69,7 +70,7 @@ def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None)
 def _levels(q: Quantized, form: AffineForm) -> Array:
     """The level of each code, less the centre: float32 `[stack, 2 ** bits]`."""
     every_level = jax.vmap(q.scheme.every_level, axis_size=len(q.codes))
-    return every_level(q.book) - form.centre
+    return every_level(q.codebook) - form.centre
 
 
 def _readable(side: Array) -> Array:
@@ -77,7 +78,7 @@ def _readable(side: Array) -> Array:
     return side if side.dtype.name in DTYPES else side.astype(jnp.float32)
 
 
-def _sub_layout(subs: Subs) -> np.ndarray:
+def _sub_layout(subs: SubScales) -> np.ndarray:
     """The position and width of each sub-scale's low and high piece, then those of each min."""
     kinds = [subs.scales, subs.mins] if subs.mins else [subs.scales]
     layout = np.zeros((len(kinds), len(subs.scales), 2, 2), np.int32)

@@ -12,7 +12,7 @@ from jax import Array
 from gizquant_jax import _trees
 from gizquant_jax._convert import recode
 from gizquant_jax._convert.blockwise import drift_correction
-from gizquant_jax._convert.blockwise.disk_model import Layerwise
+from gizquant_jax._convert.blockwise.disk_model import DiskModel
 from gizquant_jax._convert.resume import Store
 from gizquant_jax._transforms.linears import inputs_seen
 from gizquant_jax.errors import GizquantError
@@ -30,7 +30,7 @@ def head_of(config: Config) -> str:
     return "token_embd.weight" if config.tied else "output.weight"
 
 
-def run(model: Layerwise, tokens: np.ndarray, specs: Mapping[str, Any], store: Store) -> None:
+def run(model: DiskModel, tokens: np.ndarray, specs: Mapping[str, Any], store: Store) -> None:
     """Put the blocks' packed matrices and the head into the store. What is there already stays."""
     packed = {name: spec for name, spec in specs.items() if _trees.is_packed(spec)}
     streams = [model.embedded(tokens)] * 2
@@ -44,7 +44,7 @@ def run(model: Layerwise, tokens: np.ndarray, specs: Mapping[str, Any], store: S
 
 
 def _block(
-    model: Layerwise, layer: int, streams: list[Array], specs: Mapping[str, Any], store: Store
+    model: DiskModel, layer: int, streams: list[Array], specs: Mapping[str, Any], store: Store
 ) -> list[Array]:
     config, names, exact = model.config, model.roles.of_block(layer), model.params(layer)
     rounded = dict(exact)

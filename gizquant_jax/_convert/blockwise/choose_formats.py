@@ -12,7 +12,7 @@ from jax import Array
 from gizquant_jax._convert import recode
 from gizquant_jax._convert.blockwise import drift_correction
 from gizquant_jax._convert.blockwise.calibrate import head_hessian, head_of
-from gizquant_jax._convert.blockwise.disk_model import Layerwise
+from gizquant_jax._convert.blockwise.disk_model import DiskModel
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.plan import Plan, outline
 from gizquant_jax._convert.resume import Store
@@ -50,7 +50,7 @@ def _header_bound(checkpoint: Checkpoint, container: Container) -> int:
         )
     else:
         keys = sum(4 + 2 * len(ascii(item)) for items in values for item in items)
-    files = sum(file.stat().st_size for file in checkpoint.companions)
+    files = sum(file.stat().st_size for file in checkpoint.sidecar_files)
     return 1000 + names + keys + 100 * len(values) + files + 2 * len(ascii(checkpoint.metadata))
 
 
@@ -67,7 +67,7 @@ def _room(checkpoint: Checkpoint, plan: Plan, container: Container, options: Opt
 
 
 def choose(
-    model: Layerwise, plan: Plan, container: Container, options: Options, tokens: Any, store: Store
+    model: DiskModel, plan: Plan, container: Container, options: Options, tokens: Any, store: Store
 ) -> dict[str, Any]:
     """The plan's specs, with the free ones chosen. `tokens()` gives the windows."""
     usual = {name: plan.specs[name] for name in plan.free}
@@ -140,7 +140,7 @@ def _back_through_tables(
 
 
 def _effects(
-    model: Layerwise, tokens: np.ndarray, probes: Mapping[str, Any], calibrated: bool
+    model: DiskModel, tokens: np.ndarray, probes: Mapping[str, Any], calibrated: bool
 ) -> np.ndarray:
     """Gradients come from the last windows and hessians from the others, so as not to flatter."""
     config, effects = model.config, dict.fromkeys(probes, 0.0)

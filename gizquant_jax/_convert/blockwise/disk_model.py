@@ -23,7 +23,7 @@ _SAMPLED_AT_ONCE = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Layerwise:
+class DiskModel:
     checkpoint: Checkpoint
     roles: Roles
     progress: Progress

@@ -11,7 +11,7 @@ from gizquant_jax._io import manifest
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, check_count, require
 from gizquant_jax._io.onnx import weights as onnx_weights
 from gizquant_jax._io.onnx.tensor import entry_of, onnx
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 MAX_MODEL = 2**31
 """Bytes in an .onnx file, as protobuf has it. External data is not counted."""
@@ -126,7 +126,7 @@ def _packed(
 
 def read(path: Path) -> Checkpoint:
     """The initializers, and the matrices in Constant nodes. Scales fold into their weights."""
-    with concerning(str(path)):
+    with error_context(str(path)):
         model = _parse(path)
         graphs, consumers = list(graphs_in(model.graph)), consumers_in(model)
         tensors: dict[str, Any] = {}
@@ -151,7 +151,7 @@ def read(path: Path) -> Checkpoint:
         listed = {tensor.name for graph in graphs for tensor in graph.initializer}
         packed, parts = {}, set()
         for node in (node for graph in graphs for node in graph.node):
-            with concerning(repr(name := weight_of(node) or "")):
+            with error_context(repr(name := weight_of(node) or "")):
                 if name and (found := _packed(node, constants, consumers)):
                     packed[name] = found[0]
                     parts.update(found[1])

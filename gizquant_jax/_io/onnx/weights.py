@@ -12,8 +12,8 @@ from jax import Array
 
 from gizquant_jax._core import byte_packing
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import Quantized
 from gizquant_jax._formats.integer import Integer
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.unpacked import from_rows, to_rows
 from gizquant_jax._io.checkpoint import Entry, require
 from gizquant_jax.errors import GizquantError
@@ -80,11 +80,11 @@ def from_dequantize(
         sides = {"scales": side(scale.read())}
         if scheme.zero_points:
             points = np.zeros(wanted) if zero is None else zero.read()
-            sides["zero_points"] = side(points.astype(scheme.sides["zero_points"].dtype))
+            sides["zero_points"] = side(points.astype(scheme.scale_specs["zero_points"].dtype))
         codes = x.read().astype(np.int8).view(np.uint8) & np.uint8((1 << info.bits) - 1)
         return from_rows(scheme, view, dtype, _as_matrix(codes, view), sides)
 
-    return Entry(scheme.outline(view, dtype, stack), read)
+    return Entry(scheme.abstract(view, dtype, stack), read)
 
 
 def _integer(q: Quantized) -> Integer:
@@ -106,7 +106,9 @@ def to_dequantize(q: Quantized) -> tuple[list[np.ndarray], dict[str, int]]:
     )
     codes, sides = jax.device_get(to_rows(q))
     if not scheme.signed:
-        sides.setdefault("zero_points", np.full(sides["scales"].shape, scheme.middle, np.uint8))
+        sides.setdefault(
+            "zero_points", np.full(sides["scales"].shape, scheme.default_zero_point, np.uint8)
+        )
     operands: list[Any] = [side[..., :blocks] for side in sides.values()]
     if not scheme.block_size and not q.stack and len(view.output_axes) == 1:
         operands, attributes = (
@@ -159,7 +161,7 @@ def from_matmul_nbits(
         ]
         return _from_nbits(scheme, view, *given)
 
-    return Entry(scheme.outline(view, dtype), read)
+    return Entry(scheme.abstract(view, dtype), read)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -183,9 +185,9 @@ def suits_matmul_nbits(q: Quantized) -> bool:
 def to_matmul_nbits(q: Quantized) -> tuple[list[np.ndarray], dict[str, int]]:
     """MatMulNBits' inputs after the first, and its attributes."""
     scheme, view = _integer(q), q.view
-    blocks, offset = math.ceil(view.inputs / scheme.grain), -scheme.limits[0]
+    blocks, offset = math.ceil(view.inputs / scheme.group_size), -scheme.limits[0]
     codes, sides = to_rows(q)
-    codes = jnp.pad(codes, [(0, 0), (0, blocks * scheme.grain - view.inputs)]) ^ offset
+    codes = jnp.pad(codes, [(0, 0), (0, blocks * scheme.group_size - view.inputs)]) ^ offset
     inputs = [
         byte_packing.pack(codes, scheme.bits).reshape(view.outputs, blocks, -1),
         sides["scales"][:, :blocks],
@@ -200,5 +202,5 @@ def to_matmul_nbits(q: Quantized) -> tuple[list[np.ndarray], dict[str, int]]:
         "K": view.inputs,
         "N": view.outputs,
         "bits": scheme.bits,
-        "block_size": scheme.grain,
+        "block_size": scheme.group_size,
     }

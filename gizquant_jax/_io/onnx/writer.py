@@ -8,14 +8,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io import manifest
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax._io.onnx import graph as onnx_graph
 from gizquant_jax._io.onnx import weights as onnx_weights
 from gizquant_jax._io.onnx.graph import NBITS
 from gizquant_jax._io.onnx.tensor import entry_of, onnx, proto_of
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 EXTERNAL_FROM = 1 << 30
 """Bytes of weights from which they go to a file of their own, NAME.onnx.data."""
@@ -240,12 +240,12 @@ def _new_model(entries: dict[str, Entry]) -> Any:
 def _add_outputs(editor: _Editor, entries: dict[str, Entry]) -> None:
     editor.taken.update(entries)
     for name, entry in entries.items():
-        with concerning(repr(name)):
+        with error_context(repr(name)):
             value = entry.read()
             if entry.packed:
                 value = (
-                    value.replace(dtype=value.sides["scales"].dtype)
-                    if "scales" in value.sides
+                    value.replace(dtype=value.scale_arrays["scales"].dtype)
+                    if "scales" in value.scale_arrays
                     else value
                 )
             output_name = (
@@ -274,7 +274,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
             _add_outputs(editor, entries)
         for name, entry in entries.items() if graph else ():
             if entry is not graph.entries[name]:
-                with concerning(repr(name)):
+                with error_context(repr(name)):
                     editor.swap(name, graph.entries[name], entry)
         editor.finish(path.parent if graph is None else graph.folder)
     onnx.helper.set_model_props(

@@ -13,11 +13,11 @@ from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax._core import byte_packing, packing
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import Quantized
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.unpacked import from_rows, to_rows
 from gizquant_jax._formats.w4 import W4, Int8Grid, Int8Tensorwise
 from gizquant_jax._io.checkpoint import Entry, parse_json, require
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 KEY = "_quantization_metadata"
 
@@ -72,7 +72,7 @@ def fold(tensors: Mapping[str, Entry], listed: Mapping[str, Any]) -> dict[str, E
         }
         listed_here = layer in listed or (marker and "weight_scale" in parts)
         if listed_here or any(sign in parts for sign in signs):
-            with concerning(f"layer {layer!r}"):
+            with error_context(f"layer {layer!r}"):
                 entries[prefix + "weight"] = _layer(parts, marker)
             for part in set(parts) - {"weight"}:
                 del entries[prefix + part]
@@ -132,7 +132,7 @@ def _int8(parts: Mapping[str, Entry], marker: Mapping[str, Any]) -> Entry:
         sides = {"scale": np.broadcast_to(scale, (view.outputs, 1))}
         return from_rows(scheme, view, _FLOAT32, parts["weight"].read().view(np.uint8), sides)
 
-    return Entry(scheme.outline(view, _FLOAT32), read)
+    return Entry(scheme.abstract(view, _FLOAT32), read)
 
 
 def _w4(parts: Mapping[str, Entry], marker: Mapping[str, Any]) -> Entry:
@@ -170,7 +170,7 @@ def _w4(parts: Mapping[str, Entry], marker: Mapping[str, Any]) -> Entry:
         codes = _from_planes(arrays["weight"].view(np.uint8), width)
         return from_rows(scheme, view, _FLOAT32, codes, sides, book)
 
-    return Entry(scheme.outline(view, _FLOAT32), read)
+    return Entry(scheme.abstract(view, _FLOAT32), read)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -214,7 +214,7 @@ def _parts(q: Quantized) -> dict[str, Array]:
     parts |= {"weight_s_rel": sides["groups"][:, :groups], "weight_s_channel": sides["scale"][:, 0]}
     if "correction" in sides:
         parts["weight_correction"] = sides["correction"][:, :groups].T
-    return parts if q.book is None else {**parts, "weight_codebook": q.book}
+    return parts if q.codebook is None else {**parts, "weight_codebook": q.codebook}
 
 
 def unfold(name: str, entry: Entry, q: Quantized | None) -> dict[str, Any]:

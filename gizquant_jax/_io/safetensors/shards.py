@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
-from gizquant_jax._formats.base import STORED, Quantized
+from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
 from gizquant_jax._io import manifest
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, check_count, inside, read_json, require
 from gizquant_jax._io.safetensors import comfy
 from gizquant_jax._io.safetensors import container as safetensors_file
 from gizquant_jax._ops.definitions import reordered
-from gizquant_jax.errors import GizquantError, concerning
+from gizquant_jax.errors import GizquantError, error_context
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -29,7 +29,7 @@ def read(path: Path) -> Checkpoint:
     markers: dict[str, Any] = {}
     described = manifest.Description()
     for file in files:
-        with concerning(str(file)):
+        with error_context(str(file)):
             file_tensors, texts = safetensors_file.read(file)
             described.add(texts.pop(manifest.KEY, None))
             markers |= comfy.listed_layers(texts.pop(comfy.KEY, None))
@@ -37,7 +37,7 @@ def read(path: Path) -> Checkpoint:
             k: entry for k, entry in file_tensors.items() if homes is None or homes.get(k) == file
         }
         metadata |= texts
-    with concerning(str(path)):
+    with error_context(str(path)):
         for name, home in (homes or {}).items():
             require(name in tensors, f"it puts {name!r} in {home.name}, which lacks that tensor")
         entries = _fold(comfy.fold(tensors, markers), described.weights)
@@ -47,7 +47,7 @@ def read(path: Path) -> Checkpoint:
 
 def _homes(index: Path) -> dict[str, Path]:
     names = read_json(index).get("weight_map")
-    with concerning(str(index)):
+    with error_context(str(index)):
         if not isinstance(names, dict) or not all(isinstance(n, str) for n in names.values()):
             raise GizquantError("it has no weight_map, so it is no index of safetensors shards")
         check_count(len(names))
@@ -84,7 +84,7 @@ def _unfold(name: str, entry: Entry, value: Any = None) -> dict[str, Any]:
     value = entry.spec if value is None else jax.device_get(value)
     if not entry.packed:
         return {name: value}
-    return {f"{name}.{leaf}": array for leaf, array in reordered(value, STORED).leaves.items()}
+    return {f"{name}.{leaf}": array for leaf, array in reordered(value, TILE_LAYOUT).leaves.items()}
 
 
 def _specs(entries: Mapping[str, Entry]) -> dict[str, Any]:

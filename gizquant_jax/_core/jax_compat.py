@@ -1,0 +1,90 @@
+"""Every read of JAX whose spelling or meaning depends on its version.
+
+None has a fallback: if JAX renames one, it fails here and loudly.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import JaxprEqn
+
+VERSION: tuple[int, ...] = jax.version.__version_info__
+
+
+def option(name: str) -> Any:
+    """The present value of one of JAX's options, such as "jax_default_device"."""
+    return getattr(jax.config, name)
+
+
+def is_traced(value: object) -> bool:
+    """Whether a value is abstract, as under `jit`, and so cannot be inspected."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def varying_axes(array: Array) -> frozenset[str]:
+    """Within `shard_map`, the mesh axes along which an array differs between shards."""
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def as_unvarying(aval: Any) -> Any:
+    """An array's type without `varying_axes`."""
+    return aval.update(manual_axis_type=jax.sharding.ManualAxisType())
+
+
+def unsharded_like(aval: Any, spec: jax.ShapeDtypeStruct) -> Any:
+    """The type of a replicated array of this shape and dtype, on the mesh of `aval`."""
+    sharding = aval.sharding.update(spec=jax.P())
+    return aval.update(shape=spec.shape, dtype=spec.dtype, weak_type=False, sharding=sharding)
+
+
+class Lowering:
+    """What a lowering rule may ask of its context."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    @property
+    def for_export(self) -> bool:
+        return self._context.module_context.lowering_parameters.for_export
+
+    @property
+    def device_kind(self) -> str | None:
+        """The name of the devices in the first operand's mesh, if it has one."""
+        device = self._context.avals_in[0].sharding.mesh.abstract_device
+        return None if device is None else device.device_kind
+
+    @property
+    def device_count(self) -> int:
+        """Of the whole program. Within `shard_map`, the operands' own mesh tells instead."""
+        axis_context = self._context.module_context.axis_context
+        return 1 if hasattr(axis_context, "manual_axes") else axis_context.num_devices
+
+    def with_unvarying_types(self) -> Any:
+        """The context, as if no operand or result had `varying_axes`."""
+        return self._context.replace(
+            avals_in=[as_unvarying(aval) for aval in self._context.avals_in],
+            avals_out=[as_unvarying(aval) for aval in self._context.avals_out],
+        )
+
+
+def bind(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """The results of a jaxpr's equation on other operands."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. Older versions have one class with constants and one without."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def scan_operand_counts(equation: JaxprEqn) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many are carried."""
+    params = equation.params
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants.vals), len(carry.vals)
