@@ -13,11 +13,11 @@ from gizquant_jax import _trees
 from gizquant_jax._convert import plan as plans
 from gizquant_jax._convert import recode, workers
 from gizquant_jax._convert.options import Options
-from gizquant_jax._convert.plan import Plan
+from gizquant_jax._convert.plan import ConversionPlan, abstract_entry
 from gizquant_jax._convert.prepare import prepared
 from gizquant_jax._convert.progress import Progress
 from gizquant_jax._convert.recode import Result
-from gizquant_jax._convert.resume import Store
+from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._core import display
 from gizquant_jax._io import atomic, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
@@ -51,7 +51,7 @@ def convert(source: str, output: Path, options: Options, progress: Progress) -> 
     ]
     decisive = dataclasses.replace(options, overwrite=False, shard_size=0, imatrix=None)
     versions = gizquant_jax.__version__, jax.__version__, jax.default_backend()
-    store = Store(
+    store = ResumeStore(
         atomic.staging_dir(output),
         (files, decisive, versions, sorted((k, v.tobytes()) for k, v in importance.items())),
     )
@@ -100,10 +100,10 @@ def convert(source: str, output: Path, options: Options, progress: Progress) -> 
 
 
 def _outlines(specs: Mapping[str, Any]) -> dict[str, Entry]:
-    return {name: Entry(spec, tuple) for name, spec in specs.items()}
+    return {name: abstract_entry(spec) for name, spec in specs.items()}
 
 
-def _importance(options: Options, plan: Plan, progress: Progress) -> dict[str, Any]:
+def _importance(options: Options, plan: ConversionPlan, progress: Progress) -> dict[str, Any]:
     if options.imatrix is None:
         return {}
     from gizquant_jax._convert import imatrix
@@ -115,7 +115,7 @@ def _importance(options: Options, plan: Plan, progress: Progress) -> dict[str, A
     return found
 
 
-def _quantized_twice(checkpoint: Checkpoint, plan: Plan) -> list[str]:
+def _quantized_twice(checkpoint: Checkpoint, plan: ConversionPlan) -> list[str]:
     entries = [
         checkpoint.entries[name] for name, spec in plan.specs.items() if _trees.is_packed(spec)
     ]
@@ -126,10 +126,10 @@ def _quantized_twice(checkpoint: Checkpoint, plan: Plan) -> list[str]:
 
 def _with_model(
     checkpoint: Checkpoint,
-    plan: Plan,
+    plan: ConversionPlan,
     container: Container,
     options: Options,
-    store: Store,
+    store: ResumeStore,
     progress: Progress,
 ) -> dict[str, Any]:
     """Do what needs the model to run. The specs are then final."""
@@ -160,7 +160,7 @@ def _with_model(
     return specs
 
 
-def _help(store: Store, work: Callable[[str], Result], share: list[str]) -> None:
+def _help(store: ResumeStore, work: Callable[[str], Result], share: list[str]) -> None:
     with workers.on_devices(work, share) as result:
         for name in share:
             store.put(name, result(name))

@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +30,10 @@ _NO_MATRIX = re.compile(
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class ConversionPlan:
     specs: dict[str, Any]
     """The outline, or the dense shape and dtype, of each tensor that changes."""
-    free: list[str]
+    budgetable: list[str]
     """Those of them that no rule decided, and that a budget may therefore."""
     notes: list[str]
 
@@ -111,7 +111,16 @@ def _dense_spec(entry: Entry, target: _Dense, usual: bool) -> Any:
     return jax.ShapeDtypeStruct(spec.shape, dtype) if entry.packed or entry.origin or cast else None
 
 
-def outline(spec: Any, scheme: Format, view: View, container: Container) -> Any:
+def abstract_entry(spec: Any) -> Entry:
+    """An entry of a tensor that is only planned: it has a shape and a size, but no values."""
+
+    def read() -> NoReturn:
+        raise AssertionError("a planned tensor cannot be read")
+
+    return Entry(spec, read)
+
+
+def abstract_packed(spec: Any, scheme: Format, view: View, container: Container) -> Any:
     """A tensor in a format, or in the relative that its width allows, if there is one."""
     dtype = np.float32 if container == "gguf" else jax.dtypes.canonicalize_dtype(spec.dtype)
     if container == "onnx" and isinstance(scheme, Integer):
@@ -124,7 +133,7 @@ def outline(spec: Any, scheme: Format, view: View, container: Container) -> Any:
 
 def make(
     checkpoint: Checkpoint, container: Container, options: Options, aliases: Mapping[str, str]
-) -> Plan:
+) -> ConversionPlan:
     """`aliases` are further names by which patterns know the tensors."""
     entries, names = checkpoint.entries, {name: [name] for name in checkpoint.entries}
     for alias, name in {**checkpoint.ties, **aliases}.items():
@@ -132,7 +141,7 @@ def make(
     usual = _target(options.format or USUAL_FORMATS[container])
     rules = _matches([(pattern, _target(format)) for pattern, format in options.rules], names)
     given, conv1d = _matches(options.input_axes, names), _stores_inputs_first(checkpoint)
-    plan, served, unclear = Plan({}, [], []), set(), []
+    plan, served, unclear = ConversionPlan({}, [], []), set(), []
     for name, entry in entries.items():
         spec, (pattern, target) = entry.spec, rules.get(name, (None, usual))
         matrix = entry.packed or (_trees.is_matrix(spec) and spec.dtype.itemsize > 1)
@@ -179,7 +188,7 @@ def make(
 
 
 def _add(
-    plan: Plan,
+    plan: ConversionPlan,
     name: str,
     entry: Entry,
     scheme: Format,
@@ -187,7 +196,7 @@ def _add(
     container: Container,
     free: bool,
 ) -> None:
-    abstract_weight = outline(entry.spec, scheme, view, container)
+    abstract_weight = abstract_packed(entry.spec, scheme, view, container)
     if abstract_weight is None:
         plan.notes.append(
             f"{name!r} stays as it is: {scheme.name} cannot take {view.inputs} inputs"
@@ -208,4 +217,4 @@ def _add(
         )
     if not entry.packed or (entry.spec.scheme, entry.spec.view) != (abstract_weight.scheme, view):
         plan.specs[name] = abstract_weight
-        plan.free.extend([name] * free)
+        plan.budgetable.extend([name] * free)

@@ -22,7 +22,7 @@ class Result(NamedTuple):
     """The source's sum of squares."""
 
 
-def dense(value: Any) -> Array:
+def to_float32(value: Any) -> Array:
     """An array or a packed weight in float32."""
     return (
         ops.decode(placed(value), jnp.float32)
@@ -38,7 +38,7 @@ def _sums(w: Array, new: Any) -> tuple[Array, Array, Array]:
     return jnp.square((w - new) / unit).sum(), jnp.square(w / unit).sum(), unit
 
 
-def measured(w: Array, new: Any) -> Result:
+def measure(w: Array, new: Any) -> Result:
     error, energy, unit = map(float, _sums(w, new))
     return Result(jax.device_get(new), error * unit**2, energy * unit**2)
 
@@ -50,10 +50,10 @@ def pack(name: str, w: Array, spec: Any, **statistics: Any) -> Any:
 
 
 def recode(name: str, entry: Entry, spec: Any, **statistics: Any) -> Result:
-    w = dense(entry.read())
+    w = to_float32(entry.read())
     if _trees.is_packed(spec):
-        return measured(w, pack(name, w, spec, **statistics))
-    result = measured(w, w.astype(spec.dtype))
+        return measure(w, pack(name, w, spec, **statistics))
+    result = measure(w, w.astype(spec.dtype))
     if not np.isfinite(result.error):
         raise GizquantError(f"{name!r} has NaN, or values that {spec.dtype} cannot hold; keep it")
     return result

@@ -23,7 +23,7 @@ def _digest(anything: Any) -> str:
     return hashlib.sha256(ascii(anything).encode()).hexdigest()[:32]
 
 
-class Store:
+class ResumeStore:
     """A folder in an output's workshop. Its name stands for everything that decides the result."""
 
     def __init__(self, staging_dir: Path, fingerprint: Any) -> None:

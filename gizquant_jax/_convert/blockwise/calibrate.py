@@ -13,7 +13,7 @@ from gizquant_jax import _trees
 from gizquant_jax._convert import recode
 from gizquant_jax._convert.blockwise import drift_correction
 from gizquant_jax._convert.blockwise.disk_model import DiskModel
-from gizquant_jax._convert.resume import Store
+from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._transforms.linears import inputs_seen
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _decoder
@@ -30,7 +30,7 @@ def head_of(config: Config) -> str:
     return "token_embd.weight" if config.tied else "output.weight"
 
 
-def run(model: DiskModel, tokens: np.ndarray, specs: Mapping[str, Any], store: Store) -> None:
+def run(model: DiskModel, tokens: np.ndarray, specs: Mapping[str, Any], store: ResumeStore) -> None:
     """Put the blocks' packed matrices and the head into the store. What is there already stays."""
     packed = {name: spec for name, spec in specs.items() if _trees.is_packed(spec)}
     streams = [model.embedded(tokens)] * 2
@@ -44,7 +44,7 @@ def run(model: DiskModel, tokens: np.ndarray, specs: Mapping[str, Any], store: S
 
 
 def _block(
-    model: DiskModel, layer: int, streams: list[Array], specs: Mapping[str, Any], store: Store
+    model: DiskModel, layer: int, streams: list[Array], specs: Mapping[str, Any], store: ResumeStore
 ) -> list[Array]:
     config, names, exact = model.config, model.roles.of_block(layer), model.params(layer)
     rounded = dict(exact)
@@ -64,8 +64,8 @@ def _block(
                 if name not in store:
                     target = drift_correction.target(config, exact[part], hessian, misses[part])
                     q = recode.pack(name, target, spec, hessian=hessian)
-                    store.put(name, recode.measured(exact[part], q))
-                rounded[part] = recode.dense(store.get(name).value)
+                    store.put(name, recode.measure(exact[part], q))
+                rounded[part] = recode.to_float32(store.get(name).value)
         streams = [
             drift_correction.advance(config, half, *pair)
             for pair in zip((exact, rounded), streams, strict=True)

@@ -14,9 +14,9 @@ from gizquant_jax._convert.blockwise import drift_correction
 from gizquant_jax._convert.blockwise.calibrate import head_hessian, head_of
 from gizquant_jax._convert.blockwise.disk_model import DiskModel
 from gizquant_jax._convert.options import Options
-from gizquant_jax._convert.plan import Plan, outline
-from gizquant_jax._convert.resume import Store
-from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
+from gizquant_jax._convert.plan import ConversionPlan, abstract_entry, abstract_packed
+from gizquant_jax._convert.resume import ResumeStore
+from gizquant_jax._io.checkpoint import Checkpoint, Container
 from gizquant_jax._io.writing import stored_bytes
 from gizquant_jax._ops import api as ops
 from gizquant_jax._transforms import choose_formats
@@ -54,10 +54,12 @@ def _header_bound(checkpoint: Checkpoint, container: Container) -> int:
     return 1000 + names + keys + 100 * len(values) + files + 2 * len(ascii(checkpoint.metadata))
 
 
-def _room(checkpoint: Checkpoint, plan: Plan, container: Container, options: Options) -> int:
+def _room(
+    checkpoint: Checkpoint, plan: ConversionPlan, container: Container, options: Options
+) -> int:
     """The bytes that the free tensors may take."""
-    sizes = {k: stored_bytes(container, k, Entry(spec, tuple)) for k, spec in plan.specs.items()}
-    fixed = sizes.keys() - set(plan.free)
+    sizes = {k: stored_bytes(container, k, abstract_entry(spec)) for k, spec in plan.specs.items()}
+    fixed = sizes.keys() - set(plan.budgetable)
     if options.bits is not None:
         weights = sum(spec.size for spec in plan.specs.values())
         return int(options.bits * weights / 8) - sum(sizes[name] for name in fixed)
@@ -67,10 +69,15 @@ def _room(checkpoint: Checkpoint, plan: Plan, container: Container, options: Opt
 
 
 def choose(
-    model: DiskModel, plan: Plan, container: Container, options: Options, tokens: Any, store: Store
+    model: DiskModel,
+    plan: ConversionPlan,
+    container: Container,
+    options: Options,
+    tokens: Any,
+    store: ResumeStore,
 ) -> dict[str, Any]:
     """The plan's specs, with the free ones chosen. `tokens()` gives the windows."""
-    usual = {name: plan.specs[name] for name in plan.free}
+    usual = {name: plan.specs[name] for name in plan.budgetable}
     ladder = _LADDERS.get(type(next(iter(usual.values())).scheme)) if usual else None
     if ladder is None:
         raise GizquantError(
@@ -78,12 +85,14 @@ def choose(
         )
     outlines, choices = {}, {}
     for name, spec in usual.items():
-        found = (outline(spec, parse_format(format), spec.view, container) for format in ladder)
+        found = (
+            abstract_packed(spec, parse_format(format), spec.view, container) for format in ladder
+        )
         outlines[name] = {
             candidate.scheme: candidate for candidate in found if candidate is not None
         }
         sizes = {
-            k: stored_bytes(container, name, Entry(v, tuple)) for k, v in outlines[name].items()
+            k: stored_bytes(container, name, abstract_entry(v)) for k, v in outlines[name].items()
         }
         in_memory = choose_formats.options_for(list(sizes), spec.view, spec.stack)
         choices[name] = [option._replace(nbytes=sizes[option.scheme]) for option in in_memory]

@@ -36,7 +36,7 @@ class DiskModel:
         """A block's parameters, or those outside the blocks, in float32."""
         params = {}
         for part, name in self.roles.of_block(layer).items():
-            params[part] = recode.dense(self.checkpoint.entries[name].read())
+            params[part] = recode.to_float32(self.checkpoint.entries[name].read())
             if not jnp.isfinite(params[part]).all():
                 raise GizquantError(f"{name!r} has NaN or infinite values; mend the checkpoint")
         return params
