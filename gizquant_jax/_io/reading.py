@@ -21,7 +21,7 @@ _LATER_PART = re.compile(r".*-(?!00001)\d{5}-of-\d{5}\.gguf", re.IGNORECASE)
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.+))?")
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: Source, *, headers_only: bool = False) -> Checkpoint:
     """List a checkpoint's tensors. None is read yet."""
     path = Path(source).expanduser()
     if not path.exists():
