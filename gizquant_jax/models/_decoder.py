@@ -3,24 +3,19 @@
 Parameters have GGUF's names: `params["token_embd.weight"]`, `params["blk"][0]["attn_q.weight"]`.
 """
 
-import functools
-from collections.abc import Mapping
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gizquant_jax.models._config import Config
+from gizquant_jax.models._config import Config, Params
 
-Params = Mapping[str, Any]
 Cache = tuple[Array, Array]
 """One block's keys `[batch * key heads, head size, positions]`, and its values with the last two
 axes swapped. Products read them as they lie: any reshape would make XLA copy the whole cache."""
 
 
 def _norm(config: Config, params: Params, name: str, x: Array) -> Array:
-    if config.architecture == "gpt2":
+    if not config.family.rms_norm:
         x = x - x.mean(axis=-1, keepdims=True)
     x = x * lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + config.epsilon)
     return x * params[f"{name}.weight"] + params.get(f"{name}.bias", 0)
@@ -33,61 +28,99 @@ def _linear(config: Config, params: Params, name: str, x: Array) -> Array:
 
 
 def _rope(config: Config, x: Array, positions: Array) -> Array:
+    """Rotary position embedding of `[batch, tokens, heads, head size]`."""
     angles = positions[:, None, None] * jnp.asarray(config.frequencies, jnp.float32)
-    a, b = (x[..., 0::2], x[..., 1::2]) if config.rope_pairs else jnp.split(x, 2, axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+    cos = jnp.cos(angles) * config.rope_magnitude
+    sin = jnp.sin(angles) * config.rope_magnitude
+    if config.rope_pairs:
+        real, imag = x[..., 0::2], x[..., 1::2]
+    else:
+        real, imag = jnp.split(x, 2, axis=-1)
+    # Queries and keys are reordered alike, so their products are the same in either order.
+    return jnp.concatenate([real * cos - imag * sin, imag * cos + real * sin], axis=-1)
 
 
-def attention(
-    config: Config, params: Params, x: Array, start: Any = 0, cache: Cache | None = None
-) -> tuple[Array, Cache]:
-    """The first half of a block, for `x` of `[batch, tokens, width]` at positions from `start`."""
-    batch, tokens, _ = x.shape
-    positions, normed = start + jnp.arange(tokens), _norm(config, params, "attn_norm", x)
-    if config.architecture == "gpt2":
+def _queries_keys_values(
+    config: Config, params: Params, x: Array, positions: Array
+) -> tuple[Array, Array, Array]:
+    """Each as `[batch, tokens, heads, head size]`."""
+    normed = _norm(config, params, "attn_norm", x)
+    if config.family.fused_qkv:
         parts = jnp.split(_linear(config, params, "attn_qkv", normed), 3, axis=-1)
     else:
         parts = [_linear(config, params, f"attn_{part}", normed) for part in "qkv"]
-    q, k, v = (part.reshape(batch, tokens, -1, config.head_size) for part in parts)
-    if config.architecture == "qwen3":
-        q, k = _norm(config, params, "attn_q_norm", q), _norm(config, params, "attn_k_norm", k)
-    if config.architecture != "gpt2":
-        q, k = _rope(config, q, positions), _rope(config, k, positions)
+    q, k, v = (part.reshape(*x.shape[:2], -1, config.head_size) for part in parts)
+    if config.family.qk_norm:
+        q = _norm(config, params, "attn_q_norm", q)
+        k = _norm(config, params, "attn_k_norm", k)
+    if config.family.rope:
+        q = _rope(config, q, positions)
+        k = _rope(config, k, positions)
+    return q, k, v
+
+
+def attention(
+    config: Config, params: Params, x: Array, start: int | Array = 0, cache: Cache | None = None
+) -> tuple[Array, Cache]:
+    """`self_attention` for tokens at positions from `start`, and the cache with those tokens."""
+    # `jax.nn.dot_product_attention` would reshape the cache, and so copy it at every token.
+    batch, tokens, _ = x.shape
+    positions = start + jnp.arange(tokens)
+    by_head = _queries_keys_values(config, params, x, positions)
     # Each key head becomes a matrix, which the queries of all its heads meet in one product.
     matrices = batch * config.kv_heads
-    q, k, v = (part.swapaxes(1, 2).reshape(matrices, -1, config.head_size) for part in (q, k, v))
+    q, k, v = (part.swapaxes(1, 2).reshape(matrices, -1, config.head_size) for part in by_head)
     k = k.mT
     if cache is not None:
         k = lax.dynamic_update_slice_in_dim(cache[0], k, start, axis=2)
         v = lax.dynamic_update_slice_in_dim(cache[1], v, start, axis=1)
     length = v.shape[1]
-    ages = jnp.tile(positions, config.heads // config.kv_heads)[:, None] - jnp.arange(length)
-    seen = (ages >= 0) & (ages < (config.window or length))
+    query_positions = jnp.tile(positions, config.heads // config.kv_heads)
+    distances = query_positions[:, None] - jnp.arange(length)
+    visible = (distances >= 0) & (distances < (config.window or length))
     scores = q @ k * config.head_size**-0.5
-    mixed = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf)) @ v
-    mixed = mixed.reshape(batch, config.heads, tokens, -1).swapaxes(1, 2).reshape(batch, tokens, -1)
-    return x + _linear(config, params, "attn_output", mixed), (k, v)
+    mixed = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)) @ v
+    mixed = mixed.reshape(batch, config.heads, tokens, -1).swapaxes(1, 2)
+    return x + _linear(config, params, "attn_output", mixed.reshape(batch, tokens, -1)), (k, v)
+
+
+def self_attention(config: Config, params: Params, x: Array) -> Array:
+    """The residual stream `[batch, tokens, width]` after a block's causal self-attention."""
+    return attention(config, params, x)[0]
 
 
 def feed_forward(config: Config, params: Params, x: Array) -> Array:
-    """The second half of a block."""
+    """The residual stream after a block's feed-forward network."""
     normed = _norm(config, params, "ffn_norm", x)
     up = _linear(config, params, "ffn_up", normed)
-    if config.architecture == "gpt2":
-        hidden = jax.nn.gelu(up)
-    else:
+    if config.family.gated:
         hidden = jax.nn.silu(_linear(config, params, "ffn_gate", normed)) * up
+    else:
+        hidden = jax.nn.gelu(up)
     return x + _linear(config, params, "ffn_down", hidden)
 
 
 def block(config: Config, params: Params, x: Array) -> Array:
-    return feed_forward(config, params, attention(config, params, x)[0])
+    for sublayer in config.family.sublayers:
+        x = sublayer.run(config, params, x)
+    return x
 
 
-def embed(config: Config, params: Params, tokens: Array, start: Any = 0) -> Array:
+def cached_block(
+    config: Config, params: Params, x: Array, start: int | Array, cache: Cache
+) -> tuple[Array, Cache]:
+    """`block` for tokens at positions from `start`, and the cache with those tokens."""
+    for sublayer in config.family.sublayers:
+        if sublayer.run is self_attention:
+            x, cache = attention(config, params, x, start, cache)
+        else:
+            x = sublayer.run(config, params, x)
+    return x, cache
+
+
+def embed(config: Config, params: Params, tokens: Array, start: int | Array = 0) -> Array:
     x = jnp.take(params["token_embd.weight"], tokens, axis=0).astype(jnp.float32)
-    if config.architecture == "gpt2":
+    if not config.family.rope:
         # Padding may lie past the last position, where a lookup would give NaN.
         positions = jnp.minimum(start + jnp.arange(tokens.shape[1]), config.context - 1)
         x += jnp.take(params["position_embd.weight"], positions, axis=0)
@@ -107,26 +140,17 @@ def logits(config: Config, params: Params, tokens: Array) -> Array:
     return head(config, params, x)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@jax.jit(static_argnums=(0, 1, 2))
 def empty_cache(config: Config, batch: int, length: int) -> Cache:
-    matrices, size = batch * config.kv_heads, config.head_size
-    return jnp.zeros((matrices, size, length), jnp.float32), jnp.zeros(
-        (matrices, length, size), jnp.float32
-    )
+    matrices = batch * config.kv_heads
+    keys = jnp.zeros((matrices, config.head_size, length), jnp.float32)
+    values = jnp.zeros((matrices, length, config.head_size), jnp.float32)
+    return keys, values
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def lengthened(cache: Cache, extra: int) -> Cache:
     """The cache with room for `extra` more positions."""
-    keys, values = cache
-    return jnp.pad(keys, [(0, 0), (0, 0), (0, extra)]), jnp.pad(
-        values, [(0, 0), (0, extra), (0, 0)]
-    )
-
-
-def cached_block(
-    config: Config, params: Params, x: Array, start: Any, cache: Cache
-) -> tuple[Array, Cache]:
-    """`block` for tokens at positions from `start`, and the cache with those tokens."""
-    x, cache = attention(config, params, x, start, cache)
-    return feed_forward(config, params, x), cache
+    keys = jnp.pad(cache[0], [(0, 0), (0, 0), (0, extra)])
+    values = jnp.pad(cache[1], [(0, 0), (0, extra), (0, 0)])
+    return keys, values

@@ -11,7 +11,8 @@ from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax._ops import api as ops
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _chat, _tokenizer
-from gizquant_jax.models._config import GGUF_KEYS, Config, epsilon_key
+from gizquant_jax.models._config import Config
+from gizquant_jax.models._hf_config import GGUF_KEYS, epsilon_key
 from gizquant_jax.models._tensor_names import ROPE_DIVISORS, Roles, roles_of
 
 

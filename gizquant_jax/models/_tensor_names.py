@@ -7,7 +7,7 @@ from typing import Any
 
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.models import _config as configs
+from gizquant_jax.models import _hf_config as configs
 from gizquant_jax.models._config import Config
 
 _PARTS = {

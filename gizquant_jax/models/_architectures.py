@@ -1,0 +1,43 @@
+"""One record for each family of decoders. All other code asks the record, never the name."""
+
+import dataclasses
+
+from gizquant_jax.models import _decoder
+from gizquant_jax.models._config import Architecture, Sublayer
+
+GPT2 = Architecture(
+    name="gpt2",
+    sublayers=(
+        Sublayer(("attn_qkv.weight",), ("attn_output.weight",), _decoder.self_attention),
+        Sublayer(("ffn_up.weight",), ("ffn_down.weight",), _decoder.feed_forward),
+    ),
+    rms_norm=False,
+    rope=False,
+    fused_qkv=True,
+    gated=False,
+    gguf_biases=("attn_qkv", "attn_output", "ffn_up", "ffn_down"),
+)
+
+LLAMA = Architecture(
+    name="llama",
+    sublayers=(
+        Sublayer(
+            ("attn_q.weight", "attn_k.weight", "attn_v.weight"),
+            ("attn_output.weight",),
+            _decoder.self_attention,
+        ),
+        Sublayer(("ffn_gate.weight", "ffn_up.weight"), ("ffn_down.weight",), _decoder.feed_forward),
+    ),
+    gguf_biases=("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"),
+    gguf_rope_pairs=True,
+    gguf_rope_divisors=True,
+    gguf_free_head_size=True,
+)
+
+QWEN2 = Architecture("qwen2", LLAMA.sublayers, gguf_biases=("attn_q", "attn_k", "attn_v"))
+
+QWEN3 = dataclasses.replace(
+    QWEN2, name="qwen3", qk_norm=True, gguf_biases=(), gguf_free_head_size=True
+)
+
+ARCHITECTURES = {family.name: family for family in (GPT2, LLAMA, QWEN2, QWEN3)}
