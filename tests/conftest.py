@@ -5,7 +5,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Most programs here run once, so optimizing them would take longer than it saves.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-# Compiling is most of the tests' time. Workers, subprocesses and later runs share what they compile.
+# Compiling is most of the tests' time, so workers, subprocesses and later runs share its results.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
@@ -20,6 +20,15 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes all of a file's tests of a format, so that the other compiles none of it."""
+    for item in items:
+        format = getattr(item, "callspec", None) and item.callspec.params.get("format")
+        if isinstance(format, str) and item.path.name == "test_formats.py":
+            item.add_marker(pytest.mark.xdist_group(format))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -20,15 +20,23 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 COMMAND = [sys.executable, "-m", "gizquant_jax"]
 
-CODEBOOKS = [f"q{bits}" for bits in range(2, 9)]
-OWN = [*CODEBOOKS, "f8", "bf16", "f16"]
-MAIN = [*OWN, "w4", "k4", "k6", "int4", "uint4", "int2", "uint2"]
 EVERY = list(gq.formats.FORMATS)
-FAMILIES = ["q4", "f8", "w4", "k4", "uint4"]
-"""One format of each class."""
+
+
+def formats_of(*classes):
+    return [name for name, scheme in gq.formats.FORMATS.items() if isinstance(scheme, classes)]
+
+
+CODEBOOKS = formats_of(gq.formats.Codebook)
+OWN = formats_of(gq.formats.Codebook, gq.formats.Float8, gq.formats.Half)
+FAMILIES = [
+    min(formats_of(family), key=lambda name: abs(gq.formats.FORMATS[name].bits - 4))
+    for family in dict.fromkeys(map(type, gq.formats.FORMATS.values()))
+]
+"""Of each class, the first format that is nearest to 4 bits."""
 NEEDS_NATIVE = pytest.mark.skipif(
-    bool(library.load().obstacle) and not os.environ.get("GIZQUANT_TEST_NATIVE"),
-    reason=str(library.load().obstacle),
+    bool(library.load().unsupported_reason) and not os.environ.get("GIZQUANT_TEST_NATIVE"),
+    reason=str(library.load().unsupported_reason),
 )
 """CI sets that variable, so that a library which failed to build fails the tests."""
 
@@ -60,11 +68,8 @@ def random_weight(format, outputs, inputs):
         else:
             data = rng.bytes(leaf.size * leaf.dtype.itemsize)
             leaves[name] = np.frombuffer(data, leaf.dtype).reshape(leaf.shape)
-    if scheme.name in (
-        "f8",
-        "bf16",
-        "f16",
-    ):  # Without the top bit of its exponent, a float is finite and small.
+    if isinstance(scheme, gq.formats.Float8 | gq.formats.Half):
+        # Without the top bit of its exponent, a float is finite and small.
         leaves["codes"] = leaves["codes"] & (0xBFBFBFBF if scheme.bits == 8 else 0xBFFFBFFF)
     return gq.relayout(scheme.from_leaves(leaves, view, "float32", TILE_LAYOUT), "cpu")
 

@@ -1,8 +1,11 @@
 """The two promises: programs and files of a release keep working. And imports point one way."""
 
 import ast
+import graphlib
 import inspect
 import json
+import pickle
+import tomllib
 import types
 
 import jax
@@ -14,13 +17,14 @@ from tests.helpers import DATA, EVERY, ROOT, assert_same, dense, distance, gauss
 
 MEMBERS = {
     "Quantized": (
-        "T bits_per_weight format input_axes leaves mT nbytes ndim replace shape size stack"
+        "T bits_per_weight dtype format input_axes layout leaves mT nbytes ndim replace scheme "
+        "shape size stack"
     ),
     "Format": "code_dtype id name scaled",
     "models.Model": "apply logits with_params",
 }
 LAYERS = [
-    "errors",
+    "__init__ errors",
     "_core",
     "tiles rotation codebook",
     "_formats",
@@ -57,7 +61,9 @@ def public_names(module=gq, prefix=""):
         else:
             yield described(prefix + name, value)
             for member in MEMBERS.get(prefix + name, "").split():
-                yield described(f"{prefix}{name}.{member}", getattr(value, member))
+                is_field = member in getattr(value, "__dataclass_fields__", ())
+                attribute = None if is_field else getattr(value, member)
+                yield described(f"{prefix}{name}.{member}", attribute)
 
 
 def public_words():
@@ -106,25 +112,68 @@ def test_a_golden_orbax_checkpoint_restores():
         assert_same(checkpointer.restore(DATA / "golden" / "v1-orbax", template), weights)
 
 
+def test_a_weight_passes_between_processes():
+    q = one_golden_weight_of_each_class()["q4"]
+    data = pickle.dumps(q)
+    assert_same(pickle.loads(data), q)
+    assert b"gizquant_jax._ops.operators" in data  # Which gives the other process `@`.
+
+
 def test_every_format_has_a_golden_weight():
     assert {q.format for q in gq.load(DATA / "golden" / "v1.safetensors").values()} == set(EVERY)
 
 
-def imports_in(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+PACKAGE = ROOT / "gizquant_jax"
+
+
+def modules():
+    """Each module's file, by its name within the package."""
+    paths = {path.relative_to(PACKAGE): path for path in PACKAGE.rglob("*.py")}
+    paths |= {path.relative_to(ROOT): path for path in ROOT.glob("pallas/**/*.py")}
+    return {
+        ".".join(name.with_suffix("").parts).removesuffix(".__init__"): path
+        for name, path in paths.items()
+    }
+
+
+def run_time_nodes(node):
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        return
+    yield node
+    for child in ast.iter_child_nodes(node):
+        yield from run_time_nodes(child)
+
+
+def imports_in(path, known):
+    """Our modules that a file imports, also within functions."""
+    for node in run_time_nodes(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("gizquant_jax"):
-            yield from (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
+            parent = node.module.partition(".")[2]
+            for alias in node.names:
+                child = f"{parent}.{alias.name}".lstrip(".")
+                yield child if child in known else parent or "__init__"
 
 
 def test_imports_point_one_way():
+    files = modules()
+    graph = {name: set(imports_in(path, files)) for name, path in files.items()}
+    graphlib.TopologicalSorter(graph).prepare()  # It raises for a cycle.
     heights = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
-    package, against = ROOT / "gizquant_jax", set()
-    for top in (path for path in package.iterdir() if path.stem in heights):
-        for path in top.rglob("*.py") if top.is_dir() else [top]:
-            others = set(imports_in(path)) - {top.stem, "__version__"}
-            against |= {
-                (top.stem, other) for other in others if heights[other] >= heights[top.stem]
-            }
-    assert against == set()
-    modules = [*package.glob("*.py"), *(path.parent for path in package.glob("*/__init__.py"))]
-    assert {path.stem for path in modules} - set(heights) == {"__init__"}
+    edges = {(name.split(".")[0], other.split(".")[0]) for name in graph for other in graph[name]}
+    assert len(edges) > 50
+    assert [(a, b) for a, b in edges if a != b and heights[b] >= heights[a]] == []
+
+
+def test_the_layout_shows_what_is_private():
+    assert len([*PACKAGE.glob("*.py"), *PACKAGE.glob("py.typed")]) <= 12
+    unmarked = {name.split(".")[0] for name in modules() if not name.startswith("_")}
+    assert unmarked - set(gq.__all__) == {"cli", "errors", "pallas"}
+    lengths = {name: path.read_text().count("\n") for name, path in modules().items()}
+    assert [name for name, length in lengths.items() if length > 450] == []
+
+
+def test_every_package_is_installed():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = [name for name, path in modules().items() if path.name == "__init__.py"]
+    full_names = {f"gizquant_jax.{name}".removesuffix(".__init__") for name in packages}
+    assert set(settings["tool"]["setuptools"]["packages"]) == full_names

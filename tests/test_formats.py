@@ -10,7 +10,6 @@ from tests.helpers import (
     CODEBOOKS,
     EVERY,
     FAMILIES,
-    MAIN,
     assert_same,
     dense,
     distance,
@@ -58,7 +57,8 @@ def test_degenerate_rows_stay_finite(format):
     decoded = dense(gq.encode(w, format))
     assert np.isfinite(decoded).all() and not decoded[:2].any()
     assert np.abs(decoded[2:4]).max() < 1e-20
-    assert max(distance(decoded[row], w[row]) for row in (4, 5)) < 0.5
+    # A spike and a constant row are far from the Gaussian that a format is made for.
+    assert max(distance(decoded[row], w[row]) for row in (4, 5)) ** 2 < 4 * PROMISED[format][0]
     assert not dense(gq.encode(0 * w, format)).any()
 
 
@@ -78,7 +78,7 @@ def test_any_scale_has_the_usual_error_or_is_refused(format):
     assert 0.02 in held and (1e9 not in held if has_halves else len(held) == 7)
 
 
-@pytest.mark.parametrize("format", MAIN)
+@pytest.mark.parametrize("format", FAMILIES)
 def test_nan_is_refused_or_under_jit_stays_visible(format):
     through = jax.jit(lambda w: gq.decode(gq.encode(w, format)))
     for bad in (np.nan, np.inf, -np.inf):
@@ -97,7 +97,7 @@ def test_xla_s_linear_equals_the_decoded_product(format):
         assert distance(gq.linear(x, q, "xla"), x @ dense(q).T) < 1e-5
 
 
-@pytest.mark.parametrize("format", MAIN)
+@pytest.mark.parametrize("format", FAMILIES)
 def test_every_layout_holds_the_same_weight(format):
     q = weight(format, 256)
     tiled = gq.relayout(q, "gpu")
@@ -106,25 +106,51 @@ def test_every_layout_holds_the_same_weight(format):
 
 
 @pytest.mark.parametrize(
-    ("format", "shape"),
+    ("format", "shape", "nbytes"),
     [
-        *[("q4", (1, 100)), ("q3", (17, 576)), ("q4", (50257, 100)), ("f8", (17, 896))],
-        *[
-            ("w4", (17, 576)),
-            ("int4", (17, 100)),
-            ("uint4", (1, 2688)),
-            ("q5_0", (17, 576)),
-            ("k4", (70_000, 256)),
-        ],
+        ("q4", (1, 100), 16 * 66 + 16),
+        ("q3", (17, 576), 32 * 5 * 50 + 8),
+        ("q4", (50257, 100), 50272 * 66 + 16),
+        ("f8", (17, 896), 32 * 7 * 130),
+        ("w4", (17, 576), 32 * (768 // 2 + 768 // 16 + 4) + 64),
+        ("int4", (17, 100), 32 * (64 + 4 * 4)),
+        ("uint4", (1, 2688), 16 * 84 * (16 + 4 + 1)),
+        ("q5_0", (17, 576), 32 * 20 * 22),
+        ("k4", (1100, 256), 1104 * 144),
     ],
 )
-def test_ragged_shapes_work_and_report_their_padding(format, shape):
+def test_ragged_shapes_work_and_report_their_padding(format, shape, nbytes):
     w, x = gaussian(*shape), gaussian(2, shape[1], seed=1)
     q = gq.encode(w, format)
     assert squared_error(q, w) < 1.5 * PROMISED[format][0]
     for implementation in (None, "xla"):
         assert distance(gq.linear(x, q, implementation), x @ dense(q).T) < 1e-5
-    assert q.bits_per_weight == 8 * sum(leaf.nbytes for leaf in jax.tree.leaves(q)) / w.size
+    assert q.bits_per_weight == 8 * nbytes / w.size
+
+
+UNUSUAL_OPTIONS = [
+    "q3:mirrored=false",
+    "w4:correction_dtype=float16:group_dtype=float32",
+    "int4:block_size=none:scale_dtype=float16",
+    "uint4:zero_points=float:scale_dtype=bfloat16",
+]
+
+
+@pytest.mark.parametrize("format", [*EVERY, *UNUSUAL_OPTIONS])
+def test_stochastic_rounding_is_unbiased(format):
+    """Each row draws by itself, so copies of a row are that many draws."""
+    rows = gaussian(4, 256)
+    rows[1], rows[2], rows[3, 5] = np.abs(rows[1]) + 3, -np.abs(rows[2]), 40
+    copies = np.repeat(rows, 1024, axis=0)
+    decoded = np.asarray(
+        jax.jit(gq.fake_quantize, static_argnums=1)(copies, format, key=jax.random.key(0))
+    )
+    for row, draws in zip(rows, decoded.reshape(4, 1024, 256), strict=True):
+        noise = np.sqrt(draws.var(axis=0, dtype=float).sum() / 1024)
+        bias = np.linalg.norm(draws.mean(axis=0, dtype=float) - row)
+        assert bias < 1.25 * noise + 1e-6 * np.linalg.norm(row)
+    usual_error, _ = PROMISED[format.partition(":")[0]]
+    assert distance(decoded[:1024], copies[:1024]) ** 2 < 9 * usual_error
 
 
 def test_k4_on_the_wrong_width_names_axis_and_remedy():

@@ -1,6 +1,9 @@
 """The operations under jit, vmap, scan and grad, with operators, orbax and export."""
 
+from types import SimpleNamespace
+
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +12,6 @@ import pytest
 import gizquant_jax as gq
 from tests.helpers import (
     FAMILIES,
-    MAIN,
     assert_same,
     dense,
     distance,
@@ -79,7 +81,7 @@ def test_the_matmul_operator_is_numpy_s():
     assert repr(q) == "Quantized(q4, float32[32, 256], 4.141 bits a weight, 4,240 bytes)"
 
 
-@pytest.mark.parametrize("format", MAIN)
+@pytest.mark.parametrize("format", FAMILIES)
 def test_gradients_equal_those_of_the_decoded_product(format):
     q, x = weight(format), gaussian(5, 256, seed=1)
     found = jax.jit(jax.grad(lambda x: jnp.sin(gq.linear(x, q)).sum()))(x)
@@ -115,38 +117,93 @@ def test_scales_and_codebooks_have_gradients(format, leaf):
 
     # The loss is quadratic in these leaves, so a central difference is exact.
     step = value * np.abs(gaussian(*value.shape)) / 4
-    slope = (loss(value + step) - loss(value - step)) / 2
-    assert distance((jax.grad(loss)(value) * step).sum(), slope) < 0.01
+    difference = (loss(value + step) - loss(value - step)) / 2
+    assert distance((jax.grad(loss)(value) * step).sum(), difference) < 0.01
 
 
-@pytest.mark.parametrize("format", MAIN)
-def test_fake_quantize_is_exact_both_ways(format):
-    w, slope = (jnp.asarray(gaussian(32, 256, seed=seed), jnp.bfloat16) for seed in (0, 1))
-    rounded, backward = jax.vjp(lambda w: gq.fake_quantize(w, format), w)
+def test_fake_quantize_is_exact_both_ways():
+    w, cotangent = (jnp.asarray(gaussian(32, 256, seed=seed), jnp.bfloat16) for seed in (0, 1))
+    rounded, backward = jax.vjp(gq.fake_quantize, w)
     chex.assert_trees_all_equal(
-        (rounded, *backward(slope)), (gq.decode(gq.encode(w, format)), slope)
+        (rounded, *backward(cotangent)), (gq.decode(gq.encode(w)), cotangent)
     )
 
 
-@pytest.mark.parametrize("format", [*FAMILIES, "bf16"])
-def test_a_small_update_survives_stochastic_rounding(format):
-    start = dense(weight(format))
-    update = gaussian(32, 256, seed=1) * distance(start, gaussian(32, 256)) / 3
-    keys = jax.random.split(jax.random.key(0), 64)
-    before, after = (
-        jax.vmap(lambda key, w=w: gq.fake_quantize(w, format, key=key))(keys).mean(0)
-        for w in (start, start + update)
-    )
-    assert 0.8 < ((after - before) * update).sum() / (update**2).sum() < 1.2
-    assert distance(after, start + update) < 0.8 * distance(
-        gq.fake_quantize(start + update, format), start + update
-    )
+@pytest.mark.parametrize("format", FAMILIES)
+def test_a_gradient_through_encode_is_refused(format):
+    w, x = gaussian(32, 256), gaussian(5, 256, seed=1)
+    with pytest.raises(gq.GizquantError, match="fake_quantize"):
+        jax.jit(jax.grad(lambda w: gq.linear(x, gq.encode(w, format)).sum()))(w)
+
+
+def test_other_ways_to_a_zero_gradient_are_refused():
+    w, codebook = gaussian(32, 256), jnp.linspace(-2, 2, 16)
+    with pytest.raises(gq.GizquantError, match="fake_quantize"):
+        jax.grad(lambda w: gq.decode(gq.encode(w)).sum())(w)
+    for function, operand in [
+        (jax.jit(jax.vmap(lambda rows: gq.decode(gq.encode(rows)))), w.reshape(2, 16, 256)),
+        (lambda codebook: gq.decode(gq.encode(w, codebook=codebook)), codebook),
+        (lambda x: jnp.multiply(*gq.int8_rows(x)), w),
+    ]:
+        with pytest.raises(gq.GizquantError, match="its gradient would be zero"):
+            jax.make_jaxpr(jax.grad(lambda operand, f=function: f(operand).sum()))(operand)
+    assert np.isnan(jax.jvp(lambda w: gq.decode(gq.encode(w)), (w,), (w,))[1]).all()
+
+
+def test_a_gradient_that_is_stopped_after_encode_is_no_mistake():
+    def straight_through(w):
+        return (w + jax.lax.stop_gradient(gq.decode(gq.encode(w)) - w)).sum()
+
+    assert (jax.jit(jax.grad(straight_through))(gaussian(32, 256)) == 1).all()
+
+
+def test_a_packed_weight_never_passes_for_an_array():
+    q = weight("q4")
+    for convert in (np.asarray, jnp.asarray):
+        with pytest.raises(gq.GizquantError, match="fuse"):
+            convert(q)
+    for filtered in eqx.partition(q, lambda leaf: leaf.dtype == jnp.uint32):
+        assert repr(filtered).startswith("Quantized(q4, {")
+
+
+def test_64_bits():
+    w, x = gaussian(32, 256), gaussian(2, 256, seed=1)
+    with jax.enable_x64():
+        y = gq.linear(x, gq.encode(w.astype(float), "k4"), "xla")
+    assert y.dtype == np.float64 and distance(y, x @ dense(weight("k4")).T) < 1e-5
+
+
+@pytest.mark.parametrize("format", FAMILIES)
+def test_nothing_relies_on_rank_promotion(format):
+    def product(w, x):
+        q = gq.encode(w, format)
+        return gq.linear(x, q, "xla") - x @ gq.decode(q).T
+
+    with jax.numpy_rank_promotion("raise"):
+        program = jax.jit(product).lower(gaussian(16, 256), gaussian(4, 256))
+    assert program.out_info.shape == (4, 16)
+
+
+def test_plan_answers_for_another_device():
+    plan = gq.plan(weight("q4"), device=SimpleNamespace(platform="tpu", device_kind="TPU v6 lite"))
+    assert plan == gq.Plan("pallas", "tpu", False, "TPU v6 lite has kernels")
+
+
+def test_a_program_is_exported_for_the_layout_of_its_target():
+    tree, x = {"w": weight("q4"), "b": gaussian(32)}, gaussian(5, 256)
+    apply = jax.jit(gq.fuse(lambda params, x: x @ params["w"].T + params["b"]))
+    exported = jax.export.export(apply, platforms=["tpu"])(gq.relayout(tree, "tpu"), x)
+    loaded_on_a_tpu = tree | {"w": tree["w"].replace(layout="tpu")}
+    restored = jax.export.deserialize(exported.serialize())
+    assert restored.in_tree == jax.tree.structure(((loaded_on_a_tpu, x), {}))
 
 
 def test_mistakes_are_named():
     q = weight("q4")
     for call, words in [
         (lambda: gq.linear(gaussian(2, 32), q), "must end in"),
+        (lambda: gq.linear(1j * gaussian(2, 256), q, dtype="float32"), "no complex"),
+        (lambda: gq.relayout({"w": gaussian(2)}, "tpu"), "expected a packed weight"),
         (lambda: gq.decode(gaussian(2)), "expected a packed weight"),
         (lambda: gq.encode(q), "already in q4"),
         (lambda: gq.encode(np.ones((2, 2), int)), "floating-point"),
@@ -169,10 +226,12 @@ def test_trees_survive_orbax(tmp_path):
 
 
 @pytest.mark.parametrize("format", FAMILIES)
-def test_exported_programs_serialize_for_every_platform(format):
+def test_exported_programs_serialize_with_the_tpu_s_kernel(format):
     q, x = weight(format), gaussian(5, 256)
     exported = jax.export.export(jax.jit(gq.linear), platforms=["cpu", "tpu", "cuda"])(x, q)
     assert "tpu_custom_call" in exported.mlir_module()
+    # An unknown GPU gets kernels only for a weight in the "gpu" layout.
+    assert "mosaic_gpu" not in exported.mlir_module()
     restored = jax.export.deserialize(exported.serialize())
     assert distance(restored.call(x, q), x @ dense(q).T) < 1e-5
 

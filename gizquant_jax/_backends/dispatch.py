@@ -5,11 +5,13 @@ import importlib
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, get_args
+from types import ModuleType
+from typing import Literal, get_args
 
 import jax
 
 from gizquant_jax._backends.native import library
+from gizquant_jax._core import jax_compat
 from gizquant_jax._formats.quantized import Layout
 from gizquant_jax.errors import GizquantError
 
@@ -24,7 +26,7 @@ AUTOMATIC_AXES = (
     "or in `shard_map`"
 )
 
-_GPU_COMPILER, _GPU_INTERPRETER = (0, 11, 2), (0, 12)
+_OLDEST_GPU_COMPILER, _OLDEST_GPU_INTERPRETER = (0, 11, 2), (0, 12)
 _LAYOUTS: dict[str, Layout] = {"tpu": "tpu", "cuda": "gpu", "gpu": "gpu"}
 
 
@@ -40,16 +42,16 @@ class Chip:
 
     @classmethod
     def default(cls) -> "Chip":
-        chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+        chosen = jax_compat.option("jax_default_device")
         device = chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
         return cls(device.platform, device.device_kind)
 
     @classmethod
-    def lowering_for(cls, platform: str, operand: Any, exported: bool) -> "Chip":
-        """The chip of an operand's mesh, or else of this machine if it is of that platform."""
-        device, here = operand.sharding.mesh.abstract_device, cls.default()
-        if device is not None and device.device_kind != "cpu":
-            return cls(platform, device.device_kind, exported)
+    def lowering_for(cls, platform: str, mesh_kind: str | None, exported: bool) -> "Chip":
+        """The chip of the operands' mesh, or else of this machine if it is of that platform."""
+        if mesh_kind not in (None, "cpu"):
+            return cls(platform, mesh_kind, exported)
+        here = cls.default()
         if here.layout == cls(platform).layout:
             return cls(here.platform, here.kind, exported)
         return cls(platform, None, exported)
@@ -71,22 +73,33 @@ class Chip:
 
     def decode_budget(self, weights: int, tokens: int = 0) -> int:
         """The weights to decode at a time. Many tokens pay for a taller matrix."""
-        most = 1 << (24 if self.platform != "cpu" else 18 if tokens < 64 else 20)
+        most_on_cpu = 1 << (18 if tokens < 64 else 20)
+        most = most_on_cpu if self.platform == "cpu" else 1 << 24
         return min(most, max(weights // 16, 1 << 16))
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The path that a call takes."""
+    """The path that a call takes. `plan` gives one.
+
+    Args:
+        implementation: "native", "pallas" or "xla".
+        backend: "cpu", "tpu" or "gpu": whose kernels run, or for which chip XLA's path is sized.
+        interpreted: Whether Pallas's interpreter runs the kernels, which is slow.
+        reason: Why this path and no other, in words.
+
+    Example:
+        >>> gq.plan(gq.encode(jnp.ones((16, 128))), "xla").implementation
+        'xla'
+    """
 
     implementation: Kind
     backend: Layout
-    """Whose kernels run, or for which kind of chip XLA's path is sized."""
     interpreted: bool
     reason: str
 
     @property
-    def kernels(self) -> Any:
+    def kernels(self) -> ModuleType:
         return importlib.import_module(f"gizquant_jax.pallas.{self.backend}")
 
 
@@ -97,7 +110,7 @@ class Request:
     layout: Layout
     """The weight's."""
     choice: Choice = None
-    obstacles: Mapping[Kind, str | None] = dataclasses.field(default_factory=dict)
+    unsupported: Mapping[Kind, str | None] = dataclasses.field(default_factory=dict)
     """For each kind of kernels, why it cannot do this operation on any chip."""
 
 
@@ -113,9 +126,9 @@ class Backend:
 
 
 def _native_unsupported(chip: Chip, request: Request) -> str | None:
-    return (
-        "an exported program must run with JAX alone" if chip.exported else library.load().obstacle
-    )
+    if chip.exported:
+        return "an exported program must run with JAX alone"
+    return library.load().unsupported_reason
 
 
 def _native_reason(chip: Chip) -> str:
@@ -123,14 +136,14 @@ def _native_reason(chip: Chip) -> str:
 
 
 def _tpu_unsupported(chip: Chip, request: Request) -> str | None:
-    old = re.match(r"TPU v[234]\b", chip.kind or "")
-    return f"the TPU kernels need v5e or later, not {chip.kind}" if old else None
+    too_old = re.match(r"TPU v[234]\b", chip.kind or "")
+    return f"the TPU kernels need v5e or later, not {chip.kind}" if too_old else None
 
 
 def _hopper_unsupported(chip: Chip, request: Request) -> str | None:
     if chip.kind and not re.search(r"\bG?H\d{2,3}\b", chip.kind):
         return f"the GPU kernels need a Hopper GPU such as the H100, not {chip.kind}"
-    if jax.version.__version_info__ < _GPU_COMPILER:
+    if jax_compat.VERSION < _OLDEST_GPU_COMPILER:
         return f"the GPU kernels need jax 0.11.2 or later, not {jax.__version__}"
     if not chip.kind and request.choice is None and request.layout != "gpu":
         return "the GPU is unknown, and the weight is not in the gpu layout"
@@ -167,17 +180,17 @@ def plan(chip: Chip, request: Request) -> Plan:
         return Plan("xla", chip.layout, False, "it was asked for")
     if choice == "xla by environment":
         return Plan("xla", chip.layout, False, f"{ENVIRONMENT_VARIABLE} asks for it")
-    if choice == "pallas" and chip.platform == "cpu" and not request.obstacles.get("pallas"):
-        gpu = request.layout == "gpu" and jax.version.__version_info__ >= _GPU_INTERPRETER
+    if choice == "pallas" and chip.platform == "cpu" and not request.unsupported.get("pallas"):
+        gpu = request.layout == "gpu" and jax_compat.VERSION >= _OLDEST_GPU_INTERPRETER
         return Plan("pallas", "gpu" if gpu else "tpu", True, "a CPU runs the interpreter")
-    obstacle = request.obstacles.get(choice) if choice else None
+    reason = request.unsupported.get(choice) if choice else None
     for backend in BACKENDS:
         if chip.platform in backend.platforms and choice in (None, backend.implementation):
             kind = backend.implementation
-            obstacle = request.obstacles.get(kind) or backend.unsupported(chip, request)
-            if not obstacle:
+            reason = request.unsupported.get(kind) or backend.unsupported(chip, request)
+            if not reason:
                 return Plan(kind, chip.layout, False, backend.reason(chip))
     if choice:
-        obstacle = obstacle or f"it has no kernels for {chip.platform}"
-        raise GizquantError(f'implementation="{choice}" cannot run: {obstacle}; use "xla"')
-    return Plan("xla", chip.layout, False, obstacle or f"there are no kernels for {chip.platform}")
+        reason = reason or f"it has no kernels for {chip.platform}"
+        raise GizquantError(f'implementation="{choice}" cannot run: {reason}; use "xla"')
+    return Plan("xla", chip.layout, False, reason or f"there are no kernels for {chip.platform}")

@@ -1,183 +1,241 @@
 """Rounding with error feedback (GPTQ, LDLQ), for every format, in the format's own basis.
 
-It lowers `e H e.T` for each row's error `e`, where `H` is the second moment of the inputs. Inputs
-are rounded one by one, and each error moves the targets of the inputs still to come. Matrices
-here are `[inputs, rows]`, and the inputs of one span stay together, since they share their sides.
+It lowers `e H e.T` for each row's error `e`, where `H` is the hessian. Inputs are rounded one
+after another, or `vector_size` at a time, and each error moves the targets of the inputs still to
+come. The inputs of a superblock stay together, since they share their scales. Matrices here are
+`[inputs, rows]`.
 """
 
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gizquant_jax._backends import xla
-from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.numbers import ceil_div
 from gizquant_jax._encoding import nearest
+from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.base import Format
 
 _DAMPING = 0.002
-"""Added to the moments' diagonal, whose mean is 1."""
-_OWN_DAMPING = 0.1
-"""Added too, as a share of each input's own moment: a sample overstates correlations."""
+"""Added to the hessian's diagonal, whose mean is 1."""
+_RELATIVE_DAMPING = 0.1
+"""Added too, as a share of each diagonal entry: a sample overstates correlations."""
+_BATCH_SIZE = 16
+"""Errors are fed back singly within a batch of inputs, and by one product between batches."""
 
 _dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-class _Moments(NamedTuple):
-    """All but the first two are in the order of rounding."""
+class _Schedule(NamedTuple):
+    """The order of rounding, and the hessian's LDL factors in that order."""
 
-    spans: Array
-    """The order of the spans."""
-    inputs: Array
-    """`[spans, span]`: the order within each, for spans in their order."""
-    carry: Array
-    """`carry[k, j]` is how much of input `j`'s error moves the target of the later input `k`."""
-    costs: Array
+    superblock_order: Array
+    input_order: Array
+    """`[superblocks, superblock_size]`: the order within each, for superblocks in their order."""
+    feedback_matrix: Array
+    """Entry `[k, j]` is how much of input `j`'s error moves the target of the later input `k`."""
+    error_weights: Array
     """What a squared miss of each input's target adds to the loss."""
 
 
-def _in_basis(matrix: Array, scheme: Format, columns: int) -> Array:
-    return xla.to_basis(xla.to_basis(matrix, scheme, columns).T, scheme, columns)
+def _flat_order(superblock_order: Array, input_order: Array) -> Array:
+    return (superblock_order[:, None] * input_order.shape[1] + input_order).reshape(-1)
+
+
+def _in_basis(hessian: Array, scheme: Format, columns: int) -> Array:
+    return xla.to_basis(xla.to_basis(hessian, scheme, columns).T, scheme, columns)
 
 
 def _damped(hessian: Array, scheme: Format, columns: int) -> Array:
-    """Moments that are positive definite, and that trust the sample less where it says little."""
-    diagonal = jnp.diagonal(hessian)
-    hessian += jnp.diag(_OWN_DAMPING * diagonal + _DAMPING)
+    """A hessian that is positive definite, and that trusts the sample less where it says little."""
+    hessian += jnp.diag(_RELATIVE_DAMPING * jnp.diagonal(hessian) + _DAMPING)
     # Padding is never multiplied, so it takes errors almost for free.
     return _in_basis(hessian, scheme, columns) + _DAMPING / 10 * jnp.eye(columns)
 
 
-def _cheapest_last(block: Array) -> Array:
-    """An order in which the input that the later ones can make up for least comes first."""
+def _rounding_order(hessian_block: Array) -> Array:
+    """Order a superblock's inputs for rounding, by greedy pivoted Cholesky.
 
-    def pick(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-        rest, done = state
-        at = jnp.argmin(jnp.where(done, jnp.inf, jnp.diagonal(rest)))
-        return (rest - jnp.outer(rest[at], rest[at]) / rest[at, at], done.at[at].set(True)), at
+    The order is built from the end. Nothing can absorb the last input's error, so that place goes
+    to the smallest diagonal entry. That input is eliminated, and the rest is ordered likewise.
+    """
 
-    return lax.scan(pick, (block, jnp.zeros(len(block), bool)), length=len(block))[1][::-1]
+    def eliminate(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        remainder, done = carry
+        pivot = jnp.argmin(jnp.where(done, jnp.inf, jnp.diagonal(remainder)))
+        remainder -= jnp.outer(remainder[pivot], remainder[pivot]) / remainder[pivot, pivot]
+        return (remainder, done.at[pivot].set(True)), pivot
+
+    size = len(hessian_block)
+    _, pivots = lax.scan(eliminate, (hessian_block, jnp.zeros(size, bool)), length=size)
+    return pivots[::-1]
 
 
-def _factored(damped: Array, order: Array) -> Array:
-    """The upper triangle `U` for which the reordered moments are `U U.T`."""
+def _upper_cholesky(hessian: Array, order: Array) -> Array:
+    """The upper triangle `U` for which the reordered hessian is `U U.T`."""
     backwards = order[::-1]
-    return jnp.linalg.cholesky(damped[backwards][:, backwards])[::-1, ::-1]
+    return jnp.linalg.cholesky(hessian[backwards][:, backwards])[::-1, ::-1]
 
 
-def _moments(damped: Array, span: int) -> _Moments:
-    count = len(damped) // span
-    spans = jnp.argsort(-jnp.diagonal(damped).reshape(count, span).sum(axis=1))
-    inputs = jnp.broadcast_to(jnp.arange(span), (count, span))
-    upper = _factored(damped, (spans[:, None] * span + inputs).reshape(-1))
-    blocks = jnp.einsum("aiaj->aij", upper.reshape(count, span, count, span))
-    inputs = lax.map(_cheapest_last, _dot(blocks, blocks.mT))
-    order = (spans[:, None] * span + inputs).reshape(-1)
-    upper = _factored(damped, order)
-    pivots = jnp.diagonal(upper)
-    return _Moments(spans, inputs, jnp.tril((upper / pivots).T, -1), pivots**2)
+def _diagonal_blocks(matrix: Array, size: int) -> Array:
+    count = len(matrix) // size
+    return jnp.einsum("aiaj->aij", matrix.reshape(count, size, count, size))
 
 
-class _Rounder(NamedTuple):
-    scheme: Format
-    held: Mapping[str, Array]
+def _block_ldl(upper: Array, size: int) -> tuple[Array, Array]:
+    """The feedback matrix and error weights, with no feedback within `size` neighbouring inputs."""
+    if size == 1:
+        pivots = jnp.diagonal(upper)
+        return jnp.tril((upper / pivots).T, -1), pivots**2
+    blocks = _diagonal_blocks(upper, size)
+    block_columns = upper.reshape(len(upper), -1, size).swapaxes(0, 1)
+    unit_upper = _dot(block_columns, jnp.linalg.inv(blocks)).swapaxes(0, 1).reshape(upper.shape)
+    vector = jnp.arange(len(upper)) // size
+    feedback_matrix = jnp.where(vector[:, None] > vector, unit_upper.T, 0)
+    return feedback_matrix, (blocks**2).sum(axis=-1).reshape(-1)
 
-    def rounded(self, targets: Array, *factors: Array) -> tuple[Array, Array]:
-        scheme, book = self.scheme, self.held.get("codebook")
-        codes = scheme.nearest_codes(targets, factors, book, None)
-        return codes, scheme.apply_factors(
-            scheme.levels(book, codes << (32 - scheme.bits)), *factors
+
+def _schedule(hessian: Array, scheme: Format) -> _Schedule:
+    size = scheme.superblock_size
+    # The superblocks that matter most come first, while most is left to absorb their errors.
+    superblock_order = jnp.argsort(-jnp.diagonal(hessian).reshape(-1, size).sum(axis=1))
+    input_order = jnp.broadcast_to(jnp.arange(size), (len(superblock_order), size))
+    upper = _upper_cholesky(hessian, _flat_order(superblock_order, input_order))
+    if scheme.vector_size == 1:  # Inputs that are coded together have to stay neighbours.
+        blocks = _diagonal_blocks(upper, size)
+        input_order = lax.map(_rounding_order, _dot(blocks, blocks.mT))
+        upper = _upper_cholesky(hessian, _flat_order(superblock_order, input_order))
+    return _Schedule(superblock_order, input_order, *_block_ldl(upper, scheme.vector_size))
+
+
+def _round_superblock(
+    scheme: Format,
+    codebook: Array | None,
+    factors: Sequence[Array],
+    groups: Array,
+    w: Array,
+    correction: Array,
+    feedback_matrix: Array,
+) -> tuple[Array, Array]:
+    """The codes and errors for the targets `w + correction + feedback_matrix @ errors`.
+
+    `groups` says which of the `factors` each input takes.
+    """
+    size = scheme.vector_size
+    batch_size = math.lcm(_BATCH_SIZE, size)
+
+    def round_vector(targets: Array, step: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        first, group, originals, feedback = step
+        vector = lax.dynamic_slice_in_dim(targets, first, size).T
+        group_factors = [factor[group][:, None] for factor in factors]
+        codes, values = scheme.quantize_block(vector, group_factors, codebook, None)
+        errors = originals - values.T
+        moves = (feedback[:, :, None] * errors[:, None]).sum(axis=0)
+        return targets + moves, (codes.T, errors)
+
+    def round_batch(errors: Array, start: Array) -> tuple[Array, Array]:
+        batch = functools.partial(
+            lax.dynamic_slice_in_dim, start_index=start, slice_size=batch_size
         )
-
-    def one_by_one(
-        self, sides: Mapping[str, Array], inputs: Array, w: Array, pull: Array, carry: Array
-    ) -> tuple[Array, Array]:
-        """A span's codes and errors. The targets are `w + pull + carry @ errors`."""
-        factors, groups = (
-            xla.factors(self.scheme, sides, len(inputs)),
-            inputs // self.scheme.group_size,
+        feedback_rows = batch(feedback_matrix)
+        targets = batch(w) + batch(correction) + _dot(feedback_rows, errors)
+        steps = (
+            jnp.arange(0, batch_size, size),
+            batch(groups)[::size],
+            batch(w).reshape(-1, size, w.shape[1]),
+            batch(feedback_rows, axis=1).T.reshape(-1, size, batch_size),
         )
-        run = 16  # Within a run errors are carried singly, and between runs by one product.
+        _, (codes, new_errors) = lax.scan(round_vector, targets, steps)
+        new_errors = new_errors.reshape(batch_size, -1)
+        return lax.dynamic_update_slice_in_dim(errors, new_errors, start, 0), codes
 
-        def whole_run(errors: Array, start: Array) -> tuple[Array, Array]:
-            cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=run)
-            rows = cut(carry)
-
-            def one(pending: Array, step: Any) -> tuple[Array, tuple[Array, Array]]:
-                at, group, old, shares = step
-                codes, values = self.rounded(pending[at], *(factor[group] for factor in factors))
-                return pending + shares[:, None] * (old - values), (codes, old - values)
-
-            steps = (jnp.arange(run), cut(groups), cut(w), cut(rows, axis=1).T)
-            codes, run_errors = lax.scan(one, cut(w) + cut(pull) + _dot(rows, errors), steps)[1]
-            return lax.dynamic_update_slice_in_dim(errors, run_errors, start, 0), codes
-
-        errors, codes = lax.scan(whole_run, jnp.zeros_like(w), jnp.arange(0, len(inputs), run))
-        return codes.reshape(w.shape), errors
+    errors, codes = lax.scan(round_batch, jnp.zeros_like(w), jnp.arange(0, len(w), batch_size))
+    return codes.reshape(w.shape), errors
 
 
-def _rounded(rounder: _Rounder, w: Array, moments: _Moments) -> tuple[Array, dict[str, Array]]:
-    """The codes and sides of each span."""
-    span = rounder.scheme.superblock_size
+def _round_rows(
+    scheme: Format, fixed_leaves: Mapping[str, Array], w: Array, schedule: _Schedule
+) -> Leaves:
+    """The codes and scales of rows `w` in the format's basis, less the `fixed_leaves`."""
+    size, (columns, rows) = scheme.superblock_size, w.shape
+    order = _flat_order(schedule.superblock_order, schedule.input_order)
+    w = w[order]
 
-    def one_span(errors: Array, step: tuple[Array, Array]) -> tuple[Array, Any]:
-        start, inputs = step
-        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=span)
-        span_weights, carry = cut(w), cut(cut(moments.carry), axis=1)
-        pull, places = _dot(cut(moments.carry), errors), jnp.argsort(inputs)
-        # Where the span's values would rest, were they free: its sides are fitted to those.
-        free = span_weights + lax.linalg.triangular_solve(
-            carry, pull, left_side=True, lower=True, unit_diagonal=True
+    def step(errors: Array, place: tuple[Array, Array]) -> tuple[Array, tuple[Array, Leaves]]:
+        start, input_order = place
+        superblock = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+        feedback_rows = superblock(schedule.feedback_matrix)
+        inner_feedback = superblock(feedback_rows, axis=1)
+        correction = _dot(feedback_rows, errors)
+        # The scales are fitted to where the values would come to rest if none were rounded.
+        unrounded = superblock(w) + lax.linalg.triangular_solve(
+            inner_feedback, correction, left_side=True, lower=True, unit_diagonal=True
         )
-        fitted = rounder.scheme.fit_scales(free[places].T, rounder.held, cut(moments.costs)[places])
-        sides = {name: side.T for name, side in fitted.items()}
-        codes, new = rounder.one_by_one(sides, inputs, span_weights, pull, carry)
-        return lax.dynamic_update_slice_in_dim(errors, new, start, 0), (codes, sides)
+        natural_order = jnp.argsort(input_order)
+        importance = superblock(schedule.error_weights)[natural_order]
+        fitted = scheme.fit_scales(unrounded[natural_order].T, fixed_leaves, importance)
+        scale_arrays = {name: array.T for name, array in fitted.items()}
+        codes, new_errors = _round_superblock(
+            scheme,
+            fixed_leaves.get("codebook"),
+            xla.factors(scheme, scale_arrays, size),
+            input_order // scheme.group_size,
+            superblock(w),
+            correction,
+            inner_feedback,
+        )
+        return lax.dynamic_update_slice_in_dim(errors, new_errors, start, 0), (codes, scale_arrays)
 
-    return lax.scan(one_span, jnp.zeros_like(w), (jnp.arange(0, len(w), span), moments.inputs))[1]
+    places = jnp.arange(0, columns, size), schedule.input_order
+    _, (codes, scale_arrays) = lax.scan(step, jnp.zeros_like(w), places)
+    leaves = {"codes": scheme.pack(codes.reshape(columns, rows)[jnp.argsort(order)])}
+    for name in scale_arrays.keys() - fixed_leaves.keys():
+        leaves[name] = scale_arrays[name][jnp.argsort(schedule.superblock_order)].reshape(-1, rows)
+    return leaves
 
 
 def improve(
-    plain: Mapping[str, Array], w: Array, hessian: Array, scheme: Format, view: View, budget: int
-) -> dict[str, Array]:
+    plain: Leaves, w: Array, hessian: Array, scheme: Format, view: View, budget: int
+) -> Leaves:
     """The leaves of plain rounding, with each row replaced where feedback has the lower loss."""
     rows, columns = scheme.padded(view)
     hessian = scale_search.divide(hessian, jnp.diagonal(hessian).mean())
-    moments = _moments(_damped(hessian, scheme, columns), scheme.superblock_size)
-    order = (moments.spans[:, None] * scheme.superblock_size + moments.inputs).reshape(-1)
-    measure = _in_basis(hessian + 1e-6 * jnp.eye(len(hessian)), scheme, columns)
-    book = {name: leaf for name, leaf in plain.items() if name == "codebook"}
-    whole_rows = [
-        name for name, side in scheme.scale_specs.items() if not side.values_per_superblock
+    schedule = _schedule(_damped(hessian, scheme, columns), scheme)
+    # The small ridge lets plain squared error decide where the hessian is blind.
+    loss_hessian = _in_basis(hessian + 1e-6 * jnp.eye(len(hessian)), scheme, columns)
+    codebook = plain.get("codebook")
+    shared_leaves = {} if codebook is None else {"codebook": codebook}
+    of_whole_rows = [
+        name for name, spec in scheme.scale_specs.items() if not spec.values_per_superblock
     ]
 
-    def piece(start: Array, count: int) -> dict[str, Array]:
-        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=count)
-        old = {name: cut(leaf, axis=1) for name, leaf in plain.items() if name not in book}
-        rotated = xla.to_basis(cut(w, axis=1).T if view.inputs_first else cut(w), scheme, columns).T
-        rounder = _Rounder(scheme, {**book, **{name: old[name].T for name in whole_rows}})
-        codes, sides = _rounded(rounder, rotated[order], moments)
-        new = {
-            name: side[jnp.argsort(moments.spans)].reshape(-1, count)
-            for name, side in sides.items()
+    def encode_rows(start: Array, count: int) -> Leaves:
+        without_feedback = {
+            name: lax.dynamic_slice_in_dim(leaf, start, count, axis=1)
+            for name, leaf in plain.items()
+            if name not in shared_leaves
         }
-        new |= {name: old[name] for name in whole_rows}
-        new["codes"] = packing.pack(codes.reshape(columns, count)[jnp.argsort(order)], scheme.bits)
+        originals = nearest.rows_in_basis(w, start, count, scheme, view).T
+        fixed_leaves = shared_leaves | {name: without_feedback[name].T for name in of_whole_rows}
+        with_feedback = without_feedback | _round_rows(scheme, fixed_leaves, originals, schedule)
 
-        def loss(leaves: Mapping[str, Array]) -> Array:
-            q = scheme.from_leaves(
-                {**leaves, **book}, View((count, columns), (1,)), jnp.float32, "cpu"
-            )
-            misses = scale_search.divide(rotated - xla.values(q), jnp.abs(rotated).max(axis=0))
-            return (misses * _dot(measure, misses)).sum(axis=0)
+        def loss(leaves: Leaves) -> Array:
+            factors = xla.factors(scheme, leaves, columns)
+            errors = originals - scheme.decode_block(leaves["codes"], factors, codebook)
+            errors = scale_search.divide(errors, jnp.abs(originals).max(axis=0))  # Stays in range.
+            return (errors * _dot(loss_hessian, errors)).sum(axis=0)
 
-        better = loss(new) < loss(old)
-        return {name: jnp.where(better, new[name], old[name]) for name in old}
+        better = loss(with_feedback) < loss(without_feedback)
+        return jax.tree.map(functools.partial(jnp.where, better), with_feedback, without_feedback)
 
-    count = xla.rows_at_once(scheme.superblock_size, budget, 8)
-    count = -(-view.outputs // -(-view.outputs // count))  # Even pieces overlap least.
-    return {**nearest.by_rows(piece, view.outputs, count, rows), **book}
+    most_rows = xla.rows_in_chunk(scheme.superblock_size, budget, nearest.ROW_MULTIPLE)
+    chunks = ceil_div(view.outputs, most_rows)
+    rows_in_chunk = ceil_div(view.outputs, chunks)  # Equal chunks, so the last repeats few rows.
+    return nearest.join_row_chunks(encode_rows, view.outputs, rows_in_chunk, rows) | shared_leaves

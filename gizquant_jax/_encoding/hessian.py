@@ -21,7 +21,7 @@ class OuterProducts(NamedTuple):
 
     @classmethod
     def of(cls, left: Array, right: Array | None = None) -> "OuterProducts":
-        """Over `[*stack, tokens, left]` and `[*stack, tokens, right]`. One array gives a hessian."""
+        """Of `[*stack, tokens, left]` and `[*stack, tokens, right]`, or of `left` with itself."""
         left = left.astype(jnp.float32)
         right = left if right is None else right.astype(jnp.float32)
         total = jnp.matmul(left.mT, right, precision=lax.Precision.HIGHEST)

@@ -1,75 +1,99 @@
-"""Encoding one matrix in plain XLA, a few rows at a time, with the nearest code for each weight."""
+"""Encoding one matrix in plain XLA, a chunk of rows at a time, with no error feedback."""
 
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gizquant_jax._backends.xla import factors, rows_at_once, to_basis
-from gizquant_jax._core import packing
+from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format
 
+Leaves = dict[str, Array]
+"""Those of a weight, with outputs as the last axis of all but a codebook."""
 
-def by_rows(piece: Callable[[Array, int], Any], rows: int, count: int, size: int) -> Any:
-    """Join the leaves `[values, count]` of `piece(start, count)` for `rows` rows, padded to `size`.
+ROW_MULTIPLE = 8
+"""The rows of a chunk fill a CPU's vectors."""
 
-    The last piece overlaps the one before it, so that no operand needs a padded copy.
+
+def join_row_chunks(
+    encode_rows: Callable[[Array, int], Leaves], rows: int, rows_in_chunk: int, padded_rows: int
+) -> Leaves:
+    """The leaves of all rows, from `encode_rows(start, count)` for each chunk.
+
+    The last chunk overlaps the one before it, so that no operand needs a padded copy.
     """
-    count = min(count, rows)
-    part = jax.jit(lambda start: piece(start, count))
-    outlines = jax.eval_shape(part, jnp.int32(0))
+    count = min(rows_in_chunk, rows)
+    encode_chunk = jax.jit(lambda start: encode_rows(start, count))
+    specs = jax.eval_shape(encode_chunk, jnp.int32(0))
 
-    # To update a narrow float, a CPU would convert the whole leaf there and back at every step.
-    def write(whole: Array, leaf: Array, start: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(whole, leaf.view(whole.dtype), start, 1)
+    # The loop carries bits: to update a narrow float, a CPU would convert the whole leaf there and
+    # back at every step.
+    def write(bits: Leaves, start: Array) -> tuple[Leaves, None]:
+        updated = {
+            name: lax.dynamic_update_slice_in_dim(bits[name], leaf.view(bits[name].dtype), start, 1)
+            for name, leaf in encode_chunk(start).items()
+        }
+        return updated, None
 
-    def place(whole: Any, start: Array) -> tuple[Any, None]:
-        return jax.tree.map(functools.partial(write, start=start), whole, part(start)), None
-
-    zeros = jax.tree.map(
-        lambda leaf: jnp.zeros((len(leaf), size), f"u{leaf.dtype.itemsize}"), outlines
-    )
+    zeros = {
+        name: jnp.zeros((len(spec), padded_rows), f"u{spec.dtype.itemsize}")
+        for name, spec in specs.items()
+    }
     starts = jnp.minimum(jnp.arange(0, rows, count, dtype=jnp.int32), rows - count)
-    return jax.tree.map(
-        lambda whole, leaf: whole.view(leaf.dtype), lax.scan(place, zeros, starts)[0], outlines
-    )
+    bits, _ = lax.scan(write, zeros, starts)
+    return {name: bits[name].view(spec.dtype) for name, spec in specs.items()}
 
 
-def _poisoned(sides: Mapping[str, Array], values: Array) -> dict[str, Array]:
-    """NaN for the sides of rows that are not finite. A CPU's `max` alone may drop a NaN."""
+def rows_in_basis(w: Array, start: Array, count: int, scheme: Format, view: View) -> Array:
+    """Some rows of a matrix in either orientation, as `[count, columns]` in the format's basis."""
+    if view.inputs_first:
+        rows = lax.dynamic_slice_in_dim(w, start, count, axis=1).T
+    else:
+        rows = lax.dynamic_slice_in_dim(w, start, count, axis=0)
+    return xla.to_basis(rows, scheme, scheme.padded(view)[1])
+
+
+def _keep_nans_visible(scale_arrays: Mapping[str, Array], values: Array) -> Leaves:
+    """NaN for the scales of rows that are not finite. A CPU's `max` alone may drop a NaN."""
     finite = jnp.isfinite(values.sum(axis=1))[None]
-    floats = [name for name, side in sides.items() if jnp.issubdtype(side.dtype, jnp.floating)]
-    return {**sides, **{name: jnp.where(finite, sides[name], jnp.nan) for name in floats}}
+    marked = dict(scale_arrays)
+    for name, array in scale_arrays.items():
+        if jnp.issubdtype(array.dtype, jnp.floating):
+            marked[name] = jnp.where(finite, array, jnp.nan)
+    return marked
 
 
 def encode(
-    w: Array, book: Any, key: Any, importance: Array | None, scheme: Format, view: View, budget: int
-) -> dict[str, Array]:
-    """The leaves of one matrix, with outputs as the codes' last axis."""
+    w: Array,
+    codebook: Array | None,
+    key: Array | None,
+    importance: Array | None,
+    scheme: Format,
+    view: View,
+    budget: int,
+) -> Leaves:
+    """Each weight takes its nearest code or, with a `key`, one of its two neighbours at random."""
     rows, columns = scheme.padded(view)
-    held = {} if book is None else {"codebook": book}
+    fixed_leaves = {} if codebook is None else {"codebook": codebook}
     if importance is not None:
         importance = jnp.pad(importance, (0, columns - view.inputs))
 
-    def piece(start: Array, count: int) -> dict[str, Array]:
-        values = lax.dynamic_slice_in_dim(w, start, count, int(view.inputs_first))
-        values = to_basis(values.T if view.inputs_first else values, scheme, columns)
-        sides = {name: side.T for name, side in scheme.fit_scales(values, held, importance).items()}
+    def encode_rows(start: Array, count: int) -> Leaves:
+        values = rows_in_basis(w, start, count, scheme, view)
         groups = values.reshape(count, -1, scheme.group_size)
-        sides = _poisoned(sides, values)
-        cut = (
-            None
-            if key is None
-            else jax.random.uniform(jax.random.fold_in(key, start), groups.shape)
-        )
-        row_factors = [factor.T[..., None] for factor in factors(scheme, sides, columns)]
-        codes = scheme.nearest_codes(groups, row_factors, book, cut).reshape(values.shape)
+        if key is None:
+            fitted, threshold = scheme.fit_scales(values, fixed_leaves, importance), None
+        else:
+            fitted = scheme.covering_scales(values, codebook)
+            threshold = jax.random.uniform(jax.random.fold_in(key, start), groups.shape)
+        scale_arrays = _keep_nans_visible({name: fitted[name].T for name in fitted}, values)
+        factors = [factor.T[..., None] for factor in xla.factors(scheme, scale_arrays, columns)]
+        codes, _ = scheme.quantize_block(groups, factors, codebook, threshold)
+        words = scheme.pack(codes.reshape(values.shape).T)
         # Fused with the write into the whole weight, packing would run on one core.
-        return {"codes": lax.optimization_barrier(packing.pack(codes.T, scheme.bits)), **sides}
+        return {"codes": lax.optimization_barrier(words), **scale_arrays}
 
-    count = rows_at_once(columns, budget, 8)
-    return {**by_rows(piece, view.outputs, count, rows), **held}
+    rows_in_chunk = xla.rows_in_chunk(columns, budget, ROW_MULTIPLE)
+    return join_row_chunks(encode_rows, view.outputs, rows_in_chunk, rows) | fixed_leaves

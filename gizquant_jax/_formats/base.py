@@ -164,6 +164,15 @@ class Format(abc.ABC):
         """
         return {}
 
+    def covering_scales(self, values: Array, codebook: Any) -> dict[str, Array]:
+        """Like `fit_scales`, but no value lies beyond the outermost levels of its group.
+
+        Stochastic rounding is unbiased only with such scales.
+        """
+        if self.scale_specs:
+            raise GizquantError(f"{self.name} has no stochastic rounding; leave `key` out")
+        return {}
+
     def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
         """The float32 factors of a group, counted from the start of its superblock."""
         return tuple(

@@ -65,6 +65,10 @@ class Float8(ScalarFormat):
         largest = jnp.abs(values.reshape(len(values), -1, BLOCK_SIZE)).max(axis=-1)
         return {"scales": scale_search.stored_as(largest / E4M3_MAX, jnp.bfloat16)}
 
+    def covering_scales(self, values: Array, codebook: None) -> dict[str, Array]:
+        largest = jnp.abs(values.reshape(len(values), -1, BLOCK_SIZE)).max(axis=-1)
+        return {"scales": scale_search.rounded_up(largest / E4M3_MAX, jnp.bfloat16)}
+
     def nearest_codes(
         self, values: Array, factors: Sequence[Array], codebook: None, threshold: Array | None
     ) -> Array:

@@ -217,6 +217,38 @@ class GGML(ScalarFormat):
         scales, offsets = scale_search.scale_and_offset(groups, low, highest_code, error_weights)
         return {"scales": scales, "mins": jnp.maximum(-offsets, 0) if subtracts else offsets}
 
+    def covering_scales(self, values: Array, codebook: None) -> dict[str, Array]:
+        rows, sub_scales = len(values), self.block.sub_scales
+        groups = values.reshape(rows, -1, self.group_size)
+        block_values, integers = {}, {}
+
+        def store_at_least(name: str, needed: Array) -> Array:
+            """Keep `[rows, groups, 1]` as the type can, and give what that comes to."""
+            if sub_scales is None:
+                block_values[name] = scale_search.rounded_up(needed, jnp.float16)
+                return block_values[name].astype(jnp.float32)
+            by_block, highest = (
+                needed.reshape(rows, -1, len(sub_scales.scales)),
+                sub_scales.limits[1],
+            )
+            unit = by_block.max(axis=-1, keepdims=True) / highest
+            block_values[name] = scale_search.rounded_up(unit, jnp.float16)
+            unit = block_values[name].astype(jnp.float32)
+            integers[name] = jnp.minimum(jnp.ceil(scale_search.divide(by_block, unit)), highest)
+            return (unit * integers[name]).reshape(needed.shape)
+
+        if self.has_mins:
+            subtrahend = -groups.min(axis=-1, keepdims=True)
+            if sub_scales:
+                subtrahend = jnp.maximum(subtrahend, 0)
+            groups = groups + store_at_least("mins", subtrahend)
+        store_at_least("scales", scale_search.covering_scale(groups, *self._level_limits))
+        if sub_scales:
+            return _with_sub_scales(sub_scales, block_values, integers)
+        if self.has_mins:  # These types add theirs.
+            block_values["mins"] = -block_values["mins"]
+        return {name: array[..., 0] for name, array in block_values.items()}
+
     def split_blocks(self, data: Array) -> tuple[Array, dict[str, Array]]:
         """Bytes `[rows, row bytes]` as codes `[rows, inputs]` and scale arrays `[rows, values]`."""
         rows, count = len(data), data.shape[1] // self.block_bytes

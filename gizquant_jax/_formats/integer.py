@@ -145,6 +145,22 @@ class Integer(ScalarFormat):
             fitted = self._scale_and_zero_point(groups, error_weights)
         return self._stored(fitted, len(values))
 
+    def covering_scales(self, values: Array, codebook: None) -> dict[str, Array]:
+        groups = values.reshape(-1, self.block_size or values.shape[1])
+        lowest, highest = self.limits
+        zero_points: Array | int = self.default_zero_point
+        if self.zero_points:
+            low = jnp.minimum(groups.min(axis=-1, keepdims=True), 0)
+            high = jnp.maximum(groups.max(axis=-1, keepdims=True), 0)
+            share_below = scale_search.divide(-low, high - low)
+            # Each sign that occurs keeps at least one level.
+            zero_points = jnp.round(lowest + share_below * (highest - lowest))
+            zero_points = jnp.clip(zero_points, lowest + (low < 0), highest - (high > 0))
+        scales = scale_search.covering_scale(groups, lowest - zero_points, highest - zero_points)
+        scales = scale_search.rounded_up(scales, self.scale_dtype)
+        fitted = {"scales": scales, "zero_points": jnp.asarray(zero_points)}
+        return self._stored(fitted, len(values))
+
     def _stored(self, fitted: Mapping[str, Array], rows: int) -> dict[str, Array]:
         return {
             name: scale_search.stored_as(fitted[name].reshape(rows, -1), spec.dtype)

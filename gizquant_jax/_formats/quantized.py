@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, dataclass_transform
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, cast, dataclass_transform
 
 import jax
 import numpy as np
@@ -25,6 +25,10 @@ TILE_LAYOUT: Layout = "gpu"
 """The layout in tile order, which files hold. The others have outputs as their last axis."""
 
 _Weight = TypeVar("_Weight")
+
+
+class _NotAnArrayError(GizquantError, TypeError):
+    """A `TypeError` too, which is what libraries expect of something that is no array."""
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -190,9 +194,17 @@ class Quantized:
                 "with `partition_specs`"
             )
 
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise _NotAnArrayError(
+            f"a packed {self.format} weight is no array; run the model that holds it through "
+            "`gizquant_jax.fuse`, or use `linear` or `decode`"
+        )
+
     def __repr__(self) -> str:
-        leaves = jax.tree.leaves(self)
-        if not leaves or not all(hasattr(leaf, "dtype") for leaf in leaves):
+        try:
+            self.check()
+        except (GizquantError, AttributeError, ValueError):
+            # A tree like this one may hold anything for leaves, such as None or shardings.
             return f"Quantized({self.format}, {self.leaves})"
         return (
             f"Quantized({self.format}, {self.dtype.name}{list(self.shape)}, "

@@ -130,6 +130,12 @@ class Codebook(ScalarFormat):
         scales, _ = scale_search.refit(targets, scales, rounding, error_weights)
         return {"scales": scale_search.stored_as(scales.reshape(len(values), -1), jnp.bfloat16)}
 
+    def covering_scales(self, values: Array, codebook: Array) -> dict[str, Array]:
+        levels = self._sorted_levels(codebook).astype(jnp.float32)
+        blocks = values.reshape(len(values), -1, BLOCK_SIZE)
+        scales = scale_search.covering_scale(blocks, levels[0], levels[-1])[..., 0]
+        return {"scales": scale_search.rounded_up(scales, jnp.bfloat16)}
+
     def nearest_codes(
         self, values: Array, factors: Sequence[Array], codebook: Array, threshold: Array | None
     ) -> Array:

@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from gizquant_jax._core.narrow_floats import round_to_grid
 from gizquant_jax._core.packing import as_unsigned
 
 Rounding = Callable[[Array], Array]
@@ -138,3 +139,20 @@ def centred_scale(groups: Array, bits: int, error_weights: Array | None) -> Arra
     return best_scale(
         groups, trial_scales, lambda values: round_within(values, -half, half - 1), error_weights
     )
+
+
+def rounded_up(values: Array, dtype: DTypeLike) -> Array:
+    """The least numbers of a float type that are no less than the values."""
+    if jnp.dtype(dtype) == jnp.float32:
+        return values
+    return stored_as(round_to_grid(values, dtype, threshold=0.0), dtype)
+
+
+def covering_scale(groups: Array, lowest: ArrayLike, highest: ArrayLike) -> Array:
+    """The least positive scale at which levels from `lowest` to `highest` reach every value.
+
+    Levels that all have one sign cannot reach values of the other.
+    """
+    upwards = divide(groups.max(axis=-1, keepdims=True), jnp.maximum(highest, 0.0))
+    downwards = divide(groups.min(axis=-1, keepdims=True), jnp.minimum(lowest, 0.0))
+    return jnp.maximum(jnp.maximum(upwards, downwards), 0)

@@ -258,6 +258,21 @@ class W4(Int8Grid):
         group_scales = scale_search.stored_as(group_scales, self.group_dtype)
         return {**corrections, "groups": group_scales, ROW_SCALES: row_scales}
 
+    def covering_scales(self, values: Array, codebook: Array | None) -> dict[str, Array]:
+        groups, corrections = self._centred(values)
+        groups = groups.reshape(len(values), -1, self.group_size)
+        levels = self._sorted_levels(codebook)
+        # A row's largest value has to lie on the grid, with its group's scale within E4M3's range.
+        reach = jnp.minimum(-levels[0], levels[-1])
+        steps = jnp.clip(jnp.floor(E4M3_MAX * reach), 1, _INT8_MAX)
+        row_scales = jnp.abs(groups).max(axis=(1, 2), keepdims=True) / steps
+        targets = scale_search.divide(groups, row_scales)
+        outwards = jnp.sign(targets) * jnp.minimum(jnp.ceil(jnp.abs(targets)), steps)
+        group_scales = scale_search.covering_scale(outwards, levels[0], levels[-1])[..., 0]
+        group_scales = jnp.minimum(group_scales, E4M3_MAX)
+        group_scales = scale_search.rounded_up(group_scales, self.group_dtype)
+        return {**corrections, "groups": group_scales, ROW_SCALES: row_scales[..., 0]}
+
 
 @weight_class
 class Int8Weight(Quantized):
@@ -318,3 +333,6 @@ class Int8Tensorwise(Int8Grid):
     ) -> dict[str, Array]:
         row_scales = jnp.abs(values).max(axis=1, keepdims=True) / _INT8_MAX
         return {ROW_SCALES: fixed_leaves.get(ROW_SCALES, row_scales)}
+
+    def covering_scales(self, values: Array, codebook: None) -> dict[str, Array]:
+        return self.fit_scales(values, {}, None)

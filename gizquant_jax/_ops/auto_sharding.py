@@ -11,17 +11,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array, NamedSharding, lax
+from jax import Array, NamedSharding, ShapeDtypeStruct, lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AxisType
+from jax.sharding import AxisType, Mesh
 
-from gizquant_jax._ops.sharding import Axes, Local, mesh_axes, spec_for
+from gizquant_jax._ops.sharding import UNSPLIT, Axes, OnShards, mesh_axes, spec_for
 
 
-def devices_for(leaves: Sequence[Array], devices: int) -> int:
-    """Among how many the compiler may split these. `in_shardings` leave no mesh in their types."""
+def device_count(leaves: Sequence[Array], without_mesh: int) -> int:
+    """Among how many devices the compiler may split these.
+
+    `in_shardings` leave no mesh in their types, so the caller says what to assume then.
+    """
     mesh, automatic = mesh_axes(leaves, AxisType.Auto)
-    return devices if mesh.empty else math.prod(mesh.shape[name] for name in automatic)
+    return without_mesh if mesh.empty else math.prod(mesh.shape[name] for name in automatic)
 
 
 @functools.cache
@@ -32,42 +35,52 @@ def device_request() -> Any:
     """
     identity = custom_partitioning(lambda x: x)
     identity.def_partition(None, sharding_rule="i -> i")
-    return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), "float32"))
+    return jax.make_jaxpr(identity)(ShapeDtypeStruct((1,), "float32"))
 
 
-def by_callback(local: Local, axes: Axes, leaves: Sequence[Array]) -> Sequence[Array]:
-    """`local(*leaves)` on each shard."""
+def by_custom_partitioning(
+    function: OnShards, axes: Axes, leaves: Sequence[Array]
+) -> Sequence[Array]:
+    """`function(*leaves)` on each shard."""
 
-    def partition(mesh: Any, operands: Any, _: Any) -> Any:
+    def partition(mesh: Mesh, operands: Sequence[Any], _: Any) -> Any:
         split = axes.split([operand.sharding.spec for operand in operands], mesh, strict=False)
-        operand_shardings, results = (
+        operand_shardings, result_shardings = (
             [NamedSharding(mesh, spec_for(labels, split)) for labels in arrays]
             for arrays in (axes.operands, axes.results)
         )
-        return mesh, jax.jit(axes.summed(local, split)), results, tuple(operand_shardings)
+        on_shards = jax.jit(axes.with_reduction(function, split))
+        return mesh, on_shards, result_shardings, tuple(operand_shardings)
 
-    rule, sizes = _rule(axes, leaves, jax.eval_shape(local, *leaves))
+    rule, factor_sizes = _sharding_rule(axes, leaves, jax.eval_shape(function, *leaves))
     # It takes no function with constants, so `jit` keeps those inside.
-    partitioned = custom_partitioning(lambda *leaves: list(jax.jit(local)(*leaves)))
-    partitioned.def_partition(partition, sharding_rule=rule, **sizes)
+    partitioned = custom_partitioning(lambda *leaves: list(jax.jit(function)(*leaves)))
+    partitioned.def_partition(partition, sharding_rule=rule, **factor_sizes)
     return partitioned(*leaves)
 
 
-def _rule(
-    axes: Axes, operands: Sequence[Any], results: Sequence[Any]
+def _sharding_rule(
+    axes: Axes, operands: Sequence[Array], results: Sequence[ShapeDtypeStruct]
 ) -> tuple[str, dict[str, int]]:
-    """Shardy's einsum-like rule: an axis is its label's common factor times one of its own."""
-    arrays = list(zip(axes.operands + axes.results, [*operands, *results], strict=True))
+    """Shardy's einsum-like rule, and the sizes of the factors that it cannot infer.
+
+    Axes with one label differ in size, as words and scales do. So each is written as the factor
+    that all of them have in common, times a factor of its own that is never split.
+    """
+    shapes = [array.shape for array in (*operands, *results)]
+    labelled = [
+        list(zip(labels, shape, strict=True))
+        for labels, shape in zip(axes.operands + axes.results, shapes, strict=True)
+    ]
     common: dict[str, int] = {}
-    for labels, array in arrays:
-        for label, size in zip(labels, array.shape, strict=True):
-            common[label] = math.gcd(common.get(label, 0), size)
+    for label, size in (axis for array in labelled for axis in array):
+        common[label] = math.gcd(common.get(label, 0), size)
     for label in axes.sizes:
         common[label] = math.gcd(common[label], axes.blocks(label))
     sizes: dict[str, int] = {}
 
-    def axis(label: str, size: int, private_factor: str) -> str:
-        if label == "-" or common[label] == 1:
+    def factors(label: str, size: int, private_factor: str) -> str:
+        if label == UNSPLIT or common[label] == 1:
             return private_factor
         if size == common[label]:
             return label
@@ -75,48 +88,49 @@ def _rule(
         return f"({label} {private_factor})"
 
     terms = [
-        " ".join(
-            axis(*pair, f"a{number}_{place}")
-            for place, pair in enumerate(zip(labels, array.shape, strict=True))
-        )
-        for number, (labels, array) in enumerate(arrays)
+        " ".join(factors(*axis, f"a{array_index}_{index}") for index, axis in enumerate(array))
+        for array_index, array in enumerate(labelled)
     ]
-    alone = {word for term in terms for word in re.sub(r"\(.*?\)", "", term).split()}
+    # Shardy refuses a size for a factor that is a whole axis somewhere.
+    whole_axes = {word for term in terms for word in re.sub(r"\(.*?\)", "", term).split()}
     rule = f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}"
-    return rule, {name: size for name, size in sizes.items() if name not in alone}
+    return rule, {name: size for name, size in sizes.items() if name not in whole_axes}
 
 
 def vmap_over_shards(
-    single: Local, axes: Axes, devices: int, leaves: Sequence[Array]
+    one_matrix: OnShards, axes: Axes, devices: int, leaves: Sequence[Array]
 ) -> Sequence[Array]:
-    """`single` mapped over stacks, and over as many parts of the matrix as there are devices.
+    """`one_matrix` mapped over stacks, and over as many parts of the matrix as there are devices.
 
     Its loops then slice only within a part, and any split of the weight is one of a mapped axis.
     """
-    function = single
+    function = one_matrix
     for label in axes.sizes:
-        function = _mapped(function, axes, label, math.gcd(devices, axes.blocks(label)))
+        function = _vmap_over_parts(function, axes, label, math.gcd(devices, axes.blocks(label)))
     for _ in range(axes.stack_dims):
         function = jax.vmap(function)
     return function(*leaves)
 
 
-def _mapped(function: Local, axes: Axes, label: str, parts: int) -> Local:
-    def places(arrays: list[list[str]]) -> list[Any]:
-        return [
-            labels.index(label) - axes.stack_dims if label in labels else None for labels in arrays
-        ]
+def _vmap_over_parts(function: OnShards, axes: Axes, label: str, parts: int) -> OnShards:
+    def axis_of(labels: list[str]) -> int | None:
+        return labels.index(label) - axes.stack_dims if label in labels else None
+
+    def in_parts(leaf: Array, axis: int | None) -> Array:
+        if axis is None:
+            return leaf
+        return leaf.reshape(*leaf.shape[:axis], parts, -1, *leaf.shape[axis + 1 :])
+
+    def joined(result: Array, axis: int | None) -> Array:
+        """A result without the label holds partial sums."""
+        return result.sum(axis=0) if axis is None else lax.collapse(result, axis, axis + 2)
+
+    in_axes, out_axes = list(map(axis_of, axes.operands)), list(map(axis_of, axes.results))
+    if all(axis is None for axis in in_axes):
+        return function
 
     def mapped(*leaves: Array) -> list[Array]:
-        cut = [
-            leaf if at is None else leaf.reshape(*leaf.shape[:at], parts, -1, *leaf.shape[at + 1 :])
-            for leaf, at in zip(leaves, places(axes.operands), strict=True)
-        ]
-        homes = places(axes.results)
-        results = jax.vmap(function, places(axes.operands), [at or 0 for at in homes])(*cut)
-        return [
-            y.sum(axis=0) if at is None else lax.collapse(y, at, at + 2)
-            for y, at in zip(results, homes, strict=True)
-        ]
+        over_parts = jax.vmap(function, in_axes, [axis or 0 for axis in out_axes])
+        return list(map(joined, over_parts(*map(in_parts, leaves, in_axes)), out_axes))
 
-    return mapped if any(label in labels for labels in axes.operands) else function
+    return mapped

@@ -6,7 +6,7 @@ axis of its arrays: "out" and "in" follow the weight's, "token" the activations'
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from gizquant_jax import tiles
-from gizquant_jax._backends import dispatch, xla
+from gizquant_jax._backends import dispatch, xla, xla_cpu
 from gizquant_jax._backends.dispatch import Chip, Choice, Kind, Plan, Request
 from gizquant_jax._backends.native import encode as native_encode
 from gizquant_jax._backends.native import linear as native_linear
@@ -26,20 +26,21 @@ from gizquant_jax._formats import activations
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.rotated_codebook import Codebook
-from gizquant_jax._formats.w4 import Int8Grid
+from gizquant_jax._formats.w4 import ROW_SCALES, Int8Grid
 from gizquant_jax.pallas import common
 
-_MOST_STREAMED_TOKENS = 3
+_TOKENS_IF_SYMBOLIC = 64
+"""An exported program may take any number. Its chunks are sized for many."""
 
 
 def labels_of(q: Quantized) -> Quantized:
     """The weight with each leaf replaced by the labels of its axes, less the stack axes."""
-    sides = {
-        name: "in out" if s.values_per_superblock else "- out"
-        for name, s in q.scheme.scale_specs.items()
-    }
-    book = {} if q.codebook is None else {"codebook": "-"}
-    return q.replace(codes="out in -" if q.layout == TILE_LAYOUT else "in out", **sides, **book)
+    labels = {"codes": "out in -" if q.layout == TILE_LAYOUT else "in out"}
+    for name, spec in q.scheme.scale_specs.items():
+        labels[name] = "in out" if spec.values_per_superblock else "- out"
+    if q.codebook is not None:
+        labels["codebook"] = "-"
+    return q.replace(**labels)
 
 
 def as_matrix(q: Quantized) -> Quantized:
@@ -62,6 +63,11 @@ class Operation(abc.ABC):
     """The weight's."""
     implementation: Choice = None
 
+    takes_tokens: ClassVar[bool] = False
+    """Whether the first operand is activations, whose rows are independent."""
+    anchor: ClassVar[int] = 0
+    """The leaf whose sharding the others follow: the codes, so that they stay where they are."""
+
     @abc.abstractmethod
     def labels(self, *operands: Any) -> tuple[Any, Any]:
         """Trees like the operands and like the result, with labels for leaves."""
@@ -78,22 +84,24 @@ class Operation(abc.ABC):
         weights = [operand for operand in operands if isinstance(operand, Quantized)]
         return dict(zip(("out", "in"), weights[0].padded, strict=True)) if weights else {}
 
-    def by_kernel(self, plan: Plan, *operands: Any) -> Any:
+    def by_pallas(self, plan: Plan, *operands: Any) -> Any:
         raise NotImplementedError
 
     def by_native(self, *operands: Any) -> Any:
         """Unlike the others, this takes and gives arrays with exactly one stack axis."""
         raise NotImplementedError
 
-    def obstacles(self) -> dict[Kind, str | None]:
+    def unsupported(self) -> dict[Kind, str | None]:
         """For each kind of kernels, why it cannot do this."""
         native = "the native kernels only multiply and encode"
         return {"pallas": common.unsupported(self.scheme), "native": native}
 
-    def plan(self, chip: Chip, obstacle: str | None = None) -> Plan:
-        """`obstacle` is any reason of the caller's why no kernel can serve."""
-        obstacles = {kind: obstacle or reason for kind, reason in self.obstacles().items()}
-        return dispatch.plan(chip, Request(self.layout, self.implementation, obstacles))
+    def plan(self, chip: Chip, unsupported_reason: str | None = None) -> Plan:
+        """`unsupported_reason` is any reason of the caller's why no kernel can serve."""
+        reasons = self.unsupported()
+        if unsupported_reason:
+            reasons = dict.fromkeys(reasons, unsupported_reason)
+        return dispatch.plan(chip, Request(self.layout, self.implementation, reasons))
 
 
 def _for_kernels(q: Quantized, plan: Plan) -> Quantized:
@@ -101,15 +109,19 @@ def _for_kernels(q: Quantized, plan: Plan) -> Quantized:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Product(Operation):
+class MatmulOp(Operation):
     """`x @ W.T` in float32, or `x @ W` if transposed."""
 
     transposed: bool = False
     int8: bool = False
+    """Whether the activations are rounded to INT8."""
     precise: bool = False
     """Whether the products must keep float32's precision, which the Pallas kernels do not."""
     bfloat16: bool = False
     """Whether the weight was bfloat16, so that a dense product would round as much."""
+
+    takes_tokens = True
+    anchor = 1
 
     @property
     def on_int8_grid(self) -> bool:
@@ -121,53 +133,52 @@ class Product(Operation):
         return (f"token {summed}", labels_of(q)), f"token {other}"
 
     def result(self, x: Array, q: Quantized) -> ShapeDtypeStruct:
-        return ShapeDtypeStruct((x.shape[0], q.padded[self.transposed]), jnp.float32)
+        rows, columns = q.padded
+        return ShapeDtypeStruct((x.shape[0], columns if self.transposed else rows), jnp.float32)
 
-    def obstacles(self) -> dict[Kind, str | None]:
-        obstacles = super().obstacles()
-        obstacles["native"] = native_linear.unsupported(self.scheme)
+    def unsupported(self) -> dict[Kind, str | None]:
+        reasons = super().unsupported()
+        reasons["native"] = native_linear.unsupported(self.scheme)
         if self.precise and not self.on_int8_grid:
-            obstacles["pallas"] = (
-                "the kernels multiply in bfloat16, and more precision was asked for"
-            )
-        return obstacles
+            reasons["pallas"] = "the kernels multiply in bfloat16, and more precision was asked for"
+        return reasons
 
-    def plan(self, chip: Chip, obstacle: str | None = None) -> Plan:
+    def plan(self, chip: Chip, unsupported_reason: str | None = None) -> Plan:
         if self.transposed:  # Even if kernels were asked for, or they would have no gradient.
             return Plan("xla", chip.layout, False, "it sums over the outputs")
-        return super().plan(chip, obstacle)
+        return super().plan(chip, unsupported_reason)
 
     def by_xla(self, chip: Chip, x: Array, q: Quantized) -> Array:
-        (rows, columns), tokens = q.padded, x.shape[0]
-        tokens = tokens if isinstance(tokens, int) else 64  # A symbolic count, under export.
+        rows, columns = q.padded
+        tokens = x.shape[0] if isinstance(x.shape[0], int) else _TOKENS_IF_SYMBOLIC
         budget = chip.decode_budget(rows * columns, tokens)
         precision = lax.Precision.HIGHEST if self.precise else None
-        narrow = x.dtype == jnp.bfloat16 and chip.platform != "cpu" and not self.precise
-        x_type = jnp.bfloat16 if narrow else jnp.float32
+        in_bfloat16 = x.dtype == jnp.bfloat16 and chip.platform != "cpu" and not self.precise
+        operand_type = jnp.bfloat16 if in_bfloat16 else jnp.float32
         if self.transposed:
-            y = xla.transposed_matmul(x.astype(x_type), q, budget, precision)
+            y = xla.transposed_matmul(x.astype(operand_type), q, budget, precision)
             return xla.from_basis(y, q.scheme, columns)
         x = xla.to_basis(x, q.scheme, columns)
         if self.on_int8_grid:
-            codes, scale = activations.int8_rows(x)
-            return xla.matmul(codes, q, budget) * (scale * q.scale_arrays["scale"])
+            codes, token_scales = activations.int8_rows(x)
+            return xla.matmul(codes, q, budget) * (token_scales * q.scale_arrays[ROW_SCALES])
         gain = None
         if self.int8:
             x = activations.round_blocks(x)
             q, gain = activations.with_int8_codebook(q)
-        if chip.platform == "cpu" and tokens <= _MOST_STREAMED_TOKENS and xla.can_stream(q):
-            y = lax.map(lambda token: xla.matvec(token, q), x)
+        if chip.platform == "cpu" and xla_cpu.suits(q, tokens):
+            y = xla_cpu.matmul(x, q)
         else:
-            y = xla.matmul(x.astype(x_type), q, budget, precision)
+            y = xla.matmul(x.astype(operand_type), q, budget, precision)
         return y if gain is None else y * gain
 
-    def by_kernel(self, plan: Plan, x: Array, q: Quantized) -> Array:
+    def by_pallas(self, plan: Plan, x: Array, q: Quantized) -> Array:
         q = _for_kernels(q, plan)
         if not self.int8:
             return plan.kernels.linear(x, q, plan.interpreted)
         if self.on_int8_grid:
-            sums, scale = plan.kernels.linear_int8(x, q, plan.interpreted)
-            return sums * (scale * q.scale_arrays["scale"])
+            sums, token_scales = plan.kernels.linear_int8(x, q, plan.interpreted)
+            return sums * (token_scales * q.scale_arrays[ROW_SCALES])
         # These chips multiply other formats in bfloat16, and their kernels do their own rotating.
         columns = q.padded[1]
         rounded = activations.round_blocks(xla.to_basis(x, q.scheme, columns))
@@ -192,7 +203,7 @@ class Product(Operation):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Decode(Operation):
+class DecodeOp(Operation):
     """The matrix in its original basis, or for `dtype` int8 its grid."""
 
     dtype: np.dtype
@@ -206,14 +217,14 @@ class Decode(Operation):
     def by_xla(self, chip: Chip, q: Quantized) -> Array:
         return xla.decode(q, self.dtype, chip.decode_budget(q.size))
 
-    def by_kernel(self, plan: Plan, q: Quantized) -> Array:
+    def by_pallas(self, plan: Plan, q: Quantized) -> Array:
         if self.dtype == jnp.int8:
             return plan.kernels.decode_int8(_for_kernels(q, plan), plan.interpreted)
         return plan.kernels.decode(_for_kernels(q, plan), self.dtype, plan.interpreted)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Relayout(Operation):
+class RelayoutOp(Operation):
     target: Layout
 
     def labels(self, q: Quantized) -> tuple[Any, Any]:
@@ -222,21 +233,23 @@ class Relayout(Operation):
     def result(self, q: Quantized) -> Quantized:
         return jax.eval_shape(lambda q: reordered(q, self.target), q)
 
-    def obstacles(self) -> dict[Kind, str | None]:
-        return super().obstacles() | {"pallas": None}  # Moving words suits any format.
+    def unsupported(self) -> dict[Kind, str | None]:
+        return super().unsupported() | {"pallas": None}  # Moving words suits any format.
 
     def by_xla(self, chip: Chip, q: Quantized) -> Quantized:
         return reordered(q, self.target)
 
-    def by_kernel(self, plan: Plan, q: Quantized) -> Quantized:
+    def by_pallas(self, plan: Plan, q: Quantized) -> Quantized:
         return reordered(q, self.target, plan.kernels, plan.interpreted)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rotate(Operation):
+class RotateOp(Operation):
     """Activations in the format's basis, or for `dtype` int8 as codes and scales."""
 
     dtype: np.dtype
+
+    takes_tokens = True
 
     def labels(self, x: Array) -> tuple[Any, Any]:
         return ("token -",), ("token -", "token -") if self.dtype == jnp.int8 else "token -"
@@ -252,7 +265,7 @@ class Rotate(Operation):
             return activations.int8_rows(rotated)
         return rotated.astype(self.dtype)
 
-    def by_kernel(self, plan: Plan, x: Array) -> Any:
+    def by_pallas(self, plan: Plan, x: Array) -> Any:
         rotation = common.rotation_of(self.scheme)
         if self.dtype == jnp.int8:
             return plan.kernels.rotate_int8(x, rotation, plan.interpreted)
@@ -260,15 +273,17 @@ class Rotate(Operation):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Encode(Operation):
-    """Codes and sides for `[outputs, inputs]`, or for `[inputs, outputs]` if inputs come first."""
+class EncodeOp(Operation):
+    """Codes and scales for `[outputs, inputs]`, or for `[inputs, outputs]` if inputs come first."""
 
     inputs_first: bool
     plain: bool
     """Whether each weight takes its nearest code, with no hessian, importance or key."""
 
-    def obstacles(self) -> dict[Kind, str | None]:
-        native = native_encode.unsupported(self.scheme) if self.plain else "it rounds to nearest"
+    def unsupported(self) -> dict[Kind, str | None]:
+        native = (
+            native_encode.unsupported(self.scheme) if self.plain else "it only rounds to nearest"
+        )
         return {"pallas": "no Pallas kernel encodes", "native": native}
 
     def _view(self, w: Array) -> View:
@@ -286,38 +301,39 @@ class Encode(Operation):
         # Before padding, or else each shard would be padded by itself.
         return {"out": self._view(w).outputs, "in": self._view(w).inputs}
 
-    def labels(self, w: Array, book: Any, key: Any, hessian: Any) -> tuple[Any, Any]:
-        # Error feedback has to see all of a row, and so has a side that serves all of it.
-        apart = hessian is None and all(
-            side.values_per_superblock for side in self.scheme.scale_specs.values()
+    def labels(self, w: Array, codebook: Any, key_data: Any, hessian: Any) -> tuple[Any, Any]:
+        # Error feedback has to see all of a row, and so has a scale that serves all of it.
+        specs = self.scheme.scale_specs.values()
+        needs_whole_rows = hessian is not None or not all(
+            spec.values_per_superblock for spec in specs
         )
-        inputs = "in" if apart else "-"
+        inputs = "-" if needs_whole_rows else "in"
         weight_labels = f"{inputs} out" if self.inputs_first else f"out {inputs}"
-        rest = (
-            *jax.tree.map(lambda _: "-", (book, key)),
-            None if hessian is None else "- " * hessian.ndim,
-        )
-        return (weight_labels, *rest), labels_of(self.result(w))
+        unsplit = jax.tree.map(lambda array: "- " * array.ndim, (codebook, key_data, hessian))
+        return (weight_labels, *unsplit), labels_of(self.result(w))
 
     def result(self, w: Array, *_: Any) -> Quantized:
-        stored = self.scheme.abstract(View(self.scheme.padded(self._view(w)), (1,)), jnp.float32)
-        return jax.eval_shape(
-            lambda q: reordered(self._weight(q.leaves, w, TILE_LAYOUT), self.layout), stored
-        )
+        def in_layout(leaves: dict[str, Array]) -> Quantized:
+            return reordered(self._weight(leaves, w, TILE_LAYOUT), self.layout)
 
-    def by_xla(self, chip: Chip, w: Array, book: Any, key: Any, hessian: Any) -> Quantized:
-        key = None if key is None else jax.random.wrap_key_data(key, impl="threefry2x32")
-        settings = (self.scheme, self._view(w), chip.encode_budget)
-        diagonal = hessian is not None and hessian.ndim == 1
-        if diagonal and self.scheme.rotation is not None:  # In its basis, the inputs correlate.
-            hessian, diagonal = jnp.diag(hessian), False
-        leaves = nearest.encode(w, book, key, hessian if diagonal else None, *settings)
-        if hessian is not None and not diagonal:
+        return jax.eval_shape(in_layout, self.scheme.leaf_specs(*self.scheme.padded(self._view(w))))
+
+    def by_xla(self, chip: Chip, w: Array, codebook: Any, key_data: Any, hessian: Any) -> Quantized:
+        key = None if key_data is None else jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        importance = None
+        if hessian is not None and hessian.ndim == 1:
+            if self.scheme.rotation is None:
+                importance, hessian = hessian, None
+            else:  # In the format's basis the inputs correlate, which error feedback can use.
+                hessian = jnp.diag(hessian)
+        settings = self.scheme, self._view(w), chip.encode_budget
+        leaves = nearest.encode(w, codebook, key, importance, *settings)
+        if hessian is not None:
             leaves = error_feedback.improve(leaves, w, hessian, *settings)
         return reordered(self._weight(leaves, w, "cpu"), self.layout)
 
-    def by_native(self, w: Array, books: Array, *_: None) -> Quantized:
+    def by_native(self, w: Array, codebooks: Array, *_: None) -> Quantized:
         assert isinstance(self.scheme, Codebook)
-        codes, scales = native_encode.call(w, books, self.scheme, self._view(w)).run()
+        codes, scales = native_encode.call(w, codebooks, self.scheme, self._view(w)).run()
         leaves = {"codes": codes, "scales": scales, "codebook": None}
         return reordered(self._weight(leaves, w, "cpu"), self.layout)

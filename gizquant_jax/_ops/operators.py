@@ -3,7 +3,7 @@
 from typing import Any
 
 from gizquant_jax._formats.quantized import Quantized as Quantized
-from gizquant_jax._ops.api import matmul
+from gizquant_jax._ops.products import matmul
 
 
 def _unpickled(weight_type: type[Quantized], fields: dict[str, Any]) -> Quantized:

@@ -11,37 +11,51 @@ from typing import Any
 
 import jax
 from jax import Array, NamedSharding, P, lax
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
 from gizquant_jax import tiles
+from gizquant_jax._core.jax_compat import varying_axes
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops.definitions import labels_of
 from gizquant_jax.errors import GizquantError
 
+UNSPLIT = "-"
+"""The label of an axis that is never split."""
+
 Split = dict[str, tuple[str, ...]]
 """The mesh axes that split each label."""
 
-Local = Callable[..., Sequence[Array]]
+OnShards = Callable[..., Sequence[Array]]
+"""A function from the shards of a call's operands to those of its results."""
 
 
-def names_in(entry: Any) -> tuple[str, ...]:
+def stack_labels(stack_dims: int) -> list[str]:
+    return [f"stack{axis}" for axis in range(stack_dims)]
+
+
+def _names_in(entry: str | Sequence[str] | None) -> tuple[str, ...]:
     """The mesh axes in one entry of a `PartitionSpec`."""
-    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+    if entry is None:
+        return ()
+    return tuple(entry) if isinstance(entry, tuple | list) else (entry,)  # type: ignore[return-value]
 
 
 def spec_for(labels: Sequence[str], split: Split) -> PartitionSpec:
     return P(*(split.get(label) or None for label in labels))
 
 
-def _block(scheme: Format, label: str) -> int:
+def _block_size(scheme: Format, label: str) -> int:
     return tiles.ROWS if label == "out" else scheme.input_multiple
 
 
-def check_split(scheme: Format, label: str, size: int, parts: int) -> None:
+def _check_split(
+    scheme: Format, label: str, size: int, split: Split, mesh: Mesh | AbstractMesh
+) -> None:
     """Refuse to cut `size` padded rows or columns anywhere but between blocks."""
-    what, block = "outputs" if label == "out" else "inputs", _block(scheme, label)
+    parts, block = math.prod(mesh.shape[name] for name in split[label]), _block_size(scheme, label)
     if size % (parts * block):
+        what = "outputs" if label == "out" else "inputs"
         raise GizquantError(
             f"splitting the {size} {what} of a {scheme.name} weight over {parts} devices would cut "
             f"a block of {block}; split another axis, or pad to a multiple of {parts * block}"
@@ -57,112 +71,141 @@ class Axes:
     results: list[list[str]]
     sizes: dict[str, int]
     """The rows under "out" and the columns under "in"."""
-    lead: int
-    """The operand whose split wins: the codes, so that they stay where they are."""
+    anchor: int
+    """The operand whose split the others follow."""
     stack_dims: int
 
     def blocks(self, label: str) -> int:
         """Into how many equal parts the rows or columns can be cut."""
-        count, rest = divmod(self.sizes[label], _block(self.scheme, label))
-        return 1 if rest else count
+        count, remainder = divmod(self.sizes[label], _block_size(self.scheme, label))
+        return 1 if remainder else count
 
-    def split(self, specs: Sequence[PartitionSpec], mesh: Any, strict: bool) -> Split:
-        """How the lead operand is split. The activations add the split of their tokens."""
+    def split(
+        self, specs: Sequence[PartitionSpec], mesh: Mesh | AbstractMesh, strict: bool
+    ) -> Split:
+        """The anchor's split, and that of the activations' tokens along mesh axes left over.
+
+        A split that would cut a block is refused if `strict`. Otherwise it was the compiler's own
+        idea, and is dropped.
+        """
+        requests = list(zip(self.operands[self.anchor], specs[self.anchor], strict=False))
+        of_activations = zip(self.operands[0], specs[0], strict=False)
+        requests += [(label, entry) for label, entry in of_activations if label == "token"]
         split: Split = {}
-        for index in (self.lead, 0):
-            for label, entry in zip(self.operands[index], specs[index], strict=False):
-                taken = {name for names in split.values() for name in names}
-                names = tuple(name for name in names_in(entry) if name not in taken)
-                if label != "-" and (index == self.lead or label == "token") and names:
-                    split.setdefault(label, names)
-        for label in set(self.sizes) & set(split):
+        for label, entry in requests:
+            taken = {name for names in split.values() for name in names}
+            names = tuple(name for name in _names_in(entry) if name not in taken)
+            if label != UNSPLIT and names:
+                split.setdefault(label, names)
+        for label in self.sizes.keys() & split.keys():
             try:
-                parts = math.prod(mesh.shape[name] for name in split[label])
-                check_split(self.scheme, label, self.sizes[label], parts)
+                _check_split(self.scheme, label, self.sizes[label], split, mesh)
             except GizquantError:
                 if strict:
                     raise
-                del split[label]  # The compiler's own idea, not the user's.
+                del split[label]
         return split
 
-    def summed(self, local: Local, split: Split) -> Local:
-        """`local`, followed by the sum over a split axis that the results lack."""
+    def with_reduction(self, function: OnShards, split: Split) -> OnShards:
+        """`function`, followed by the sum over any split axis that the results lack."""
         kept = {label for labels in self.results for label in labels}
         names = tuple(name for label in split if label not in kept for name in split[label])
-        return lambda *leaves: [lax.psum(y, names) if names else y for y in local(*leaves)]
-
-
-def _varying(leaf: Array) -> frozenset[str]:
-    return jax.typeof(leaf).manual_axis_type.varying
+        if not names:
+            return function
+        return lambda *shards: [lax.psum(y, names) for y in function(*shards)]
 
 
 def _equally_varying(leaves: Sequence[Array]) -> list[Array]:
-    every = frozenset().union(*map(_varying, leaves))
-    return [lax.pcast(leaf, tuple(sorted(every - _varying(leaf))), to="varying") for leaf in leaves]
+    """Within `shard_map`, a primitive's operands must all vary along the same mesh axes."""
+    all_axes = frozenset().union(*map(varying_axes, leaves))
+    return [
+        lax.pcast(leaf, tuple(sorted(all_axes - varying_axes(leaf))), to="varying")
+        for leaf in leaves
+    ]
 
 
-def mesh_axes(leaves: Sequence[Array], kind: AxisType) -> tuple[Any, set[str]]:
+def mesh_axes(leaves: Sequence[Array], axis_type: AxisType) -> tuple[AbstractMesh, set[str]]:
+    """The mesh of the leaves or of the context, and the names of its axes of one type."""
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in leaves]
     mesh = max([jax.sharding.get_abstract_mesh(), *meshes], key=lambda mesh: mesh.size)
-    return mesh, {
-        name
-        for name, axis_type in zip(mesh.axis_names, mesh.axis_types, strict=True)
-        if axis_type == kind
-    }
+    types = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
+    return mesh, {name for name in types if types[name] == axis_type}
 
 
 def over_explicit_axes(
-    local: Local, axes_of: Callable[..., Axes], leaves: Sequence[Array]
+    function: OnShards, axes_of: Callable[[Sequence[Array]], Axes], leaves: Sequence[Array]
 ) -> Sequence[Array]:
-    """`local(*leaves)` on each shard along the explicit mesh axes."""
+    """`function(*leaves)` on each shard along the explicit mesh axes."""
+
+    def on_shards(*shards: Array) -> Sequence[Array]:
+        return function(*_equally_varying(shards))
+
     mesh, explicit = mesh_axes(leaves, AxisType.Explicit)
     if not explicit:
-        return local(*_equally_varying(leaves))
+        return on_shards(*leaves)
     axes = axes_of(leaves)
     split = axes.split([jax.typeof(leaf).sharding.spec for leaf in leaves], mesh, strict=True)
     in_specs = tuple(spec_for(labels, split) for labels in axes.operands)
     out_specs = [spec_for(labels, split) for labels in axes.results]
-    body = axes.summed(lambda *shards: local(*_equally_varying(shards)), split)
     with jax.sharding.use_abstract_mesh(mesh):
-        placed = [jax.sharding.reshard(*pair) for pair in zip(leaves, in_specs, strict=True)]
-        return jax.shard_map(body, in_specs=in_specs, out_specs=out_specs, axis_names=explicit)(
-            *placed
+        mapped = jax.shard_map(
+            axes.with_reduction(on_shards, split),
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names=explicit,
         )
+        return mapped(*map(jax.sharding.reshard, leaves, in_specs))
 
 
 def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
     """How to split each leaf of a packed weight, given how its dense form would be split.
 
-    The result is a pytree like `q`, of `PartitionSpec`s or `NamedSharding`s as `spec` is one. For
-    an array it is `spec` itself. Stack axes, the first output axis and the first input axis can be
-    split. A `NamedSharding` that would cut a block is refused.
+    Args:
+        q: A packed weight, or an array.
+        spec: For an array of `q.shape`. It may split the stack axes, the first output axis and
+            the first input axis.
 
-        q = jax.device_put(q, partition_specs(q, NamedSharding(mesh, P("model", None))))
+    Returns:
+        A pytree like `q`, for `jax.device_put` or `shard_map`. Its leaves are of the type of
+        `spec`. For an array, it is `spec` itself.
+
+    Raises:
+        GizquantError: For a split of another axis, or a `NamedSharding` that would cut a block.
+
+    Example:
+        >>> specs = gq.partition_specs(gq.encode(jnp.ones((64, 256))), jax.P("model", None))
+        >>> specs.scales == jax.P(None, "model")
+        True
     """
     if not isinstance(q, Quantized):
         return spec
-    mesh = spec.mesh if isinstance(spec, NamedSharding) else None
     entries = tuple(spec.spec if isinstance(spec, NamedSharding) else spec)
     if len(entries) > q.ndim:
         raise GizquantError(f"{spec} has more axes than a weight of shape {q.shape}")
-    stack, view = [f"stack{number}" for number in range(len(q.stack))], q.view
-    labels = dict(enumerate(stack))
-    for label, axes in (("out", view.output_axes), ("in", view.input_axes)):
-        labels |= {len(stack) + axis: label for axis in axes[:1]}
+    split, stack = _split_of(q, entries), stack_labels(len(q.stack))
+    specs = jax.tree.map(lambda labels: spec_for(stack + labels.split(), split), labels_of(q))
+    if not isinstance(spec, NamedSharding):
+        return specs
+    for label, size in zip(("out", "in"), q.padded, strict=True):
+        if label in split:
+            _check_split(q.scheme, label, size, split, spec.mesh)
+    return jax.tree.map(lambda leaf_spec: NamedSharding(spec.mesh, leaf_spec), specs)
+
+
+def _split_of(q: Quantized, entries: Sequence[Any]) -> Split:
+    """The split that the entries of a dense weight's `PartitionSpec` stand for."""
+    label_of_axis = dict(enumerate(stack_labels(len(q.stack))))
+    for label, axes in (("out", q.view.output_axes), ("in", q.view.input_axes)):
+        if axes:
+            label_of_axis[len(q.stack) + axes[0]] = label
     split: Split = {}
     for axis, entry in enumerate(entries):
-        if entry and axis not in labels:
+        if not entry:
+            continue
+        if axis not in label_of_axis:
             raise GizquantError(
                 f"splitting axis {axis} of a weight of shape {q.shape} would cut its blocks; "
-                f"the axes {sorted(labels)} can be split"
+                f"the axes {sorted(label_of_axis)} can be split"
             )
-        split |= {labels[axis]: names_in(entry)} if entry else {}
-    for label, size in zip(("out", "in"), q.padded, strict=True):
-        if mesh is not None and label in split:
-            check_split(q.scheme, label, size, math.prod(mesh.shape[n] for n in split[label]))
-    specs = jax.tree.map(lambda labels: spec_for(stack + labels.split(), split), labels_of(q))
-    return (
-        specs
-        if mesh is None
-        else jax.tree.map(lambda leaf_spec: NamedSharding(mesh, leaf_spec), specs)
-    )
+        split[label_of_axis[axis]] = _names_in(entry)
+    return split

@@ -12,7 +12,7 @@ from gizquant_jax._backends.native import encode
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.registry import spell
-from gizquant_jax._ops.definitions import Product
+from gizquant_jax._ops.definitions import MatmulOp
 from tests.helpers import EVERY, distance, gaussian, random_weight, weight
 
 OPTIONS = [
@@ -60,7 +60,7 @@ def cases_for(q, x, counts, modes=tuple(TOLERANCES)):
     for mode in modes:
         int8 = mode == "int8" and "correction" not in q.scale_arrays
         wanted = np.asarray(gq.linear(x, q, "xla", activations="int8")) if int8 else exact
-        product = Product(scheme=q.scheme, layout=q.layout, int8=int8, bfloat16=True)
+        product = MatmulOp(scheme=q.scheme, layout=q.layout, int8=int8, bfloat16=True)
         typed = padded.astype(jnp.bfloat16 if mode == "bfloat16" else np.float32)
         call = product.native_call(typed, stack_of_one)
         for count in counts:

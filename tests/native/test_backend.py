@@ -118,7 +118,7 @@ def test_without_the_library_xla_serves_and_the_plan_says_why(monkeypatch):
 
 def test_a_library_from_other_sources_is_not_used(monkeypatch):
     monkeypatch.setattr(library.sources, "digest", lambda: 1)
-    assert "built from other sources" in library.load.__wrapped__().obstacle
+    assert "built from other sources" in library.load.__wrapped__().unsupported_reason
 
 
 @pytest.mark.parametrize("format", ["q2", "q3", "q4"])

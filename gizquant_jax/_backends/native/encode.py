@@ -20,14 +20,14 @@ def unsupported(scheme: Format) -> str | None:
     return "the native encoder takes only q2 to q4, with a mirrored codebook"
 
 
-def call(w: Array, books: Array, scheme: Codebook, view: View) -> Call:
+def call(w: Array, codebooks: Array, scheme: Codebook, view: View) -> Call:
     """Codes `[stack, words, rows]` and scales `[stack, blocks, rows]` for a stack of matrices."""
     rows, columns = scheme.padded(view)
     operands: list[Array | np.ndarray] = [
         w if w.dtype in (jnp.bfloat16, jnp.float16) else w.astype(jnp.float32),
         rotation.signs()[None, None],
-        books.astype(jnp.float32)[:, None],
-        jax.vmap(scheme.trial_scales)(books)[:, None],
+        codebooks.astype(jnp.float32)[:, None],
+        jax.vmap(scheme.trial_scales)(codebooks)[:, None],
     ]
     results = [
         ShapeDtypeStruct((len(w), columns * scheme.bits // 32, rows), jnp.uint32),

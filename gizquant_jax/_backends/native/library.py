@@ -21,7 +21,7 @@ _FILE = "gizquant_jax/_backends/native/_kernels*.so"
 class Library(NamedTuple):
     instruction_sets: tuple[str, ...] = ()
     """Those that this CPU runs, slowest first."""
-    obstacle: str | None = None
+    unsupported_reason: str | None = None
     """Why there are none."""
 
 
@@ -47,13 +47,15 @@ def load() -> Library:
     """Register the handlers with XLA, if the library was built."""
     # Python started in a clone imports the clone, while `pip install .` put the library elsewhere.
     roots = [Path(__file__).parents[3], *map(Path, sys.path)]
-    obstacle = "the native library was not built; reinstall with a C++17 compiler at hand"
+    unsupported_reason = "the native library was not built; reinstall with a C++17 compiler at hand"
     for path in itertools.chain.from_iterable(root.glob(_FILE) for root in roots):
         try:
             return _register(ctypes.CDLL(str(path)))
         except (OSError, jax.errors.JaxRuntimeError) as error:
-            obstacle = f"the native library {path} does not load ({error}); reinstall to rebuild it"
-    return Library(obstacle=obstacle)
+            unsupported_reason = (
+                f"the native library {path} does not load ({error}); reinstall to rebuild it"
+            )
+    return Library(unsupported_reason=unsupported_reason)
 
 
 def _register(library: ctypes.CDLL) -> Library:

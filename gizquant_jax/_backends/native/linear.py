@@ -12,6 +12,7 @@ from gizquant_jax._backends.native.library import Call
 from gizquant_jax._formats.base import AffineForm, Format
 from gizquant_jax._formats.ggml_types import SubScales
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.scalar import ScalarFormat
 
 _ABSENT = np.zeros((0, 0, 0), np.float32)
 DTYPES = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8", "uint16", "uint32"]
@@ -32,7 +33,9 @@ class Rounding(enum.IntEnum):
 
 def unsupported(scheme: Format) -> str | None:
     """Why the kernels do not take this format, if they do not."""
-    return None if scheme.affine_form else f"{scheme.name} has no form that the native kernels read"
+    if isinstance(scheme, ScalarFormat) and scheme.affine_form:
+        return None
+    return f"{scheme.name} has no form that the native kernels read"
 
 
 def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None) -> Call:
@@ -42,14 +45,14 @@ def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None)
     """
     scheme, form = q.scheme, q.scheme.affine_form
     assert form is not None
-    sides = [form.scales, form.offsets, form.zero_points, form.multipliers]
+    factor_leaves = [form.scales, form.offsets, form.zero_points, form.multipliers]
     operands = [
         x.astype(jnp.float32),
         rotation.signs()[None, None] if form.rotation == "signed" else _ABSENT,
         _ABSENT if gains is None else gains[:, None, None],
         q.words,
         _ABSENT if scheme.bits == 16 else _levels(q, form)[:, None],
-        *(_readable(q.scale_arrays[name]) if name else _ABSENT for name in sides),
+        *(_readable(q.scale_arrays[name]) if name else _ABSENT for name in factor_leaves),
         q.scale_arrays["subs"] if form.sub_scales else _ABSENT,
         _sub_layout(form.sub_scales) if form.sub_scales else _ABSENT,
     ]
@@ -69,20 +72,21 @@ def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None)
 
 def _levels(q: Quantized, form: AffineForm) -> Array:
     """The level of each code, less the centre: float32 `[stack, 2 ** bits]`."""
+    assert isinstance(q.scheme, ScalarFormat)
     every_level = jax.vmap(q.scheme.every_level, axis_size=len(q.codes))
     return every_level(q.codebook) - form.centre
 
 
-def _readable(side: Array) -> Array:
+def _readable(leaf: Array) -> Array:
     """A user may have cast a leaf to any type."""
-    return side if side.dtype.name in DTYPES else side.astype(jnp.float32)
+    return leaf if leaf.dtype.name in DTYPES else leaf.astype(jnp.float32)
 
 
 def _sub_layout(subs: SubScales) -> np.ndarray:
-    """The position and width of each sub-scale's low and high piece, then those of each min."""
+    """The position and width of each sub-scale's low and high bits, then those of each min."""
     kinds = [subs.scales, subs.mins] if subs.mins else [subs.scales]
     layout = np.zeros((len(kinds), len(subs.scales), 2, 2), np.int32)
     for kind, groups in enumerate(kinds):
-        for group, pieces in enumerate(groups):
-            layout[kind, group, : len(pieces)] = pieces
+        for group, fields in enumerate(groups):
+            layout[kind, group, : len(fields)] = fields
     return layout.reshape(len(kinds), -1, 4)

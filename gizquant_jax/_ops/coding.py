@@ -1,0 +1,303 @@
+"""The public operations that pack, unpack and reorder a weight."""
+
+from collections.abc import Sequence
+from typing import TypeVar, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from gizquant_jax import _trees, tiles
+from gizquant_jax._backends import dispatch
+from gizquant_jax._backends.dispatch import Chip, Choice, Implementation
+from gizquant_jax._core import jax_compat
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
+from gizquant_jax._formats.registry import FormatLike, parse_format
+from gizquant_jax._formats.w4 import Int8Grid
+from gizquant_jax._ops import primitive
+from gizquant_jax._ops.definitions import DecodeOp, EncodeOp, RelayoutOp, as_matrix
+from gizquant_jax._ops.no_gradient import refuse_gradient
+from gizquant_jax._ops.operands import checked_weight, float_type, over_stack
+from gizquant_jax.errors import GizquantError
+
+_Tree = TypeVar("_Tree")
+
+
+def encode(
+    w: ArrayLike,
+    format: FormatLike = "q4",
+    input_axes: int | Sequence[int] = -1,
+    hessian: ArrayLike | None = None,
+    codebook: ArrayLike | None = None,
+    *,
+    stack_dims: int | None = None,
+    importance: ArrayLike | None = None,
+    key: Array | None = None,
+) -> Quantized:
+    """Pack a weight.
+
+    Args:
+        w: Floats of any shape; by default `[..., outputs, inputs]`.
+        format: A name such as "q4" or "int4:block_size=128", or a `Format`.
+        input_axes: The axes that `linear` will sum over. Flax kernels have `input_axes=0`.
+        hessian: The mean of `x x.T` over the layer's inputs, `[*stack, inputs, inputs]`. It turns
+            on error feedback, as in GPTQ.
+        codebook: `[2 ** bits]` sorted values, in place of the format's own.
+        stack_dims: How many leading axes count separate weights. By default, those before both
+            the inputs and the outputs.
+        importance: Just the hessian's diagonal, `[*stack, inputs]`, as llama.cpp's imatrix has it.
+        key: A PRNG key for stochastic rounding. Scales then clip nothing, so that the mean of many
+            draws is `w`, and each draw has more error than the nearest codes would.
+
+    Returns:
+        The packed weight, in the default backend's layout.
+
+    Raises:
+        GizquantError: For a shape or option that the format cannot take, or more than one of
+            `hessian`, `importance` and `key`. For NaN or values beyond the format's range, which
+            under `jit` decode to NaN instead. For a gradient by `w`: see `fake_quantize`.
+
+    Example:
+        >>> q = gq.encode(jnp.ones((256, 64)), "q4", input_axes=0)
+        >>> q.shape, q.input_axes
+        ((256, 64), (0,))
+    """
+    if isinstance(w, Quantized):
+        raise GizquantError(f"this weight is already in {w.format}; `decode` it first")
+    w = jnp.asarray(w)
+    float_type(w.dtype, "a weight")
+    scheme, codebook = parse_format(format).with_codebook(codebook)
+    view = View.of(w.shape, input_axes, stack_dims)
+    scheme.check_view(view)
+    if sum(option is not None for option in (hessian, importance, key)) > 1:
+        raise GizquantError("`hessian`, `importance` and `key` each decide the rounding; give one")
+    stack = w.shape[: w.ndim - len(view.shape)]
+    if hessian is not None:
+        hessian = _checked_statistic("hessian", hessian, stack, (view.inputs, view.inputs))
+    elif importance is not None:
+        hessian = _checked_statistic("importance", importance, stack, (view.inputs,))
+    operation = EncodeOp(
+        scheme=scheme,
+        layout=Chip.default().layout,
+        implementation=dispatch.choose(None),
+        inputs_first=view.inputs_first,
+        plain=hessian is None and key is None,
+    )
+    q = _encode(*lax.stop_gradient((w, codebook, hessian)), key, operation, view)
+    if not jax_compat.is_traced(q.codes) and w.size:
+        _check_range(scheme, *jax.device_get(_extent(lax.stop_gradient(w), q)))
+    return refuse_gradient("encode", q, w, codebook)
+
+
+def _checked_statistic(
+    name: str, given: ArrayLike, stack: tuple[int, ...], shape: tuple[int, ...]
+) -> Array:
+    statistic = jnp.asarray(given, jnp.float32)
+    if statistic.shape not in (shape, stack + shape):
+        raise GizquantError(
+            f"the {name} of this weight has the shape {stack + shape}, not {statistic.shape}; "
+            "check `input_axes`"
+        )
+    finite = jnp.isfinite(statistic).all()
+    if not jax_compat.is_traced(finite) and not finite:
+        raise GizquantError(f"the {name} has NaN or infinite values; calibrate in float32")
+    return jnp.broadcast_to(statistic, stack + shape)
+
+
+@jax.jit
+def _extent(w: Array, q: Quantized) -> tuple[Array, Array, Array]:
+    return jnp.isfinite(w).all(), jnp.abs(w).max().astype(jnp.float32), q.scheme.is_finite(q)
+
+
+def _check_range(scheme: Format, finite: bool, largest: float, decodes_finite: bool) -> None:
+    if not finite:
+        raise GizquantError("the weight has NaN or infinite values; mend it, or keep it unpacked")
+    if not decodes_finite or 0 < largest < scheme.smallest_magnitude:
+        is_narrow = scheme.smallest_magnitude > 1e-30
+        remedy = "q2 to q8 and f8 hold a wider range" if is_narrow else "rescale it"
+        raise GizquantError(
+            f"{scheme.name} cannot hold a weight whose largest magnitude is {largest:.3g}; {remedy}"
+        )
+
+
+@jax.jit(static_argnums=(4, 5))
+def _encode(
+    w: Array,
+    codebook: Array | None,
+    hessian: Array | None,
+    key: Array | None,
+    operation: EncodeOp,
+    view: View,
+) -> Quantized:
+    stack = w.shape[: w.ndim - len(view.shape)]
+    if view.inputs_first:  # Transposing the whole weight would copy it.
+        matrix = w.reshape(*stack, view.inputs, view.outputs)
+    else:
+        matrix = over_stack(view.to_matrix, len(stack))(w)
+    if codebook is not None:
+        codebook = jnp.broadcast_to(codebook, (*stack, len(codebook)))
+    key_data = None if key is None else jax.random.bits(key, (*stack, 2), jnp.uint32)
+    leaves = primitive.apply(operation, len(stack), matrix, codebook, key_data, hessian).leaves
+    if codebook is not None:
+        leaves["codebook"] = codebook
+    return operation.scheme.from_leaves(leaves, view, w.dtype, operation.layout)
+
+
+def decode(
+    q: Quantized, dtype: DTypeLike | None = None, implementation: Implementation = None
+) -> Array:
+    """The dense weight, in its original shape and basis.
+
+    Args:
+        q: A packed weight.
+        dtype: A float type. By default, that of the weight that was encoded.
+        implementation: "pallas" or "xla". By default, the fastest that can run.
+
+    Returns:
+        An array of `q.shape`.
+
+    Raises:
+        GizquantError: If the leaves do not fit together, or the implementation cannot run.
+
+    Example:
+        >>> w = jax.random.normal(jax.random.key(0), (16, 128))
+        >>> bool(jnp.abs(gq.decode(gq.encode(w, "int8")) - w).max() < 0.02)
+        True
+    """
+    checked_weight(q)
+    dtype = float_type(q.dtype if dtype is None else dtype, "dtype")
+    return _decode(q, dtype, dispatch.choose(implementation))
+
+
+def decode_int8(q: Quantized, implementation: Implementation = None) -> Array:
+    """A W4 weight's INT8 grid, rotated as in its file.
+
+    Args:
+        q: A weight in w3 to w6, or in int8_tensorwise.
+        implementation: As for `decode`.
+
+    Returns:
+        int8 `[*stack, outputs, inputs]`. Inputs that were padded to fill a rotation are included.
+
+    Raises:
+        GizquantError: For another format.
+
+    Example:
+        >>> gq.decode_int8(gq.encode(jnp.ones((16, 256)), "w4")).dtype
+        dtype('int8')
+    """
+    scheme = checked_weight(q).scheme
+    if not isinstance(scheme, Int8Grid):
+        raise GizquantError(f"decode_int8 needs an INT8 grid, which w4 has and {q.format} has not")
+    return _decode(q, np.dtype(np.int8), dispatch.choose(implementation))
+
+
+@jax.jit(static_argnums=(1, 2))
+def _decode(q: Quantized, dtype: np.dtype, implementation: Choice) -> Array:
+    scheme, view = q.scheme, q.view
+    operation = DecodeOp(scheme=scheme, layout=q.layout, implementation=implementation, dtype=dtype)
+    matrix = primitive.apply(operation, len(q.stack), as_matrix(q))[..., : view.outputs, :]
+    if dtype == np.int8 and isinstance(scheme, Int8Grid):
+        return matrix[..., : tiles.round_up(view.inputs, scheme.file_multiple)]
+    return over_stack(view.from_matrix, len(q.stack))(matrix[..., : view.inputs])
+
+
+def relayout(q: _Tree, layout: Layout, implementation: Implementation = None) -> _Tree:
+    """The same weights in the order that is fast on a kind of chip. Nothing is lost.
+
+    Args:
+        q: A packed weight, or a pytree with some. Its other leaves stay as they are.
+        layout: "cpu", "tpu" or "gpu".
+        implementation: As for `decode`.
+
+    Returns:
+        The same tree. The layout is part of its structure, so a program that was compiled or
+        exported for one layout takes no other.
+
+    Raises:
+        GizquantError: For another layout, or a tree without a packed weight.
+
+    Example:
+        >>> gq.relayout({"w": gq.encode(jnp.ones((16, 128)))}, "tpu")["w"].layout
+        'tpu'
+    """
+    choice = dispatch.choose(implementation)
+    if layout not in get_args(Layout):
+        raise GizquantError(f'a layout is "cpu", "tpu" or "gpu", not {layout!r}')
+    if not any(map(_trees.is_packed, jax.tree.leaves(q, is_leaf=_trees.is_packed))):
+        checked_weight(q)
+
+    def reorder(leaf: object) -> object:
+        if not _trees.is_packed(leaf):
+            return leaf
+        leaf.check()
+        if (leaf.layout == TILE_LAYOUT) == (layout == TILE_LAYOUT):
+            return leaf.replace(layout=layout)
+        return _relayout(leaf, layout, choice)
+
+    return jax.tree.map(reorder, q, is_leaf=_trees.is_packed)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _relayout(q: Quantized, target: Layout, implementation: Choice) -> Quantized:
+    operation = RelayoutOp(
+        scheme=q.scheme, layout=q.layout, implementation=implementation, target=target
+    )
+    # Only the codes move, so the scales keep their gradients without passing through.
+    moved = primitive.apply(operation, len(q.stack), lax.stop_gradient(as_matrix(q)))
+    return q.replace(codes=moved.codes, layout=target)
+
+
+def fake_quantize(
+    w: ArrayLike,
+    format: FormatLike = "q4",
+    input_axes: int | Sequence[int] = -1,
+    *,
+    codebook: ArrayLike | None = None,
+    stack_dims: int | None = None,
+    key: Array | None = None,
+) -> Array:
+    """`decode(encode(w))` with a straight-through gradient, for quantization-aware training.
+
+    Args:
+        w: As for `encode`. Its gradient is that of the result.
+        format: As for `encode`.
+        input_axes: As for `encode`.
+        codebook: As for `encode`. It counts as a constant.
+        stack_dims: As for `encode`.
+        key: As for `encode`.
+
+    Returns:
+        An array of the shape and dtype of `w`.
+
+    Raises:
+        GizquantError: As `encode` does.
+
+    Example:
+        >>> gradient = jax.grad(lambda w: gq.fake_quantize(w).sum())(jnp.ones((16, 128)))
+        >>> bool((gradient == 1).all())
+        True
+    """
+    w = jnp.asarray(w)
+    if jax_compat.is_traced(codebook):
+        codebook = lax.stop_gradient(codebook)
+    q = encode(
+        lax.stop_gradient(w), format, input_axes, codebook=codebook, stack_dims=stack_dims, key=key
+    )
+    return _straight_through(w, decode(q))
+
+
+@jax.custom_jvp
+def _straight_through(w: Array, rounded: Array) -> Array:
+    return rounded
+
+
+@_straight_through.defjvp
+def _straight_through_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return _straight_through(*primals), tangents[0]

@@ -1,0 +1,214 @@
+"""The public products with a packed weight. They check their arguments and flatten to matrices."""
+
+import dataclasses
+import functools
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from gizquant_jax._backends import dispatch
+from gizquant_jax._backends.dispatch import Chip, Implementation, Plan
+from gizquant_jax._core import jax_compat
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.w4 import Int8Grid
+from gizquant_jax._ops import auto_sharding, primitive
+from gizquant_jax._ops.definitions import MatmulOp, as_matrix
+from gizquant_jax._ops.operands import checked_weight, float_type, pad_last_axis
+from gizquant_jax.errors import GizquantError
+
+_DEFAULT_PRECISIONS = (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT)
+
+
+def check_activations(activations: str | None) -> None:
+    if activations not in (None, "int8"):
+        raise GizquantError(f'activations is None or "int8", not {activations!r}')
+
+
+def _matmul_op(
+    q: Quantized,
+    implementation: Implementation = None,
+    activations: str | None = None,
+    precision: lax.PrecisionLike = None,
+) -> MatmulOp:
+    checked_weight(q)
+    check_activations(activations)
+    precision = precision or jax_compat.option("jax_default_matmul_precision")
+    precisions = precision if isinstance(precision, tuple) else (precision,)
+    # As in comfy-kitchen, W4 with a correction keeps float activations.
+    keeps_floats = isinstance(q.scheme, Int8Grid) and q.scheme.has_offsets
+    return MatmulOp(
+        scheme=q.scheme,
+        layout=q.layout,
+        implementation=dispatch.choose(implementation),
+        int8=activations == "int8" and not keeps_floats,
+        precise=any(of_operand not in _DEFAULT_PRECISIONS for of_operand in precisions),
+        bfloat16=q.dtype == jnp.bfloat16,
+    )
+
+
+def plan(
+    q: Quantized,
+    implementation: Implementation = None,
+    *,
+    activations: Literal["int8"] | None = None,
+    precision: lax.PrecisionLike = None,
+    device: jax.Device | None = None,
+) -> Plan:
+    """Which path `linear` takes with these arguments, and why.
+
+    Args:
+        q: A packed weight.
+        implementation: As for `linear`.
+        activations: As for `linear`.
+        precision: As for `linear`.
+        device: Where it would run. By default, the default device.
+
+    Returns:
+        The plan. Nothing is compiled or run.
+
+    Raises:
+        GizquantError: If the implementation cannot run there.
+
+    Example:
+        >>> gq.plan(gq.encode(jnp.ones((16, 128))), "xla").reason
+        'it was asked for'
+    """
+    chip = Chip.default() if device is None else Chip(device.platform, device.device_kind)
+    operation = _matmul_op(q, implementation, activations, precision)
+    on_automatic_axes = auto_sharding.device_count([q.codes], without_mesh=1) > 1
+    unsplittable = on_automatic_axes and not chip.supports_custom_partitioning
+    return operation.plan(chip, dispatch.AUTOMATIC_AXES if unsplittable else None)
+
+
+def linear(
+    x: ArrayLike,
+    q: Quantized,
+    implementation: Implementation = None,
+    *,
+    activations: Literal["int8"] | None = None,
+    dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+) -> Array:
+    """Sum the last axes of `x` against the weight's input axes, without decoding it whole.
+
+    For an `[outputs, inputs]` weight this is `x @ decode(q).T`. Sums are in float32.
+
+    Args:
+        x: `[..., *inputs]`, where `inputs` are the sizes of `q.input_axes`.
+        q: A packed weight.
+        implementation: "native", "pallas" or "xla". By default, the fastest that can run.
+        activations: "int8" rounds `x` after its rotation, which is faster on a CPU. A W4 weight
+            then uses ComfyUI's W4A8 arithmetic.
+        dtype: Of the result. By default, that of a dense product.
+        precision: As for `jnp.dot`. The TPU and GPU kernels multiply in bfloat16, so there a
+            higher one takes XLA's path.
+
+    Returns:
+        `[..., *stack, *outputs]`: the other axes of `x`, then the other axes of the weight.
+
+    Raises:
+        GizquantError: If the shapes do not fit, or the implementation cannot run.
+
+    Example:
+        >>> gq.linear(jnp.ones((8, 256)), gq.encode(jnp.ones((64, 256)))).shape
+        (8, 64)
+    """
+    operation, x = _matmul_op(q, implementation, activations, precision), jnp.asarray(x)
+    inputs = q.view.input_shape
+    if x.ndim < len(inputs) or x.shape[x.ndim - len(inputs) :] != inputs:
+        raise GizquantError(
+            f"x of shape {x.shape} must end in {inputs}, the input axes {q.input_axes} of a weight "
+            f"of shape {q.shape}. If those are the wrong axes, encode it with other `input_axes`"
+        )
+    _check_real(x)
+    dtype = float_type(jnp.result_type(x, q.dtype) if dtype is None else dtype, "the product")
+    return _linear(x, q, operation, dtype)
+
+
+def _check_real(x: Array) -> None:
+    if jnp.iscomplexobj(x):
+        raise GizquantError("a packed weight takes no complex `x`; multiply each part by itself")
+
+
+@jax.jit(static_argnums=(2, 3))
+def _linear(x: Array, q: Quantized, operation: MatmulOp, dtype: np.dtype) -> Array:
+    view = q.view
+    batch = x.shape[: x.ndim - len(view.input_axes)]
+    tokens = x.reshape(math.prod(batch), view.inputs)
+    y = _multiply(jnp.broadcast_to(tokens, q.stack + tokens.shape), q, operation)
+    return jnp.moveaxis(y, -2, 0).reshape(batch + q.stack + view.output_shape).astype(dtype)
+
+
+def _multiply(x: Array, q: Quantized, operation: MatmulOp) -> Array:
+    padded_outputs, padded_inputs = q.padded
+    if operation.transposed:
+        contracted, kept = padded_outputs, q.view.inputs
+    else:
+        contracted, kept = padded_inputs, q.view.outputs
+    if x.dtype not in (jnp.bfloat16, jnp.float16):
+        x = x.astype(jnp.float32)
+    y = primitive.apply(operation, len(q.stack), pad_last_axis(x, contracted), as_matrix(q))
+    return y[..., :kept]
+
+
+def multiply(
+    x: Array,
+    q: Quantized,
+    *,
+    transposed: bool = False,
+    precision: lax.PrecisionLike = None,
+    implementation: Implementation = None,
+    activations: Literal["int8"] | None = None,
+) -> Array:
+    """float32 `[*stack, tokens, outputs]` for `[*stack, tokens, inputs]`, or the other way.
+
+    A transposed product never rounds its activations.
+    """
+    operation = _matmul_op(q, implementation, None if transposed else activations, precision)
+    return _multiply(x, q, dataclasses.replace(operation, transposed=transposed))
+
+
+def matmul(left: ArrayLike | Quantized, right: ArrayLike | Quantized) -> Array:
+    """NumPy's `left @ right`, where one of them is a packed matrix or a stack of them."""
+    if isinstance(left, Quantized):
+        if isinstance(right, Quantized):
+            raise GizquantError("cannot multiply two packed weights; `decode` one of them")
+        right = jnp.asarray(right)
+        return matmul(right, left.mT) if right.ndim == 1 else matmul(right.mT, left.mT).mT
+    x, q = jnp.asarray(left), checked_weight(right)
+    if len(q.view.shape) != 2 or len(q.input_axes) != 1 or x.shape[-1:] != q.shape[-2:-1]:
+        raise GizquantError(
+            f"`@` cannot join the shapes {x.shape} and {q.shape}; it takes a packed matrix, "
+            "as in `x @ q.T`, and `linear` takes any weight"
+        )
+    _check_real(x)
+    sums_over_outputs = q.view.input_axes == (1,)
+    return _matmul(x, q, dataclasses.replace(_matmul_op(q), transposed=sums_over_outputs))
+
+
+@jax.jit(static_argnums=2)
+def _matmul(x: Array, q: Quantized, operation: MatmulOp) -> Array:
+    tokens = jnp.atleast_2d(x)
+    batch = jnp.broadcast_shapes(tokens.shape[:-2], q.stack)
+    x_sizes, q_sizes = (
+        (1,) * (len(batch) - len(shape)) + shape for shape in (tokens.shape[:-2], q.stack)
+    )
+    # An axis along which only one operand changes is mapped over that operand alone.
+    product = functools.partial(_multiply, operation=operation)
+    for axis in reversed(range(len(batch))):
+        in_axes = tuple(None if sizes[axis] == 1 else 0 for sizes in (x_sizes, q_sizes))
+        product = jax.vmap(product, in_axes, axis_size=batch[axis])  # type: ignore[assignment]
+
+    def without_broadcast_axes(array: Array, stack_dims: int) -> Array:
+        return array.squeeze([axis for axis in range(stack_dims) if array.shape[axis] == 1])
+
+    y = product(
+        without_broadcast_axes(tokens, tokens.ndim - 2),
+        jax.tree.map(lambda leaf: without_broadcast_axes(leaf, len(q.stack)), q),
+    ).astype(jnp.result_type(x, q.dtype))
+    return y[..., 0, :] if x.ndim == 1 else y
