@@ -5,7 +5,8 @@ from pathlib import Path
 
 PARTS = {
     "cpu": "products, encoders, errors, conversion and memory on this CPU",
-    "generate": "SmolLM2's tokens a second, time to the first token and memory on this CPU",
+    "generate": "SmolLM2's tokens a second and time to the first token on this CPU",
+    "scaling": "memory, time and downloads at a usual size and at ten times it",
     "embeddings": "all-MiniLM-L6-v2 in ONNX, beside onnxruntime's quantizer",
     "quality": "KL against bits for gpt2 and SmolLM2, beside the peers, with a plot",
     "tpu": "weights a bundle in the v5e compiler's schedule (needs libtpu, but no TPU)",

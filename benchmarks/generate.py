@@ -11,7 +11,7 @@ import time
 import huggingface_hub.constants
 import jax
 
-from benchmarks.common import COMMAND, SMOL, gizquant, peak_memory, verdict
+from benchmarks.common import COMMAND, SMOL, gizquant, verdict
 from gizquant_jax import models
 
 QUESTION = "Why is the sky blue?"
@@ -65,13 +65,6 @@ def start(folder):
     )
 
 
-def memory(folder):
-    """The command's peak memory for a prompt"""
-    for tokens in (1000, 4000, 8000):
-        peak = peak_memory([*COMMAND, "generate", folder, "-p", " the" * tokens, "-n", 1])
-        print(f"  {tokens} tokens: {peak / 1e6:.0f} MB")
-
-
 def main(arguments):
     print(f"Timed on this CPU, with jax {jax.__version__}.")
     with tempfile.TemporaryDirectory() as scratch:
@@ -79,7 +72,7 @@ def main(arguments):
         os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
         folder = f"{scratch}/smol"
         gizquant("convert", SMOL, "-o", folder, "--embeddings", "--quiet")
-        for section in (speed, start, memory):
+        for section in (speed, start):
             if not arguments.only or section.__name__ in arguments.only:
                 print(f"{section.__doc__}:", flush=True)
                 section(folder)

@@ -146,9 +146,11 @@ def test_stochastic_rounding_is_unbiased(format):
         jax.jit(gq.fake_quantize, static_argnums=1)(copies, format, key=jax.random.key(0))
     )
     for row, draws in zip(rows, decoded.reshape(4, 1024, 256), strict=True):
-        noise = np.sqrt(draws.var(axis=0, dtype=float).sum() / 1024)
-        bias = np.linalg.norm(draws.mean(axis=0, dtype=float) - row)
-        assert bias < 1.25 * noise + 1e-6 * np.linalg.norm(row)
+        covariance = np.cov(draws.T) / 1024
+        squared_bias = np.square(draws.mean(axis=0, dtype=float) - row).sum()
+        # Chance alone gives it the covariance's trace on average, give or take 1.4 of its norm.
+        by_chance = np.trace(covariance) + 8 * np.linalg.norm(covariance)
+        assert squared_bias < by_chance + 1e-12 * np.square(row).sum()
     usual_error, _ = PROMISED[format.partition(":")[0]]
     assert distance(decoded[:1024], copies[:1024]) ** 2 < 9 * usual_error
 

@@ -90,7 +90,7 @@ def encode(
     q = _encode(*lax.stop_gradient((w, codebook, hessian)), key, operation, view)
     if not jax_compat.is_traced(q.codes) and w.size:
         _check_range(scheme, *jax.device_get(_extent(lax.stop_gradient(w), q)))
-    return refuse_gradient("encode", q, w, codebook)
+    return q.replace(**refuse_gradient("encode", q.scale_arrays, w, codebook))
 
 
 def _checked_statistic(

@@ -1,0 +1,43 @@
+"""Costs that must grow no faster than the job, each at a usual size and at ten times it."""
+
+import sys
+import tempfile
+import time
+
+from benchmarks.common import COMMAND, SMOL, gizquant, peak_memory
+
+_COMPILE = """import sys, jax, gizquant_jax as gq
+q = jax.eval_shape(gq.encode, jax.ShapeDtypeStruct((1024, 1024), "float32"))
+weights = [q] * int(sys.argv[1])
+def apply(weights, x):
+    for w in weights:
+        x = jax.nn.relu(x @ w.T)
+    return x
+x = jax.ShapeDtypeStruct((1, 1024), "float32")
+jax.jit(gq.fuse(apply, implementation=sys.argv[2])).lower(weights, x).compile()"""
+
+
+def prompt():
+    """Peak memory of `generate` with SmolLM2 in q4"""
+    with tempfile.TemporaryDirectory() as scratch:
+        gizquant("convert", SMOL, "-o", folder := f"{scratch}/smol", "--embeddings", "--quiet")
+        for tokens in (800, 8000):
+            peak = peak_memory([*COMMAND, "generate", folder, "-p", " the" * tokens, "-n", 1])
+            print(f"  {tokens} tokens: {peak / 1e6:.0f} MB")
+
+
+def compiling():
+    """Compiling a fused model for one token"""
+    for implementation in ("native", "xla"):
+        for matrices in (20, 200):
+            start = time.perf_counter()
+            peak = peak_memory([sys.executable, "-c", _COMPILE, matrices, implementation])
+            seconds = time.perf_counter() - start
+            print(f"  {implementation}, {matrices} matrices: {peak / 1e6:.0f} MB, {seconds:.0f} s")
+
+
+def main(arguments):
+    for section in (prompt, compiling):
+        if not arguments.only or section.__name__ in arguments.only:
+            print(f"{section.__doc__}:", flush=True)
+            section()
