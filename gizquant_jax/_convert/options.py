@@ -13,14 +13,17 @@ class Options:
     rules: tuple[tuple[str, str], ...] = ()
     """Patterns of names, with what they become. The first that matches counts."""
     input_axes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """Patterns of names, with the axes that those weights are summed over."""
     embeddings: bool = False
     calibrate: bool = False
     text: str | None = None
-    """What to calibrate on. Without it, the model writes its own."""
+    """What to calibrate on. Without it, text is sampled from the model."""
     windows: int = 16
     imatrix: Path | None = None
     bits: float | None = None
+    """A budget: the most bits a packed weight, on average."""
     size: int | None = None
+    """A budget: the most bytes in all of the output's files."""
     shard_size: int = SHARD_SIZE
     overwrite: bool = False
 

@@ -4,193 +4,242 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
+import numpy as np
 
 import gizquant_jax
 from gizquant_jax import _trees
-from gizquant_jax._convert import plan as plans
-from gizquant_jax._convert import recode, workers
+from gizquant_jax._convert import finite, notes, recode, workers
+from gizquant_jax._convert import plan as planning
+from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
-from gizquant_jax._convert.plan import ConversionPlan, abstract_entry
-from gizquant_jax._convert.prepare import prepared
+from gizquant_jax._convert.plan import ConversionPlan, Spec
+from gizquant_jax._convert.prepare import prepare
 from gizquant_jax._convert.progress import Progress
 from gizquant_jax._convert.recode import Result
+from gizquant_jax._convert.report import Report
 from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._core import display
-from gizquant_jax._io import atomic, writing
-from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._io import atomic, reading, writing
+from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax.errors import GizquantError, error_context
 
-
-@dataclasses.dataclass(frozen=True)
-class Report:
-    source_bytes: int
-    output_bytes: int
-    container: Container
-    changed: dict[str, Entry]
-    """What each tensor that changed became."""
-    error: float
-    """Their squared error, relative to their squares."""
+_NOT_IN_IMATRIX = Note(
+    "is not in the importance matrix, and is rounded without it",
+    "are not in the importance matrix, and are rounded without it",
+)
 
 
-def convert(source: str, output: Path, options: Options, progress: Progress) -> Report | None:
-    """Write the output. Of several processes, all but the first only help, and report nothing."""
-    container, folder = writing.container_of(output), writing.is_folder(output)
-    if not options.overwrite:
-        atomic.check_target(output, folder, overwrite=False)
-    checkpoint, aliases = prepared(source, output, progress)
-    with error_context(source):
-        plan = plans.make(checkpoint, container, options, aliases)
-    writing.check(container, _outlines(plan.specs))
-    importance = _importance(options, plan, progress)
-    files = [
-        (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns)
-        for file in (*checkpoint.files, *checkpoint.sidecar_files)
-    ]
-    decisive = dataclasses.replace(options, overwrite=False, shard_size=0, imatrix=None)
-    versions = gizquant_jax.__version__, jax.__version__, jax.default_backend()
-    store = ResumeStore(
-        atomic.staging_dir(output),
-        (files, decisive, versions, sorted((k, v.tobytes()) for k, v in importance.items())),
-    )
-    process, processes = jax.process_index(), jax.process_count()
-    if processes > 1 and (options.calibrate or options.budgeted):
-        raise GizquantError("calibration and budgets go block by block; run them in one process")
-
-    def work(specs: Mapping[str, Any], name: str) -> Result:
-        if name in store:
-            return store.get(name)
-        weighting = {"importance": importance[name]} if name in importance else {}
-        return recode.recode(name, checkpoint.entries[name], specs[name], **weighting)
-
-    share = list(plan.specs)[process::processes]
-    if process:
-        atomic.check_target(output, folder, options.overwrite, checkpoint.files)
-        store.help(process, lambda: _help(store, functools.partial(work, plan.specs), share))
-        return None
-    for note in (*plan.notes, *_quantized_twice(checkpoint, plan)):
+def dry_run(source: str, output: Path, options: Options, progress: Progress) -> str:
+    """Say what `convert` would do. No tensor is read, and nothing is written."""
+    checkpoint = reading.read(source, headers_only=True)
+    checkpoint, plan = _plan(source, checkpoint, output, options, progress)
+    for note in plan.notes:
         progress.note(note)
-    with (
-        atomic.staged(output, folder, options.overwrite, checkpoint.files) as stage,
-        store.led(processes - 1),
-    ):
-        with error_context(source):
-            specs = _with_model(checkpoint, plan, container, options, store, progress)
-        with (
-            workers.on_devices(functools.partial(work, specs), share) as results,
-            error_context(source),
-        ):
-            mine = set(share)
-            error = _write(
-                stage,
-                checkpoint,
-                specs,
-                lambda name: results(name) if name in mine else store.awaited(name),
-                options,
-                progress,
-            )
-        written = sum(file.stat().st_size for file in stage.parent.rglob("*") if file.is_file())
-        if options.size is not None and written > options.size:
-            raise GizquantError(
-                f"the output came to {display.size(written)}; lower --size a little"
-            )
-    return Report(sum(size for _, size, _ in files), written, container, _outlines(specs), error)
+    return Report(output, checkpoint, plan).before_writing(options)
 
 
-def _outlines(specs: Mapping[str, Any]) -> dict[str, Entry]:
-    return {name: abstract_entry(spec) for name, spec in specs.items()}
+def convert(source: str, output: Path, options: Options, progress: Progress) -> str | None:
+    """Write the output and say how it went. Of several processes, only the first says anything."""
+    if not options.overwrite:
+        atomic.check_target(output, writing.is_folder(output), overwrite=False)
+    if jax.process_count() > 1 and (options.calibrate or options.budgeted):
+        raise GizquantError("calibration and budgets go block by block; run them in one process")
+    checkpoint, plan = _plan(source, reading.read(source), output, options, progress)
+    importance = _read_importance(options.imatrix, plan, progress)
+    store = ResumeStore(atomic.staging_dir(output), _fingerprint(checkpoint, options, importance))
+    job = _Job(source, output, options, progress, checkpoint, plan, importance, store)
+    if jax.process_index() == 0:
+        return job.run_as_leader()
+    job.run_as_worker()
+    return None
 
 
-def _importance(options: Options, plan: ConversionPlan, progress: Progress) -> dict[str, Any]:
-    if options.imatrix is None:
+def _plan(
+    source: str, checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
+) -> tuple[Checkpoint, ConversionPlan]:
+    """The checkpoint as the output's container needs it, and what becomes of its tensors."""
+    container = writing.container_of(output)
+    with error_context(source):
+        checkpoint, aliases = prepare(checkpoint, output, progress)
+        plan = planning.make(checkpoint, container, options, aliases)
+    planned = {name: planning.abstract_entry(spec) for name, spec in plan.specs.items()}
+    writing.check(container, checkpoint.entries | planned)
+    return checkpoint, plan
+
+
+def _read_importance(
+    path: Path | None, plan: ConversionPlan, progress: Progress
+) -> dict[str, np.ndarray]:
+    if path is None:
         return {}
     from gizquant_jax._convert import imatrix
 
     packed = {name: spec for name, spec in plan.specs.items() if _trees.is_packed(spec)}
-    found = imatrix.read(options.imatrix, packed)
-    for name in sorted(packed.keys() - found.keys()):
-        progress.note(f"{name!r} is not in the importance matrix, and is rounded without it")
-    return found
+    importance = imatrix.read(path, packed)
+    if missing := [name for name in packed if name not in importance]:
+        progress.note(_NOT_IN_IMATRIX.about(missing))
+    return importance
 
 
-def _quantized_twice(checkpoint: Checkpoint, plan: ConversionPlan) -> list[str]:
-    entries = [
-        checkpoint.entries[name] for name, spec in plan.specs.items() if _trees.is_packed(spec)
+def _source_files(checkpoint: Checkpoint) -> tuple[Path, ...]:
+    return (*checkpoint.files, *checkpoint.sidecar_files)
+
+
+def _fingerprint(
+    checkpoint: Checkpoint, options: Options, importance: Mapping[str, np.ndarray]
+) -> object:
+    """All that decides the converted tensors. A run resumes only from one with the same."""
+    files = [
+        (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns)
+        for file in _source_files(checkpoint)
     ]
-    count = sum(bool(entry.packed or entry.origin) for entry in entries)
-    advice = "which adds to their error; convert from the float model if you can"
-    return [f"{count} of the tensors will be quantized twice, {advice}"] if count else []
+    deciding_options = dataclasses.replace(options, overwrite=False, shard_size=0, imatrix=None)
+    versions = gizquant_jax.__version__, jax.__version__, jax.default_backend()
+    importance_bytes = sorted((name, values.tobytes()) for name, values in importance.items())
+    return files, deciding_options, versions, importance_bytes
 
 
-def _with_model(
-    checkpoint: Checkpoint,
-    plan: ConversionPlan,
-    container: Container,
-    options: Options,
-    store: ResumeStore,
-    progress: Progress,
-) -> dict[str, Any]:
-    """Do what needs the model to run. The specs are then final."""
-    if not options.calibrate and not options.budgeted:
-        return plan.specs
-    from gizquant_jax._convert.blockwise import calibrate, choose_formats, disk_model
-    from gizquant_jax.models._tensor_names import roles_of
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """A planned conversion, as one of the processes that share it sees it."""
 
-    model = disk_model.DiskModel(checkpoint, roles_of(checkpoint), progress)
-    count = options.windows if options.calibrate else choose_formats.MEASURED_WINDOWS
+    source: str
+    output: Path
+    options: Options
+    progress: Progress
+    checkpoint: Checkpoint
+    plan: ConversionPlan
+    importance: Mapping[str, np.ndarray]
+    store: ResumeStore
 
-    @functools.cache
-    def tokens() -> Any:
-        found = store.cached("tokens", lambda: model.windows(options.text, count))
-        if len(found) < count:
-            progress.note(f"the text has only {found.size} tokens; {count} windows would do better")
-        return found
+    @property
+    def share(self) -> list[str]:
+        """The tensors that this process converts."""
+        return list(self.plan.specs)[jax.process_index() :: jax.process_count()]
 
-    specs = (
-        choose_formats.choose(model, plan, container, options, tokens, store)
-        if options.budgeted
-        else plan.specs
-    )
-    if options.calibrate:
-        if done := sum(name in store for name in specs):
-            progress.note(f"resuming after {done} tensors")
-        calibrate.run(model, tokens(), specs, store)
-    return specs
+    def _convert_tensor(self, specs: Mapping[str, Spec], name: str) -> Result:
+        if name in self.store:
+            return self.store.get(name)
+        statistics = {"importance": self.importance[name]} if name in self.importance else {}
+        return recode.recode(name, self.checkpoint.entries[name], specs[name], **statistics)
 
+    def run_as_worker(self) -> None:
+        """Put this process's share into the store, for the leader to write."""
+        is_folder = writing.is_folder(self.output)
+        atomic.check_target(self.output, is_folder, self.options.overwrite, self.checkpoint.files)
 
-def _help(store: ResumeStore, work: Callable[[str], Result], share: list[str]) -> None:
-    with workers.on_devices(work, share) as result:
-        for name in share:
-            store.put(name, result(name))
+        def work() -> None:
+            convert_tensor = functools.partial(self._convert_tensor, self.plan.specs)
+            with workers.on_devices(convert_tensor, self.share) as result_of:
+                for name in self.share:
+                    self.store.put(name, result_of(name))
 
+        self.store.as_worker(jax.process_index(), work)
 
-def _write(
-    stage: Path,
-    checkpoint: Checkpoint,
-    specs: Mapping[str, Any],
-    result: Callable[[str], Result],
-    options: Options,
-    progress: Progress,
-) -> float:
-    errors, energies = [0.0], [0.0]
+    def run_as_leader(self) -> str:
+        """Write the output from this process's share and the workers', and describe it."""
+        for note in self.plan.notes:
+            self.progress.note(note)
+        options, is_folder = self.options, writing.is_folder(self.output)
+        source_bytes = sum(file.stat().st_size for file in _source_files(self.checkpoint))
+        with (
+            atomic.staged(self.output, is_folder, options.overwrite, self.checkpoint.files) as path,
+            self.store.as_leader(num_workers=jax.process_count() - 1),
+        ):
+            with error_context(self.source):
+                needs_model = options.calibrate or options.budgeted
+                specs = self._run_model() if needs_model else self.plan.specs
+                error = self._convert_and_write(path, specs)
+            files = [file for file in path.parent.rglob("*") if file.is_file()]
+            output_bytes = sum(file.stat().st_size for file in files)
+            if options.size is not None and output_bytes > options.size:
+                raise GizquantError(
+                    f"the output came to {display.size(output_bytes)}; lower --size a little"
+                )
+        report = Report(self.output, self.checkpoint, self.plan)
+        return report.after_writing(specs, source_bytes, output_bytes, error)
 
-    def read(name: str) -> Any:
-        value, error, energy = result(name)
-        errors.append(error)
-        energies.append(energy)
-        bar.update()
-        return value
+    def _run_model(self) -> dict[str, Spec]:
+        """Meet the budget and calibrate into the store. Returns the final specs."""
+        from gizquant_jax._convert.blockwise import calibrate, choose_formats, disk_model
+        from gizquant_jax.models._tensor_names import roles_of
 
-    changed = {
-        name: Entry(spec, functools.partial(read, name), checkpoint.entries[name].marker)
-        for name, spec in specs.items()
-    }
-    keys = {
-        k: v for k, v in checkpoint.gguf_keys.items() if k != "general.file_type" or not changed
-    }
-    with progress.over(None, "writing", len(changed)) as bar:
-        new = dataclasses.replace(checkpoint, entries=checkpoint.entries | changed, gguf_keys=keys)
-        writing.write(stage, new, options.shard_size)
-    return sum(errors) / (sum(energies) or 1)
+        options, progress, store = self.options, self.progress, self.store
+        model = disk_model.DiskModel(self.checkpoint, roles_of(self.checkpoint), progress)
+        count = options.windows if options.calibrate else choose_formats.MEASURED_WINDOWS
+
+        @functools.cache
+        def tokens() -> np.ndarray:
+            windows = store.cached("tokens", lambda: model.windows(options.text, count))
+            if len(windows) < count:
+                progress.note(
+                    f"the text has only {windows.size} tokens; {count} windows would do better"
+                )
+            return windows
+
+        specs = self.plan.specs
+        if options.budgeted:
+            container = writing.container_of(self.output)
+            specs = choose_formats.choose(model, self.plan, container, options, tokens, store)
+        if options.calibrate:
+            if finished := sum(name in store for name in specs):
+                progress.note(f"resuming after {finished} tensors")
+            calibrate.run(model, tokens(), specs, store)
+        return specs
+
+    def _convert_and_write(self, path: Path, specs: Mapping[str, Spec]) -> float:
+        """Returns the relative squared error of the tensors that change."""
+        share = set(self.share)
+        error = energy = 0.0
+
+        def read_converted(name: str) -> np.ndarray | Quantized:
+            nonlocal error, energy
+            result = result_of(name) if name in share else self.store.wait_for(name)
+            error += result.error
+            energy += result.energy
+            bar.update()
+            return result.value
+
+        convert_tensor = functools.partial(self._convert_tensor, specs)
+        with (
+            workers.on_devices(convert_tensor, self.share) as result_of,
+            self.progress.over(None, "writing", len(specs)) as bar,
+        ):
+            copy_notes = self._write(path, specs, read_converted)
+        for line in copy_notes:
+            self.progress.note(line)
+        return error / (energy or 1)
+
+    def _write(
+        self,
+        path: Path,
+        specs: Mapping[str, Spec],
+        read_converted: Callable[[str], np.ndarray | Quantized],
+    ) -> list[str]:
+        """Write one tensor at a time. Returns the notes on those that are only copied."""
+        copy_notes: dict[str, Note] = {}
+
+        def read_copied(name: str) -> np.ndarray | Quantized:
+            tensor = self.checkpoint.entries[name].read()
+            kept_on_request = self.plan.reasons.get(name) == planning.KEPT_ON_REQUEST
+            if note := finite.check(name, tensor, kept_on_request):
+                copy_notes[name] = note
+            return tensor
+
+        entries = {}
+        for name, entry in self.checkpoint.entries.items():
+            if name in specs:
+                read = functools.partial(read_converted, name)
+                entries[name] = Entry(specs[name], read, entry.marker)
+            else:
+                read = functools.partial(read_copied, name)
+                entries[name] = dataclasses.replace(entry, read=read)
+        gguf_keys = dict(self.checkpoint.gguf_keys)
+        if specs:
+            gguf_keys.pop("general.file_type", None)  # The writer names the new commonest type.
+        converted = dataclasses.replace(self.checkpoint, entries=entries, gguf_keys=gguf_keys)
+        writing.write(path, converted, self.options.shard_size)
+        return notes.counted(copy_notes.items())

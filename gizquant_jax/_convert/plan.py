@@ -1,117 +1,76 @@
 """Deciding, from names and shapes alone, what each tensor becomes."""
 
 import dataclasses
-import fnmatch
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gizquant_jax import _trees
+from gizquant_jax._convert import conventions, notes
+from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
+from gizquant_jax._convert.rules import Dense, Keep, Target, first_matches, parse_target
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.numbers import FLOAT_DTYPES
+from gizquant_jax._core.tensor_kinds import Kind, kinds_of
 from gizquant_jax._formats.base import Format
-from gizquant_jax._formats.registry import Integer, parse_format, spell
+from gizquant_jax._formats.integer import Integer
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.registry import spell
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
 from gizquant_jax.errors import GizquantError, error_context
 
-USUAL_FORMATS = {"safetensors": "q4", "gguf": "k4", "onnx": "int4"}
+Spec = Quantized | jax.ShapeDtypeStruct
+"""A tensor without its values. The leaves of a packed one are `ShapeDtypeStruct`s."""
 
-_FLOATS = ("float32", "float16", "bfloat16")
-_EMBEDDING = re.compile(r"emb|(^|\.)(wte|shared|lm_head)\.|^(output|head)\.weight$", re.IGNORECASE)
-_NO_MATRIX = re.compile(
-    r"norm|bias|scale|(^|[._])(wpe|ln|pos|position|positions|positional|token_types?)[._]"
-    r"|router|gate_inp|\.gate\.weight$|conv1d|a_log|ssm_a|table",
-    re.IGNORECASE,
+DEFAULT_FORMATS = {"safetensors": "q4", "gguf": "k4", "onnx": "int4"}
+
+KEPT_ON_REQUEST = "kept as asked"
+_DENSE_ON_REQUEST = "dense as asked"
+_KEPT_FOR_LLAMA_CPP = "llama.cpp needs it so"
+
+_UNKNOWN_AXES = Note(
+    "has three or more axes and stays as it is; --input-axis says how to pack it",
+    "stay as they are, having three or more axes; --input-axis says how to pack them",
+)
+_WOULD_GROW = Note(
+    "stays as it is: padding would make it grow", "stay as they are: padding would make them grow"
+)
+_SPARED_FROM_RULE = Note(
+    "stays as it is in spite of its rule, as with llama-quantize",
+    "stay as they are in spite of their rules, as with llama-quantize",
+)
+_FORCED_BY_RULE = Note(
+    "follows its rule, but llama-quantize never changes it: llama.cpp may fail or give NaN",
+    "follow their rules, but llama-quantize never changes them: llama.cpp may fail or give NaN",
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class ConversionPlan:
-    specs: dict[str, Any]
-    """The outline, or the dense shape and dtype, of each tensor that changes."""
+    specs: dict[str, Spec]
+    """What each tensor that changes becomes."""
     budgetable: list[str]
-    """Those of them that no rule decided, and that a budget may therefore."""
+    """The packed ones that no rule decided, whose formats a budget may therefore choose."""
     notes: list[str]
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Why a tensor is not packed by this conversion."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Dense:
-    dtype: str | None
+class _Decision:
+    spec: Spec | None = None
+    """What the tensor becomes, or None if it is copied."""
+    reason: str | None = None
+    note: Note | None = None
+    target_applies: bool = True
+    """False if the tensor is not of a sort that its format or rule is meant for."""
 
 
-def _target(text: str) -> Format | _Dense | None:
-    name, _, dtype = text.strip().lower().partition(":")
-    if name != "dense":
-        return None if name == "keep" else parse_format(text)
-    if dtype and dtype not in _FLOATS:
-        raise GizquantError(f"dense takes one of {', '.join(_FLOATS)}, not {dtype!r}")
-    return _Dense(dtype or None)
-
-
-def _matches(patterns: Sequence[tuple[str, Any]], names: Mapping[str, list[str]]) -> dict[str, Any]:
-    """For each tensor, the first pattern that one of its names matches, with its value."""
-    found: dict[str, Any] = {}
-    for pattern, value in patterns:
-        matching = [
-            name
-            for name, spellings in names.items()
-            if fnmatch.filter(spellings, pattern) or pattern in spellings
-        ]
-        if not matching:
-            raise GizquantError(
-                f"the pattern {pattern!r} matches no tensor; it has to match a whole name, as in "
-                "'*.mlp.*', and `gizquant inspect` lists the names"
-            )
-        found = dict.fromkeys(matching, (pattern, value)) | found
-    return found
-
-
-def _stores_inputs_first(checkpoint: Checkpoint) -> bool:
-    """Whether this is GPT-2's Conv1D, whose names other models use for ordinary matrices."""
-    shapes = [
-        e.spec.shape for name, e in checkpoint.entries.items() if name.endswith("c_attn.weight")
-    ]
-    return any(len(shape) == 2 and shape[1] == 3 * shape[0] for shape in shapes)
-
-
-def _axes(checkpoint: Checkpoint, name: str, conv1d: bool) -> tuple[int, ...] | None:
-    """The axes that a weight is summed over, if the checkpoint's conventions tell."""
-    spec = checkpoint.entries[name].spec
-    if _trees.is_packed(spec):
-        return spec.input_axes
-    if checkpoint.graph is not None and name in checkpoint.graph.input_axes:
-        return (checkpoint.graph.input_axes[name],)
-    if checkpoint.gguf_keys and spec.ndim == 3 and "_exps." in name:
-        return (-1,)
-    turned = conv1d and re.search(r"(c_attn|q_attn|c_proj|c_fc)\.weight$", name)
-    return None if spec.ndim != 2 else (0,) if turned or name.endswith("kernel") else (1,)
-
-
-def _is_usual(
-    checkpoint: Checkpoint, name: str, spellings: Iterable[str], embeddings: bool
-) -> bool:
-    """Whether a matrix is packed without a rule."""
-    if checkpoint.graph is not None and name in checkpoint.graph.input_axes:
-        return True
-    if any(map(_NO_MATRIX.search, spellings)):
-        return False
-    if any(map(_EMBEDDING.search, spellings)):
-        return embeddings
-    return checkpoint.graph is None or checkpoint.entries[name].packed
-
-
-def _dense_spec(entry: Entry, target: _Dense, usual: bool) -> Any:
-    spec = entry.spec
-    dtype = jnp.dtype(target.dtype or spec.dtype)
-    cast = usual and spec.dtype.name in (*_FLOATS, "float64") and dtype != spec.dtype
-    return jax.ShapeDtypeStruct(spec.shape, dtype) if entry.packed or entry.origin or cast else None
-
-
-def abstract_entry(spec: Any) -> Entry:
+def abstract_entry(spec: Spec) -> Entry:
     """An entry of a tensor that is only planned: it has a shape and a size, but no values."""
 
     def read() -> NoReturn:
@@ -120,101 +79,181 @@ def abstract_entry(spec: Any) -> Entry:
     return Entry(spec, read)
 
 
-def abstract_packed(spec: Any, scheme: Format, view: View, container: Container) -> Any:
-    """A tensor in a format, or in the relative that its width allows, if there is one."""
+def abstract_packed(
+    spec: Spec, scheme: Format, view: View, container: Container
+) -> Quantized | None:
+    """A tensor in a format, or in the fallback that its width allows, if there is one."""
     dtype = np.float32 if container == "gguf" else jax.dtypes.canonicalize_dtype(spec.dtype)
     if container == "onnx" and isinstance(scheme, Integer):
         scheme = dataclasses.replace(scheme, scale_dtype=np.dtype(dtype).name)
     fitting_scheme = scheme.fallback(view.inputs)
-    return fitting_scheme and fitting_scheme.abstract(
-        view, dtype, spec.shape[: spec.ndim - len(view.shape)]
-    )
+    if fitting_scheme is None:
+        return None
+    stack = spec.shape[: spec.ndim - len(view.shape)]
+    return fitting_scheme.abstract(view, dtype, stack)
+
+
+def _is_packable(entry: Entry) -> bool:
+    return entry.packed or (_trees.is_matrix(entry.spec) and entry.spec.dtype.itemsize > 1)
+
+
+class _Planner:
+    """What is known of a whole checkpoint, with the decision for each of its tensors."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        container: Container,
+        options: Options,
+        aliases: Mapping[str, str],
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.container = container
+        self.packs_embeddings = options.embeddings
+        self.spellings = {name: [name] for name in checkpoint.entries}
+        for alias, name in {**checkpoint.ties, **aliases}.items():
+            self.spellings[name].append(alias)
+        self.default = parse_target(options.format or DEFAULT_FORMATS[container])
+        targets = [(pattern, parse_target(text)) for pattern, text in options.rules]
+        self.rules = first_matches(targets, self.spellings)
+        self.given_axes = first_matches(options.input_axes, self.spellings)
+        self.conventional_axes = conventions.input_axes(checkpoint)
+        shapes = {
+            spelling: tuple(checkpoint.entries[name].spec.shape)
+            for name, spellings in self.spellings.items()
+            for spelling in spellings
+        }
+        self.kinds = kinds_of(shapes)
+        self.kept_by_llama_cpp = conventions.kept_by_llama_cpp(checkpoint)
+        # A pattern that matches nothing but tensors which llama.cpp keeps must mean just those.
+        self.broad_patterns = {
+            rule.pattern for name, rule in self.rules.items() if name not in self.kept_by_llama_cpp
+        }
+
+    def decide(self, name: str) -> _Decision:
+        rule = self.rules.get(name)
+        target = self.default if rule is None else rule.value
+        if isinstance(target, Keep):
+            return _Decision(reason=KEPT_ON_REQUEST)
+        if name not in self.kept_by_llama_cpp:
+            return self._follow(name, target)
+        is_forced = rule is not None and rule.pattern not in self.broad_patterns
+        # Float32 is always safe, and llama.cpp does not read other containers.
+        is_harmless = target in (Dense(None), Dense("float32")) or (
+            rule is not None and self.container != "gguf"
+        )
+        decision = self._follow(name, target)
+        if decision.spec is None or is_harmless:
+            return decision
+        if is_forced:
+            return dataclasses.replace(decision, note=_FORCED_BY_RULE)
+        note = None if rule is None else _SPARED_FROM_RULE
+        return _Decision(reason=_KEPT_FOR_LLAMA_CPP, note=note, target_applies=False)
+
+    def _follow(self, name: str, target: Target) -> _Decision:
+        if isinstance(target, Dense):
+            return self._make_dense(name, target)
+        assert isinstance(target, Format)
+        if reason := self._reason_not_to_pack(name):
+            return _Decision(reason=reason, target_applies=False)
+        entry = self.checkpoint.entries[name]
+        if name in self.given_axes:
+            axes, stack_dims = self.given_axes[name].value, None
+        elif name in self.conventional_axes:
+            axes = self.conventional_axes[name]
+            stack_dims = len(entry.spec.stack) if _trees.is_packed(entry.spec) else None
+        else:
+            return _Decision(reason="input axes unknown", note=_UNKNOWN_AXES, target_applies=False)
+        with error_context(repr(name)):
+            return self._pack(name, target, View.of(entry.spec.shape, axes, stack_dims))
+
+    def _kind(self, name: str) -> Kind:
+        """Of a tensor with several names, the kind that is packed the least readily."""
+        kinds = (self.kinds[spelling] for spelling in self.spellings[name])
+        return max(kinds, key=list(Kind).index)
+
+    def _reason_not_to_pack(self, name: str) -> str | None:
+        entry, graph = self.checkpoint.entries[name], self.checkpoint.graph
+        if not _is_packable(entry):
+            is_float_vector = entry.spec.ndim < 2 and jnp.issubdtype(entry.spec.dtype, jnp.floating)
+            return Kind.ELEMENTWISE if is_float_vector else "not a float matrix"
+        if name in self.rules or (graph is not None and name in graph.input_axes):
+            return None
+        kind = self._kind(name)
+        if kind is Kind.EMBEDDING:
+            return None if self.packs_embeddings else f"{kind}, without --embeddings"
+        if kind is not Kind.LINEAR:
+            return kind
+        return None if graph is None or entry.packed else "not the weight of a MatMul or Gemm"
+
+    def _make_dense(self, name: str, target: Dense) -> _Decision:
+        entry = self.checkpoint.entries[name]
+        dtype = jnp.dtype(target.dtype or entry.spec.dtype)
+        is_large = _is_packable(entry) and self._kind(name) in (Kind.LINEAR, Kind.EMBEDDING)
+        is_castable = entry.spec.dtype.name in (*FLOAT_DTYPES, "float64")
+        is_cast = (name in self.rules or is_large) and is_castable and dtype != entry.spec.dtype
+        if entry.packed or entry.origin or is_cast:
+            return _Decision(jax.ShapeDtypeStruct(entry.spec.shape, dtype), _DENSE_ON_REQUEST)
+        return _Decision(reason=_DENSE_ON_REQUEST)
+
+    def _pack(self, name: str, scheme: Format, view: View) -> _Decision:
+        source = self.checkpoint.entries[name].spec
+        packed = abstract_packed(source, scheme, view, self.container)
+        if packed is None:
+            note = Note(
+                f"stays as it is: {scheme.name} cannot take its number of inputs",
+                f"stay as they are: {scheme.name} cannot take their numbers of inputs",
+            )
+            return _Decision(reason=f"{scheme.name} cannot take its width", note=note)
+        padded_bits = packed.padded[0] * packed.padded[1] * scheme.bits
+        float32_bits = view.outputs * view.inputs * 32
+        if name not in self.rules and padded_bits > float32_bits:
+            return _Decision(reason="padding would make it grow", note=_WOULD_GROW)
+        fallback_note = None
+        if scheme.fallback(view.inputs) != scheme:
+            fallback = spell(packed.scheme)
+            fallback_note = Note(
+                f"falls back to {fallback} for its number of inputs",
+                f"fall back to {fallback} for their numbers of inputs",
+            )
+        if _trees.is_packed(source) and (source.scheme, source.view) == (packed.scheme, view):
+            return _Decision(note=fallback_note)
+        return _Decision(packed, note=fallback_note)
+
+    def check_all_used(self, options: Options, decisions: Mapping[str, _Decision]) -> None:
+        """Refuse a rule or a format that has no tensor to work on: it is surely a mistake."""
+        served = [name for name, decision in decisions.items() if decision.target_applies]
+        used_patterns = {self.rules[name].pattern for name in served if name in self.rules}
+        for pattern, _ in options.rules:
+            if pattern not in used_patterns:
+                raise GizquantError(
+                    f"the pattern {pattern!r} leaves no floating-point matrix to pack; check the "
+                    "rules before it, and give --input-axis for a tensor of three or more axes"
+                )
+        if isinstance(self.default, Format) and not served:
+            raise GizquantError("it has no matrix that is usually packed; choose some with --rule")
 
 
 def make(
     checkpoint: Checkpoint, container: Container, options: Options, aliases: Mapping[str, str]
 ) -> ConversionPlan:
-    """`aliases` are further names by which patterns know the tensors."""
-    entries, names = checkpoint.entries, {name: [name] for name in checkpoint.entries}
-    for alias, name in {**checkpoint.ties, **aliases}.items():
-        names[name].append(alias)
-    usual = _target(options.format or USUAL_FORMATS[container])
-    rules = _matches([(pattern, _target(format)) for pattern, format in options.rules], names)
-    given, conv1d = _matches(options.input_axes, names), _stores_inputs_first(checkpoint)
-    plan, served, unclear = ConversionPlan({}, [], []), set(), []
-    for name, entry in entries.items():
-        spec, (pattern, target) = entry.spec, rules.get(name, (None, usual))
-        matrix = entry.packed or (_trees.is_matrix(spec) and spec.dtype.itemsize > 1)
-        chosen = pattern is not None or (
-            matrix and _is_usual(checkpoint, name, names[name], options.embeddings)
-        )
-        axes = given[name][1] if name in given else _axes(checkpoint, name, conv1d)
-        if not isinstance(target, Format):
-            served.add(pattern)
-            if target and (
-                dense := _dense_spec(
-                    entry, target, pattern is not None or (matrix and not _NO_MATRIX.search(name))
-                )
-            ):
-                plan.specs[name] = dense
-        elif chosen and matrix and axes is None:
-            unclear.append(name)
-        elif chosen and matrix and axes is not None:
-            served.add(pattern)
-            with error_context(repr(name)):
-                stack_dims = len(spec.stack) if entry.packed and name not in given else None
-                _add(
-                    plan,
-                    name,
-                    entry,
-                    target,
-                    View.of(spec.shape, axes, stack_dims),
-                    container,
-                    pattern is None,
-                )
-    if idle := [pattern for pattern, _ in options.rules if pattern not in served]:
-        raise GizquantError(
-            f"the pattern {idle[0]!r} leaves no floating-point matrix to pack; check the rules "
-            "before it, and give --input-axis for a tensor of three or more axes"
-        )
-    if isinstance(usual, Format) and not served:
-        raise GizquantError("it has no matrix that is usually packed; choose some with --rule")
-    if unclear:
-        plan.notes.append(
-            f"{len(unclear)} tensors of three or more axes, such as {unclear[0]!r}, stay as they "
-            "are; --input-axis says how to pack them"
-        )
-    return plan
+    """Plan a conversion. `aliases` maps further names, which patterns may use, to the tensors'."""
+    planner = _Planner(checkpoint, container, options, aliases)
+    decisions = {name: planner.decide(name) for name in checkpoint.entries}
+    planner.check_all_used(options, decisions)
 
-
-def _add(
-    plan: ConversionPlan,
-    name: str,
-    entry: Entry,
-    scheme: Format,
-    view: View,
-    container: Container,
-    free: bool,
-) -> None:
-    abstract_weight = abstract_packed(entry.spec, scheme, view, container)
-    if abstract_weight is None:
-        plan.notes.append(
-            f"{name!r} stays as it is: {scheme.name} cannot take {view.inputs} inputs"
+    specs = {name: each.spec for name, each in decisions.items() if each.spec is not None}
+    packed = [name for name, spec in specs.items() if _trees.is_packed(spec)]
+    lines = notes.counted((name, each.note) for name, each in decisions.items() if each.note)
+    sources = [checkpoint.entries[name] for name in packed]
+    if count := sum(source.packed or source.origin is not None for source in sources):
+        lines.append(
+            f"{count} of the tensors will be quantized twice, which adds to their error; "
+            "convert from the float model if you can"
         )
-        return
-    if (
-        free
-        and abstract_weight.padded[0] * abstract_weight.padded[1] * scheme.bits
-        > 32 * view.outputs * view.inputs
-    ):
-        plan.notes.append(
-            f"{name!r} stays as it is: padding {list(abstract_weight.shape)} would make it grow"
-        )
-        return
-    if scheme.fallback(view.inputs) != scheme:
-        plan.notes.append(
-            f"{name!r} falls back to {spell(abstract_weight.scheme)} for its {view.inputs} inputs"
-        )
-    if not entry.packed or (entry.spec.scheme, entry.spec.view) != (abstract_weight.scheme, view):
-        plan.specs[name] = abstract_weight
-        plan.budgetable.extend([name] * free)
+    return ConversionPlan(
+        specs,
+        budgetable=[name for name in packed if name not in planner.rules],
+        notes=lines,
+        reasons={name: str(each.reason) for name, each in decisions.items() if each.reason},
+    )

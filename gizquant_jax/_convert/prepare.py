@@ -4,18 +4,19 @@ import dataclasses
 from pathlib import Path
 
 from gizquant_jax._convert.progress import Progress
-from gizquant_jax._io import reading, writing
+from gizquant_jax._io import writing
 from gizquant_jax._io.checkpoint import Checkpoint
-from gizquant_jax.errors import GizquantError, error_context
+from gizquant_jax.errors import GizquantError
 
 
-def prepared(source: str, output: Path, progress: Progress) -> tuple[Checkpoint, dict[str, str]]:
+def prepare(
+    checkpoint: Checkpoint, output: Path, progress: Progress
+) -> tuple[Checkpoint, dict[str, str]]:
     """The checkpoint and, if its tensors were renamed, their new names by their old."""
-    checkpoint, container = reading.read(source), writing.container_of(output)
+    container = writing.container_of(output)
     if container == "gguf" and not checkpoint.gguf_keys:
         if "model_type" in checkpoint.config:
-            with error_context(source):
-                return _for_llama_cpp(checkpoint, progress)
+            return _for_llama_cpp(checkpoint, progress)
         progress.note(
             "there is no config.json, so the GGUF holds tensors that llama.cpp cannot run"
         )
@@ -35,9 +36,9 @@ def _for_llama_cpp(checkpoint: Checkpoint, progress: Progress) -> tuple[Checkpoi
             "llama.cpp's convert_hf_to_gguf.py, and convert that"
         )
     names = _tensor_names.roles_of(checkpoint).names
-    if spare := sorted(checkpoint.entries.keys() - set(names.values())):
+    if unused := sorted(checkpoint.entries.keys() - set(names.values())):
         progress.note(
-            f"llama.cpp has no use for {len(spare)} tensors, such as {spare[0]!r}: left out"
+            f"llama.cpp has no use for {len(unused)} tensors, such as {unused[0]!r}: left out"
         )
     if any(entry.packed for entry in checkpoint.entries.values()):
         progress.note(

@@ -8,6 +8,9 @@ import numpy as np
 from jax import Array
 
 from gizquant_jax import _trees
+from gizquant_jax._convert import finite
+from gizquant_jax._convert.plan import Spec
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io.checkpoint import Entry
 from gizquant_jax._io.save_load import placed
 from gizquant_jax._ops import api as ops
@@ -16,44 +19,55 @@ from gizquant_jax.errors import GizquantError, error_context
 
 class Result(NamedTuple):
     value: Any
+    """A NumPy array, or a packed weight with those for leaves."""
     error: float
     """The sum of squared differences from the source."""
     energy: float
     """The source's sum of squares."""
 
 
-def to_float32(value: Any) -> Array:
-    """An array or a packed weight in float32."""
-    return (
-        ops.decode(placed(value), jnp.float32)
-        if _trees.is_packed(value)
-        else jnp.asarray(value, jnp.float32)
-    )
+def to_float32(tensor: Array | np.ndarray | Quantized) -> Array:
+    if isinstance(tensor, Quantized):
+        return ops.decode(placed(tensor), jnp.float32)
+    return jnp.asarray(tensor, jnp.float32)
 
 
 @jax.jit
-def _sums(w: Array, new: Any) -> tuple[Array, Array, Array]:
-    unit = jnp.maximum(jnp.abs(w).max(initial=0), 1e-30)  # Keeps the squares in range.
-    new = ops.decode(new, jnp.float32) if _trees.is_packed(new) else new.astype(jnp.float32)
-    return jnp.square((w - new) / unit).sum(), jnp.square(w / unit).sum(), unit
+def _scaled_sums(source: Array, recoded: Array | Quantized) -> tuple[Array, Array, Array]:
+    """The error and the energy in units of the largest weight, so that no square overflows."""
+    unit = jnp.maximum(jnp.abs(source).max(initial=0), 1e-30)
+    if isinstance(recoded, Quantized):
+        recoded = ops.decode(recoded, jnp.float32)
+    difference = source - recoded.astype(jnp.float32)
+    return jnp.square(difference / unit).sum(), jnp.square(source / unit).sum(), unit
 
 
-def measure(w: Array, new: Any) -> Result:
-    error, energy, unit = map(float, _sums(w, new))
-    return Result(jax.device_get(new), error * unit**2, energy * unit**2)
+def measure(source: Array, recoded: Array | Quantized) -> Result:
+    error, energy, unit = map(float, _scaled_sums(source, recoded))
+    return Result(jax.device_get(recoded), error * unit**2, energy * unit**2)
 
 
-def pack(name: str, w: Array, spec: Any, **statistics: Any) -> Any:
+def pack(name: str, weight: Array, spec: Quantized, **statistics: Any) -> Quantized:
+    """Encode as planned. `statistics` is the `hessian` or the `importance` for `encode`."""
     with error_context(repr(name)):
-        q = ops.encode(w, spec.scheme, spec.input_axes, stack_dims=len(spec.stack), **statistics)
-    return q.replace(dtype=spec.dtype)
+        packed = ops.encode(
+            weight, spec.scheme, spec.input_axes, stack_dims=len(spec.stack), **statistics
+        )
+    return packed.replace(dtype=spec.dtype)
 
 
-def recode(name: str, entry: Entry, spec: Any, **statistics: Any) -> Result:
-    w = to_float32(entry.read())
-    if _trees.is_packed(spec):
-        return measure(w, pack(name, w, spec, **statistics))
-    result = measure(w, w.astype(spec.dtype))
+def _cast(name: str, source: Array, dtype: np.dtype) -> Result:
+    if finite.is_mask(name, np.asarray(source)):
+        # A mask's lowest values may become -inf, which means the same. They are no weights.
+        return Result(np.asarray(source.astype(dtype)), 0.0, 0.0)
+    result = measure(source, source.astype(dtype))
     if not np.isfinite(result.error):
-        raise GizquantError(f"{name!r} has NaN, or values that {spec.dtype} cannot hold; keep it")
+        raise GizquantError(f"{name!r} has NaN, or values that {dtype} cannot hold; keep it")
     return result
+
+
+def recode(name: str, entry: Entry, spec: Spec, **statistics: Any) -> Result:
+    source = to_float32(entry.read())
+    if _trees.is_packed(spec):
+        return measure(source, pack(name, source, spec, **statistics))
+    return _cast(name, source, spec.dtype)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,84 +15,99 @@ from gizquant_jax._io.safetensors import shards as safetensors_shards
 from gizquant_jax.errors import GizquantError
 
 _POLL_SECONDS = 0.05
-_VALUE = "value"
+_TENSOR_NAME = "value"
 
 
-def _digest(anything: Any) -> str:
-    return hashlib.sha256(ascii(anything).encode()).hexdigest()[:32]
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
 class ResumeStore:
-    """A folder in an output's workshop. Its name stands for everything that decides the result."""
+    """Finished tensors in `.NAME.partial/work-<hash of the inputs and options>/`.
 
-    def __init__(self, staging_dir: Path, fingerprint: Any) -> None:
+    One process, the leader, writes the output. Any others are workers, which put their tensors here
+    and then report in a status file: empty for success, or else the error's message.
+    """
+
+    def __init__(self, staging_dir: Path, fingerprint: object) -> None:
         self.folder = staging_dir / f"work-{_digest(fingerprint)}"
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{_digest(name)}.safetensors"
+
+    def _status_files(self) -> list[Path]:
+        return list(self.folder.glob("status-*"))
 
     def __contains__(self, name: str) -> bool:
         return self._path(name).exists()
 
     def put(self, name: str, result: Result) -> None:
         sums = {"error": repr(result.error), "energy": repr(result.energy)}
+        checkpoint = Checkpoint({_TENSOR_NAME: Entry.of(result.value)}, metadata=sums)
         draft = self._path(name).with_suffix(".draft")
-        safetensors_shards.write(draft, Checkpoint({_VALUE: Entry.of(result.value)}, metadata=sums))
+        safetensors_shards.write(draft, checkpoint)
         draft.replace(self._path(name))
 
     def get(self, name: str) -> Result:
-        found = safetensors_shards.read(self._path(name))
-        sums = (float(found.metadata[key]) for key in ("error", "energy"))
-        return Result(found.entries[_VALUE].read(), *sums)
+        checkpoint = safetensors_shards.read(self._path(name))
+        return Result(
+            checkpoint.entries[_TENSOR_NAME].read(),
+            error=float(checkpoint.metadata["error"]),
+            energy=float(checkpoint.metadata["energy"]),
+        )
+
+    def wait_for(self, name: str) -> Result:
+        """A tensor that a worker is making."""
+        self._wait_until(lambda: name in self)
+        return self.get(name)
 
     def cached(self, key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        name = f"\0{key}"  # No tensor's name.
+        """An intermediate array, which a resumed run need not compute again."""
+        name = f"\0{key}"  # No tensor has such a name.
         if name not in self:
             self.put(name, Result(compute(), 0.0, 0.0))
         return self.get(name).value
 
+    def _wait_until(self, is_done: Callable[[], bool]) -> None:
+        """Raises the error of a worker that fails meanwhile."""
+        while not is_done():
+            for status_file in self._status_files():
+                if message := status_file.read_text(encoding="utf-8"):
+                    raise GizquantError(message)
+            time.sleep(_POLL_SECONDS)
+
     @contextmanager
-    def led(self, helpers: int) -> Iterator[None]:
-        """Open the store in the process that writes the output."""
-        for other in self.folder.parent.glob("work-*"):
-            if other != self.folder:
-                shutil.rmtree(other)
+    def as_leader(self, num_workers: int) -> Iterator[None]:
+        """Create the folder, and on exit wait for every worker's status file."""
+        for folder in self.folder.parent.glob("work-*"):
+            if folder != self.folder:  # Left by a run with other inputs or options.
+                shutil.rmtree(folder)
         self.folder.mkdir(exist_ok=True)
-        for word in self.folder.glob("helper-*"):
-            word.unlink()
+        for status_file in self._status_files():
+            status_file.unlink()
         try:
             yield
-            self._wait(lambda: len(list(self.folder.glob("helper-*"))) == helpers)
+            self._wait_until(lambda: len(self._status_files()) == num_workers)
         finally:
-            if helpers:  # In one step, so that no helper can put its word back.
+            if num_workers:
+                # Renaming is atomic, so a worker cannot recreate its status file afterwards.
                 self.folder.rename(self.folder.with_name("work-closed"))
 
-    def _wait(self, done: Callable[[], bool]) -> None:
-        while not done():
-            for word in self.folder.glob("helper-*"):
-                if complaint := word.read_text(encoding="utf-8"):
-                    raise GizquantError(complaint)
-            time.sleep(_POLL_SECONDS)
-
-    def awaited(self, name: str) -> Result:
-        self._wait(lambda: name in self)
-        return self.get(name)
-
-    def help(self, process: int, work: Callable[[], None]) -> None:
-        """Work once the store is open, and say how it went until the store is closed."""
+    def as_worker(self, process_id: int, work: Callable[[], None]) -> None:
+        """Wait for the folder, run `work`, and report until the leader takes the folder away."""
         while not self.folder.exists():
             time.sleep(_POLL_SECONDS)
-        complaint = ""
+        message = ""
         try:
             work()
         except (GizquantError, OSError) as error:
-            complaint = str(error)
-        draft = self.folder / f"draft-{process}"
+            message = str(error)
+        draft = self.folder / f"draft-{process_id}"
         try:
-            while True:
-                draft.write_text(complaint, encoding="utf-8")
-                draft.replace(self.folder / f"helper-{process}")
+            while True:  # Again and again, since a leader that starts late clears old status files.
+                draft.write_text(message, encoding="utf-8")
+                draft.replace(self.folder / f"status-{process_id}")
                 time.sleep(_POLL_SECONDS)
         except FileNotFoundError:
-            if complaint:
-                raise GizquantError(complaint) from None
+            if message:
+                raise GizquantError(message) from None

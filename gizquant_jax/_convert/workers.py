@@ -1,6 +1,7 @@
 """Sharing tensors among this process's devices, a few ahead of whoever asks for them."""
 
 import queue
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,27 +15,30 @@ from gizquant_jax._convert.recode import Result
 def on_devices(
     work: Callable[[str], Result], names: Sequence[str]
 ) -> Iterator[Callable[[str], Result]]:
-    """`work`, for a caller who asks for each of the names once and in order."""
-    idle: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
-    for device in jax.local_devices():
-        idle.put(device)
-    count, waiting = idle.qsize(), iter(names)
+    """`work`, for a caller who asks for each of the names once and in order.
+
+    No more results than devices are held at a time, which bounds the memory.
+    """
+    devices = jax.local_devices()
+    idle_devices: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
+    for device in devices:
+        idle_devices.put(device)
+    waiting = deque(names)
     started: dict[str, Future[Result]] = {}
 
-    def run(name: str) -> Result:
-        device = idle.get()
+    def run_on_idle_device(name: str) -> Result:
+        device = idle_devices.get()
         try:
             with jax.default_device(device):
                 return work(name)
         finally:
-            idle.put(device)
+            idle_devices.put(device)
 
-    def result(name: str) -> Result:
-        while (name not in started or len(started) < count) and (
-            upcoming := next(waiting, None)
-        ) is not None:
-            started[upcoming] = pool.submit(run, upcoming)
+    def result_of(name: str) -> Result:
+        while waiting and (name not in started or len(started) < len(devices)):
+            upcoming = waiting.popleft()
+            started[upcoming] = pool.submit(run_on_idle_device, upcoming)
         return started.pop(name).result()
 
-    with ThreadPoolExecutor(count) as pool:
-        yield result
+    with ThreadPoolExecutor(len(devices)) as pool:
+        yield result_of

@@ -1,6 +1,6 @@
 """Sizes, names and tables for people to read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 _WIDEST_COLUMN = 100
@@ -54,12 +54,31 @@ def totals(records: Sequence[TensorRecord]) -> tuple[int, int]:
     return sum(record["weights"] for record in records), sum(record["bytes"] for record in records)
 
 
-def tensor_table(records: Sequence[TensorRecord]) -> str:
-    rows = [("name", "format", "shape", "bits", "size")]
+def by_reason(
+    records: Sequence[TensorRecord], reasons: Mapping[str, str]
+) -> dict[str, list[TensorRecord]]:
+    """The tensors that have a reason to be dense, grouped by it, with the most bytes first."""
+    groups: dict[str, list[TensorRecord]] = {}
+    for record in records:
+        if record["name"] in reasons:
+            groups.setdefault(reasons[record["name"]], []).append(record)
+    return dict(sorted(groups.items(), key=lambda item: -totals(item[1])[1]))
+
+
+def _total_row(label: str, records: Sequence[TensorRecord]) -> tuple[str, ...]:
+    weights, nbytes = totals(records)
+    return label, "", f"{weights:,}", f"{bits_per_weight(nbytes, weights):.3f}", size(nbytes)
+
+
+def tensor_table(
+    records: Sequence[TensorRecord], dense_reasons: Mapping[str, str] | None = None
+) -> str:
+    """A row for each tensor, a subtotal for each reason to be dense, and the total."""
+    rows: list[tuple[str, ...]] = [("name", "format", "shape", "bits", "size")]
     for record in records:
         shape, bits = str(record["shape"]), f"{record['bits']:.3f}"
         rows.append((record["name"], record["format"], shape, bits, size(record["bytes"])))
-    weights, nbytes = totals(records)
-    mean_bits = f"{bits_per_weight(nbytes, weights):.3f}"
-    rows.append((f"{len(records)} tensors", "", f"{weights:,}", mean_bits, size(nbytes)))
+    for reason, group in by_reason(records, dense_reasons or {}).items():
+        rows.append(_total_row(f"{len(group)} dense: {reason}", group))
+    rows.append(_total_row(f"{len(records)} tensors", records))
     return table(rows, left_aligned=3)

@@ -12,11 +12,13 @@ from gizquant_jax.cli import _convert, _eval, _generate, _inspect, _selftest
 from gizquant_jax.errors import GizquantError
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     click.echo(f"warning: {printable(str(message))}", err=True)
 
 
 class _Commands(click.Group):
+    """Turns a user's mistake into one line, in which no name from a file can steer a terminal."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():

@@ -2,26 +2,25 @@
 
 import math
 import os
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import click
 
-from gizquant_jax._core import display
 from gizquant_jax.cli import _params
-from gizquant_jax.cli._inspect import records_of
 
-_OWN_SAMPLES = "\0"
+_SAMPLE_FROM_MODEL = "\0"
+"""The value of a bare `--calibrate`. No file has this name."""
 
 
 @click.command()
-@click.argument("source")
+@click.argument("source", type=_params.source)
 @click.option(
     "-o",
     "--output",
     required=True,
-    type=click.Path(path_type=Path),
+    type=_params.path,
+    metavar="PATH",
     help="A folder, or a .safetensors, .gguf or .onnx file.",
 )
 @click.option(
@@ -50,7 +49,7 @@ _OWN_SAMPLES = "\0"
 @click.option(
     "--calibrate",
     is_flag=False,
-    flag_value=_OWN_SAMPLES,
+    flag_value=_SAMPLE_FROM_MODEL,
     metavar="[FILE]",
     help="Round for the least change on a text, or on the model's own samples.",
 )
@@ -62,7 +61,7 @@ _OWN_SAMPLES = "\0"
     help="Windows of 512 tokens to calibrate on.",
 )
 @click.option(
-    "--imatrix", type=click.Path(path_type=Path), help="Round by llama.cpp's importance matrix."
+    "--imatrix", type=_params.path, metavar="PATH", help="Round by llama.cpp's importance matrix."
 )
 @click.option(
     "--bits",
@@ -87,6 +86,11 @@ _OWN_SAMPLES = "\0"
     "--overwrite", is_flag=True, help="Replace an existing output, once the new one is whole."
 )
 @click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Only show each tensor's format or why it stays dense, and the size to come.",
+)
+@click.option(
     "--coordinator",
     metavar="HOST:PORT",
     help="Share the work among processes that see the same disk. This is the first one's address.",
@@ -98,6 +102,7 @@ def convert(
     source: str,
     output: Path,
     calibrate: str | None,
+    dry_run: bool,
     coordinator: str | None,
     processes: int | None,
     process_id: int | None,
@@ -105,27 +110,29 @@ def convert(
     **settings: Any,
 ) -> None:
     """Quantize a checkpoint, or change its format or container."""
-    if settings["bits"] is not None and (
-        settings["size"] is not None or math.isnan(settings["bits"])
-    ):
+    bits = settings["bits"]
+    if bits is not None and (settings["size"] is not None or math.isnan(bits)):
         raise click.UsageError("give one budget: a number of --bits, or a --size")
     if calibrate is not None and settings["imatrix"] is not None:
         raise click.UsageError("give --calibrate or --imatrix, not both")
-    sample = None if calibrate in (None, _OWN_SAMPLES) else _params.read_text(str(calibrate))
+    text = None
+    if calibrate is not None and calibrate != _SAMPLE_FROM_MODEL:
+        text = _params.read_text(calibrate)
     if quiet:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    if (coordinator, processes, process_id) != (None, None, None):
-        _join(coordinator, processes, process_id)
+    if (coordinator, processes, process_id) != (None, None, None) and not dry_run:
+        _join_processes(coordinator, processes, process_id)
     from gizquant_jax._convert import pipeline
     from gizquant_jax._convert.options import Options
     from gizquant_jax._convert.progress import Progress
 
-    options = Options(calibrate=calibrate is not None, text=sample, **settings)
-    if report := pipeline.convert(source, output.expanduser(), options, Progress(quiet)):
-        click.echo(_summary(output, report))
+    options = Options(calibrate=calibrate is not None, text=text, **settings)
+    run = pipeline.dry_run if dry_run else pipeline.convert
+    if report := run(source, output, options, Progress(quiet)):
+        click.echo(report)
 
 
-def _join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+def _join_processes(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     if coordinator is None or processes is None or process_id is None or process_id >= processes:
         raise click.UsageError("give --coordinator, --processes and a lower --process-id together")
     if not coordinator.rpartition(":")[2].isdecimal():
@@ -140,19 +147,4 @@ def _join(coordinator: str | None, processes: int | None, process_id: int | None
         process_id,
         coordinator_bind_address=coordinator,
         cluster_detection_method="deactivate",
-    )
-
-
-def _summary(output: Path, report: Any) -> str:
-    sizes = f"{display.size(report.output_bytes)}, from {display.size(report.source_bytes)}"
-    records = records_of(report.container, report.changed)
-    if not records:
-        return display.printable(f"{output}: {sizes}; every tensor is as it was")
-    kinds = Counter(record["format"] for record in records)
-    counts = ", ".join(f"{count} in {kind}" for kind, count in sorted(kinds.items()))
-    weights, total = (sum(record[key] for record in records) for key in ("weights", "bytes"))
-    return (
-        f"{display.printable(str(output))}: {sizes}\n"
-        f"{counts}: {weights:,} weights, {8 * total / max(weights, 1):.3f} bits a weight, "
-        f"relative squared error {report.error:.3g}"
     )

@@ -1,9 +1,9 @@
 """The kinds of value that options take, and the options that commands share."""
 
+import errno
 import re
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -13,13 +13,15 @@ MAX_TEXT = 1 << 24
 """The characters that are read from the start of a text."""
 
 
-def size(text: Any) -> int:
+def size(text: str | int) -> int:
     """Bytes, from "60MB", "1.5 GiB" or a plain number."""
     match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(text).strip().lower())
     if not match:
         raise click.BadParameter(f"{text!r} is no size; write it like 60MB or 1.5GiB")
-    power = " kmgt".index(match[2] or " ")
-    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+    number, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(Decimal(number) * base**power)
 
 
 def rule(text: str) -> tuple[str, str]:
@@ -31,24 +33,48 @@ def rule(text: str) -> tuple[str, str]:
 
 
 def axes(text: str) -> tuple[str, tuple[int, ...]]:
+    """A pattern and the axes after it, as in "*.out=0,1"."""
     pattern, value = rule(text)
     return pattern, tuple(int(axis) for axis in value.split(","))
 
 
-def read_text(name: str) -> str:
-    path = Path(name).expanduser()
+def path(name: str | Path) -> Path:
+    """A path with its `~` expanded. It need not exist, but it has to lead somewhere."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        expanded = Path(name).expanduser()
+    except RuntimeError:
+        raise GizquantError(f"{name}: there is no such home folder; write the whole path") from None
+    try:
+        expanded.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise GizquantError(f"{name}: its links form a loop; mend or remove them") from None
+    return expanded
+
+
+def source(name: str) -> str:
+    """A path or a hub id, as it was given."""
+    path(name)
+    return name
+
+
+def read_text(name: str) -> str:
+    text_path = path(name)
+    try:
+        with text_path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_TEXT)
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text or not text.strip():
-        raise GizquantError(f"{path} is empty, or is not UTF-8 text; save the text as UTF-8")
+        raise GizquantError(f"{text_path} is empty, or is not UTF-8 text; save the text as UTF-8")
     return text
 
 
 tokenizer_option = click.option(
-    "--tokenizer", metavar="FILE", help="A tokenizer.json to use in place of the model's own."
+    "--tokenizer",
+    type=source,
+    metavar="FILE",
+    help="A tokenizer.json to use in place of the model's own.",
 )
 
 
