@@ -9,14 +9,24 @@ import time
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 import gizquant_jax as gq
+from gizquant_jax.cli import main
 from tests.helpers import COMMAND, assert_same, dense, formats_in, gaussian, refusal, run
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def only_line(*words):
+    """All that a failing command prints, which has to be one line."""
+    result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+    [line] = result.output.splitlines()
+    assert result.exit_code and line.startswith("Error: ")
+    return line
 
 
 def kl(model, original, text):
@@ -56,7 +66,10 @@ def test_rules_embeddings_and_axes(tmp_path):
         "d.weight": gaussian(32, 2, 128),
     }
     gq.save(source := tmp_path / "in", tree | {"embed.weight": table, "lm_head.weight": table})
-    assert "'d.weight', stay as they are" in run("convert", source, "-o", tmp_path / "plain").stderr
+    assert (
+        "'d.weight' has three or more axes"
+        in run("convert", source, "-o", tmp_path / "plain").stderr
+    )
     assert list(formats_in(tmp_path / "plain").values()) == ["q4", "q4", "q4", "float32", "float32"]
     rules = "--rule", "b.*=keep", "--rule", "[bc].*=int4:block_size=64", "--input-axis", "d.*=-2,-1"
     run("convert", source, "-o", output := tmp_path / "out", "--embeddings", *rules)
@@ -82,8 +95,35 @@ def test_rules_embeddings_and_axes(tmp_path):
     ],
 )
 def test_mistakes_get_one_line_and_leave_nothing(words, cause, gpt2, tmp_path):
-    assert cause in refusal("convert", gpt2, "-o", tmp_path / "out", *words)
+    assert cause in only_line("convert", gpt2, "-o", tmp_path / "out", *words)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("path", "cause"), [("~nobody_here/x", "home folder"), ("loop", "a loop")])
+def test_a_path_that_leads_nowhere_gets_one_line(path, cause, gpt2, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
+    for words in [
+        ("inspect", path),
+        ("convert", path, "-o", "out"),
+        ("convert", gpt2, "-o", path),
+        ("convert", gpt2, "-o", f"{path}/inside.gguf"),
+        ("convert", gpt2, "-o", "out", "--imatrix", path),
+        ("convert", gpt2, "-o", "out", "--calibrate", path),
+        ("eval", gpt2, "--text", path),
+        ("eval", gpt2, "--text", text, "--tokenizer", path),
+    ]:
+        assert cause in only_line(*words)
+    assert os.listdir() == ["loop"]
+
+
+@pytest.mark.parametrize("target", ["v1.safetensors", "v1"])
+def test_the_name_of_a_linked_output_decides_the_container(target, tmp_path):
+    save_file({"a.weight": gaussian(32, 256)}, source := tmp_path / "in.safetensors")
+    (tmp_path / target).write_bytes(b"old")
+    (link := tmp_path / "cur.gguf").symlink_to(target)
+    run("convert", source, "-o", link, "--overwrite")
+    assert link.read_bytes().startswith(b"GGUF") and formats_in(link) == {"a.weight": "k4"}
 
 
 def test_bad_sources(gpt2, tmp_path):
@@ -152,8 +192,9 @@ def test_a_killed_calibration_spoils_nothing_and_resumes(gpt2, text, tmp_path):
 @pytest.mark.slow
 def test_a_model_calibrates_on_its_own_samples(llama, text, tmp_path):
     run("convert", llama, "-o", tmp_path / "plain.gguf", "--embeddings")
-    run("convert", llama, "-o", tmp_path / "own.gguf", "--embeddings", "--calibrate")
-    assert kl(tmp_path / "own.gguf", llama, text) < kl(tmp_path / "plain.gguf", llama, text)
+    run("convert", llama, "-o", tmp_path / "sampled.gguf", "--embeddings", "--calibrate")
+    print(kl(tmp_path / "sampled.gguf", llama, text), kl(tmp_path / "plain.gguf", llama, text))
+    assert kl(tmp_path / "sampled.gguf", llama, text) < kl(tmp_path / "plain.gguf", llama, text)
 
 
 @pytest.mark.slow

@@ -234,6 +234,10 @@ class _Job:
             if name in specs:
                 read = functools.partial(read_converted, name)
                 entries[name] = Entry(specs[name], read, entry.marker)
+            elif self.checkpoint.graph is not None:
+                # ONNX's writer leaves alone, unread, the very entries that it got from the graph.
+                read_copied(name)
+                entries[name] = entry
             else:
                 read = functools.partial(read_copied, name)
                 entries[name] = dataclasses.replace(entry, read=read)

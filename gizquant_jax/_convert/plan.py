@@ -12,7 +12,7 @@ from gizquant_jax import _trees
 from gizquant_jax._convert import conventions, notes
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
-from gizquant_jax._convert.rules import Dense, Keep, Target, first_matches, parse_target
+from gizquant_jax._convert.rules import Dense, Keep, first_matches, parse_target
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._core.tensor_kinds import Kind, kinds_of
@@ -135,25 +135,21 @@ class _Planner:
         target = self.default if rule is None else rule.value
         if isinstance(target, Keep):
             return _Decision(reason=KEPT_ON_REQUEST)
-        if name not in self.kept_by_llama_cpp:
-            return self._follow(name, target)
-        is_forced = rule is not None and rule.pattern not in self.broad_patterns
-        # Float32 is always safe, and llama.cpp does not read other containers.
-        is_harmless = target in (Dense(None), Dense("float32")) or (
-            rule is not None and self.container != "gguf"
-        )
         decision = self._follow(name, target)
-        if decision.spec is None or is_harmless:
+        if name not in self.kept_by_llama_cpp or decision.spec is None:
             return decision
-        if is_forced:
+        is_float32 = not _trees.is_packed(decision.spec) and decision.spec.dtype == np.float32
+        if is_float32 or (rule is not None and self.container != "gguf"):
+            return decision
+        if rule is not None and rule.pattern not in self.broad_patterns:
             return dataclasses.replace(decision, note=_FORCED_BY_RULE)
+        spec = self._make_dense(name, Dense(None)).spec if isinstance(target, Dense) else None
         note = None if rule is None else _SPARED_FROM_RULE
-        return _Decision(reason=_KEPT_FOR_LLAMA_CPP, note=note, target_applies=False)
+        return _Decision(spec, _KEPT_FOR_LLAMA_CPP, note, target_applies=False)
 
-    def _follow(self, name: str, target: Target) -> _Decision:
+    def _follow(self, name: str, target: Format | Dense) -> _Decision:
         if isinstance(target, Dense):
             return self._make_dense(name, target)
-        assert isinstance(target, Format)
         if reason := self._reason_not_to_pack(name):
             return _Decision(reason=reason, target_applies=False)
         entry = self.checkpoint.entries[name]
