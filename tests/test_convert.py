@@ -114,7 +114,7 @@ def test_a_path_that_leads_nowhere_gets_one_line(path, cause, gpt2, text, tmp_pa
         ("eval", gpt2, "--text", text, "--tokenizer", path),
     ]:
         assert cause in only_line(*words)
-    assert os.listdir() == ["loop"]
+    assert list(tmp_path.iterdir()) == [tmp_path / "loop"]
 
 
 @pytest.mark.parametrize("target", ["v1.safetensors", "v1"])

@@ -63,10 +63,10 @@ def _has_phrase(words: Words, phrase: str) -> bool:
 
 def _module_and_parent(name: str) -> tuple[Words, Words]:
     """The last two parts that say something, the innermost first."""
-    parts = [words for part in re.split(r"[./]", name) if (words := words_of(part))]
-    while len(parts) > 1 and " ".join(parts[-1]) in _GENERIC_PARTS:
+    parts = [part for part in re.split(r"[./]", name) if _WORD.search(part)]
+    while len(parts) > 1 and parts[-1].lower() in _GENERIC_PARTS:
         parts.pop()
-    *_, parent, module = (), (), *parts
+    parent, module = map(words_of, ["", "", *parts][-2:])
     return module, parent
 
 
