@@ -245,5 +245,10 @@ class _Job:
         if specs:
             gguf_keys.pop("general.file_type", None)  # The writer names the new commonest type.
         converted = dataclasses.replace(self.checkpoint, entries=entries, gguf_keys=gguf_keys)
-        writing.write(path, converted, self.options.shard_size)
+        # If the output is a link, `path` has its target's name, but the given one decides the form.
+        named_as_given = path.with_name(self.output.name) if self.output.is_symlink() else path
+        if path.is_dir():
+            path.rename(named_as_given)
+        writing.write(named_as_given, converted, self.options.shard_size)
+        named_as_given.rename(path)
         return notes.counted(copy_notes.items())

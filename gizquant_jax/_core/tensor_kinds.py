@@ -26,7 +26,10 @@ class Kind(enum.StrEnum):
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # Parts that only say "the parameter of this module", in PyTorch, Flax, Haiku and Keras.
 _GENERIC_PARTS = {"weight", "weights", "kernel", "value", "w"}
-_LINEAR_WORDS = {"proj", "projection", "projector", "linear", "dense", "fc", "mlp", "mapping"}
+_LINEAR_WORDS = {
+    *("proj", "project", "projection", "projections", "projector"),
+    *("linear", "dense", "fc", "mlp", "mapping"),
+}
 _EMBEDDING_WORDS = {
     *("emb", "embd", "embs", "embed", "embeds", "embedding", "embeddings"),
     *("wte", "unembed", "unembedding"),
@@ -70,6 +73,10 @@ def _module_and_parent(name: str) -> tuple[Words, Words]:
     return module, parent
 
 
+def _outputs_first(name: str, shape: Shape) -> Shape:
+    return shape[::-1] if "kernel" in words_of(name) else shape
+
+
 def _is_router(name: str, shapes: Mapping[str, Shape]) -> bool:
     module, parent = _module_and_parent(name)
     is_gate = module in _GATE_PARTS or parent in _GATE_PARTS
@@ -82,7 +89,7 @@ def _is_router(name: str, shapes: Mapping[str, Shape]) -> bool:
         return True
     if not is_gate or len(shape) != 2 or {"att", "attn", "attention"} & set(parent):
         return False
-    outputs, inputs = shape[::-1] if "kernel" in words_of(name) else shape
+    outputs, inputs = _outputs_first(name, shape)
     return outputs <= min(inputs, _MOST_EXPERTS)
 
 
@@ -124,11 +131,14 @@ def kinds_of(shapes: Mapping[str, Shape]) -> dict[str, Kind]:
     """The kind of each tensor of a model, from the names and shapes of them all."""
     kinds = {name: _kind_by_name(name, shapes) for name in shapes}
     # A head may be named like any layer (Whisper's is `proj_out`), but has the embedding's shape.
-    embedding_shapes = {shapes[name] for name, kind in kinds.items() if kind is Kind.EMBEDDING}
+    embedding_shapes = {
+        _outputs_first(name, shapes[name]) for name in shapes if kinds[name] is Kind.EMBEDDING
+    }
     for name, shape in shapes.items():
-        fits = shape in embedding_shapes or shape[::-1] in embedding_shapes
-        if fits and kinds[name] is Kind.LINEAR and shape != shape[::-1]:
-            in_layer = re.search(r"[._/]\d+[./]", name)
-            if not in_layer and _HEAD_WORDS & set(words_of(name)):
-                kinds[name] = Kind.EMBEDDING
+        if kinds[name] is not Kind.LINEAR or _outputs_first(name, shape) not in embedding_shapes:
+            continue
+        is_in_layer = re.search(r"[._/]\d+[./]", name)
+        is_square = shape[0] == shape[1]
+        if _HEAD_WORDS & set(words_of(name)) and not is_in_layer and not is_square:
+            kinds[name] = Kind.EMBEDDING
     return kinds
