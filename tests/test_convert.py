@@ -193,8 +193,9 @@ def test_a_killed_calibration_spoils_nothing_and_resumes(gpt2, text, tmp_path):
 def test_a_model_calibrates_on_its_own_samples(llama, text, tmp_path):
     run("convert", llama, "-o", tmp_path / "plain.gguf", "--embeddings")
     run("convert", llama, "-o", tmp_path / "sampled.gguf", "--embeddings", "--calibrate")
-    print(kl(tmp_path / "sampled.gguf", llama, text), kl(tmp_path / "plain.gguf", llama, text))
-    assert kl(tmp_path / "sampled.gguf", llama, text) < kl(tmp_path / "plain.gguf", llama, text)
+    assert kl(tmp_path / "sampled.gguf", llama, text) < 0.9 * kl(
+        tmp_path / "plain.gguf", llama, text
+    )
 
 
 @pytest.mark.slow
