@@ -1,11 +1,15 @@
 """What the TPU and the GPU kernels have in common.
 
 A *pair* is a uint32 that holds an even input's bfloat16 in its low half and the next input's in
-its high half, which is how both kinds of matrix unit take their operands.
+its high half, which is how both kinds of matrix unit take their operands. `packing` defines
+blocks, slabs, planes and runs.
+
+A kernel takes only the shortcut that a format declares in `scheme.shortcut`. Without one, it runs
+the format's `levels`, `factors` and `apply_factors` in float32.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,122 +17,162 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from gizquant_jax._core import packing
-from gizquant_jax._core.narrow_floats import widen
-from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._core.narrow_floats import E4M3, widen
+from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.scalar import Shortcut
+from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
 from gizquant_jax._formats.w4 import Int8Grid
 
-LONGEST = 256
-"""The most inputs in a span or a rotation that the kernels unroll."""
+Ref: TypeAlias = Any
+"""A Pallas reference to memory, or a view of one. The two have no public type in common."""
 
-SIGNS = 0x80008000
-"""The sign bits of a pair."""
+MAX_UNROLLED_INPUTS = 256
+"""The longest superblock or rotation that the kernels unroll."""
 
-E4M3 = np.dtype(jnp.float8_e4m3fn)
+BOTH_HALVES = 0x10001
+"""Multiplying by this copies 16 bits into both halves of a pair."""
+
+GROUP_SCALES = "groups"
+"""The leaf of E4M3 scales in a format with `Shortcut.INT8_GRID_TABLE`."""
+
+FLOAT32_TERMS = 3
+"""A bfloat16 has 8 significant bits, so a sum of three holds a float32."""
+
+_PAIR_SIGNS = 0x8000 * BOTH_HALVES
 
 
 def unsupported(scheme: Format) -> str | None:
     """Why no kernel takes this format, if none does."""
+    if not isinstance(scheme, ScalarFormat):
+        return f"the kernels need a code for each weight, and {scheme.name} is no ScalarFormat"
     if scheme.group_size % 16:
         return f"the kernels need groups of a multiple of 16 inputs, not {scheme.group_size}"
-    if scheme.input_multiple > LONGEST:
-        return f"the kernels need groups and rotations that divide {LONGEST} inputs"
+    if scheme.input_multiple > MAX_UNROLLED_INPUTS:
+        return f"the kernels need groups and rotations that divide {MAX_UNROLLED_INPUTS} inputs"
     return None
 
 
+def scalar_format(q: Quantized) -> ScalarFormat:
+    """The format of a weight that has passed `unsupported`."""
+    assert isinstance(q.scheme, ScalarFormat)
+    return q.scheme
+
+
+def as_int8_grid(scheme: Format) -> Int8Grid:
+    """The format, on a path that only INT8 grids take."""
+    assert isinstance(scheme, Int8Grid)
+    return scheme
+
+
 class Block(NamedTuple):
-    """128 inputs of some rows, as a decode step finds them in fast memory."""
+    """128 inputs of some rows, as a dequantizer finds them in fast memory."""
 
-    scheme: Format
+    scheme: ScalarFormat
     slabs: Sequence[Array]
-    side: Callable[[int, str, int], Array]
-    """`side(span, name, index)` in 32 bits, with E4M3 as its bits. Spans count from `first`."""
-    first: int
-    """The block's first input, counted from the start of some span."""
+    read_scale: Callable[[int, str, int], Array]
+    """`read_scale(superblock, name, index)` gives 32-bit values. E4M3 comes as its bits."""
+    first_input: int
+    """Like `superblock`, this counts from the start of the chunk that the pipeline has loaded."""
 
-    def _group(self, run: int) -> tuple[int, int]:
-        span, offset = divmod(self.first + 8 * run, self.scheme.superblock_size)
-        return span, offset // self.scheme.group_size
+    def _locate(self, run: int) -> tuple[int, int]:
+        """A run's superblock, and its group within that."""
+        superblock, offset = divmod(self.first_input + RUN_SIZE * run, self.scheme.superblock_size)
+        return superblock, offset // self.scheme.group_size
 
     def factors(self, run: int) -> tuple[Array, ...]:
-        """The factors of a run of 8 inputs. The compilers merge repeated requests."""
-        span, group = self._group(run)
+        """The float32 factors of a run. The compilers merge repeated requests."""
+        superblock, group = self._locate(run)
 
         def read(name: str, index: int = 0) -> Array:
-            value = self.side(span, name, index)
-            return (
-                widen(value << 24, E4M3) if self.scheme.scale_specs[name].dtype == E4M3 else value
-            )
+            value = self.read_scale(superblock, name, index)
+            if self.scheme.scale_specs[name].dtype == E4M3:
+                return widen(value << 24, E4M3)
+            return value
 
         return self.scheme.factors(read, group)
 
     def scale_byte(self, run: int) -> Array:
-        """The bits of a W4 run's E4M3 scale."""
-        span, group = self._group(run)
-        return self.side(span, "groups", group)
+        """The bits of a run's E4M3 scale, which choose its row of `grid_table`."""
+        superblock, group = self._locate(run)
+        return self.read_scale(superblock, GROUP_SCALES, group)
+
+    def computed_levels(self, run: int, half: int) -> Array:
+        """The float32 levels of a run's even or odd inputs, in a format without a table."""
+        codes = packing.extract_msb_aligned(self.slabs, self.scheme.bits, run, half)
+        return self.scheme.levels(None, codes)
 
 
-def has_grid_table(scheme: Format) -> bool:
+def level_table(q: Quantized) -> Array:
+    """The float32 level of every code."""
+    scheme = scalar_format(q)
+    codes = jnp.arange(1 << scheme.bits, dtype=jnp.uint32)
+    return scheme.levels(q.codebook, codes << (32 - scheme.bits))
+
+
+def has_grid_table(scheme: ScalarFormat) -> bool:
     """Whether `grid_table` serves this format."""
     return scheme.shortcut is Shortcut.INT8_GRID_TABLE
 
 
 def grid_table(q: Quantized) -> Array:
     """A W4 weight's INT8 number for each E4M3 scale and each code: float32 `[256, 16]`."""
-    scheme: Any = q.scheme
     scales = widen(jnp.arange(256, dtype=jnp.uint32) << 24, E4M3)
-    return scheme.grid(
-        scheme.levels(q.codebook, jnp.arange(16, dtype=jnp.uint32) << 28), scales[:, None]
-    )
+    return as_int8_grid(q.scheme).grid(level_table(q), scales[:, None])
+
+
+def has_mirrored_table(scheme: ScalarFormat) -> bool:
+    """Whether a kernel may look up a magnitude, and take a code's top bit as its sign."""
+    return scheme.shortcut is Shortcut.TABLE and scheme.mirrored
+
+
+def loadable_scales(q: Quantized) -> dict[str, Array]:
+    """The scale arrays, with the float types that not every chip loads as unsigned integers."""
+
+    def loadable(scales: Array) -> Array:
+        if scales.dtype in (jnp.float16, E4M3):
+            return lax.bitcast_convert_type(scales, f"uint{8 * scales.dtype.itemsize}")
+        return scales
+
+    return {name: loadable(scales) for name, scales in q.scale_arrays.items()}
+
+
+def widen_scales(loaded: Array, dtype: DTypeLike) -> Array:
+    """Values from `loadable_scales` that were of `dtype`, as `Block.read_scale` gives them."""
+    if jnp.issubdtype(loaded.dtype, jnp.floating):
+        return loaded.astype(jnp.float32)
+    if loaded.dtype != jnp.uint32:
+        loaded = packing.as_unsigned(loaded.astype(jnp.int32))
+    return widen(loaded << 16, dtype) if dtype == jnp.float16 else loaded
 
 
 def to_pairs(even: Array, odd: Array) -> Array:
     """float32 values as pairs, in plain JAX."""
-    low, high = (lax.bitcast_convert_type(a.astype(jnp.bfloat16), jnp.uint16) for a in (even, odd))
-    return low.astype(jnp.uint32) | high.astype(jnp.uint32) << 16
+    low = lax.bitcast_convert_type(even.astype(jnp.bfloat16), jnp.uint16)
+    high = lax.bitcast_convert_type(odd.astype(jnp.bfloat16), jnp.uint16)
+    return low.astype(jnp.uint32) | (high.astype(jnp.uint32) << 16)
 
 
-def row_scaled(scheme: Format) -> bool:
-    """Whether a product can take the INT8 grid as its weights, and the rows' scales afterwards."""
-    return isinstance(scheme, Int8Grid) and "correction" not in scheme.scale_specs
+def sign_pairs(block: Block, run: int) -> Array:
+    """The top bits of a run's codes, moved to the sign bits of pairs."""
+    top_plane = packing.planes(block.scheme.bits)[-1]
+    slab, shift = top_plane.locate(run)
+    return packing.move(block.slabs[slab], shift + top_plane.width - 1, 15, _PAIR_SIGNS)
 
 
-def as_bits(side: Array) -> Array:
-    """A side as integers, unless it is in a float type that every chip loads."""
-    if side.dtype in (jnp.float16, E4M3):
-        return lax.bitcast_convert_type(side, f"uint{8 * side.dtype.itemsize}")
-    return side
-
-
-def widened(values: Array, dtype: DTypeLike) -> Array:
-    """What `as_bits` made of a side of `dtype`, as `Block.side` gives it."""
-    if jnp.issubdtype(values.dtype, jnp.floating):
-        return values.astype(jnp.float32)
-    if values.dtype != jnp.uint32:
-        values = packing.as_unsigned(values.astype(jnp.int32))
-    return widen(values << 16, dtype) if dtype == jnp.float16 else values
-
-
-def sign_pair(block: Block, run: int) -> Array:
-    """The top bits of a run's codes, at the signs of a pair."""
-    plane = packing.planes(block.scheme.bits)[-1]
-    index, shift = plane.locate(run)
-    return packing.move(block.slabs[index], shift + plane.width - 1, 15, SIGNS)
-
-
-def float_pair(block: Block, run: int) -> Array:
-    """The levels of a run of bf16 or f8 codes.
+def float_pairs(block: Block, run: int) -> Array:
+    """A run's levels as pairs, under `Shortcut.BFLOAT16` or `Shortcut.FULL_RANGE_E4M3`.
 
     E4M3's subnormals come out up to 2 ** -7 too large. A block's largest level is 448, so that is
     far below the rounding of the activations.
     """
-    index, shift = packing.planes(block.scheme.bits)[0].locate(run)
-    if block.scheme.bits == 16:
-        return block.slabs[index]
-    magnitudes = packing.move(block.slabs[index], shift, 4, 0x07F007F0)
-    return magnitudes + np.uint32((127 - 7 << 7) * 0x10001) | sign_pair(block, run)
+    slab, shift = packing.planes(block.scheme.bits)[0].locate(run)
+    if block.scheme.shortcut is Shortcut.BFLOAT16:
+        return block.slabs[slab]
+    # E4M3 has 3 bits of mantissa and a bias of 7, where bfloat16 has 7 bits and a bias of 127.
+    magnitudes = packing.move(block.slabs[slab], shift, 4, 0x07F0 * BOTH_HALVES)
+    rebiased = magnitudes + np.uint32(((127 - 7) << 7) * BOTH_HALVES)
+    return rebiased | sign_pairs(block, run)
 
 
 def rotation_of(scheme: Format) -> np.ndarray:
@@ -136,26 +180,43 @@ def rotation_of(scheme: Format) -> np.ndarray:
     return np.eye(1) if scheme.rotation is None else scheme.rotation
 
 
+def _block_diagonal(matrix: np.ndarray, min_size: int) -> np.ndarray:
+    """A square matrix repeated along the diagonal until it is at least `min_size` wide."""
+    return np.kron(np.eye(max(min_size // len(matrix), 1)), matrix)
+
+
+def reordered_rotation(scheme: Format, order: np.ndarray) -> np.ndarray:
+    """The format's rotation, followed by a permutation of each `len(order)` results.
+
+    INT8 weights leave a dequantizer in an order that suits its registers. Permuting the
+    activations to match costs nothing when it is part of their rotation.
+    """
+    rotation = _block_diagonal(rotation_of(scheme), len(order))
+    row_groups = rotation.reshape(-1, len(order), len(rotation))
+    return row_groups[:, order].reshape(rotation.shape)
+
+
 def sign_matrix(rotation: np.ndarray) -> tuple[np.ndarray, float]:
     """For `x @ rotation.T`: a bfloat16 matrix of 0 and ±1, at least 128 wide, and its factor."""
-    repeated = np.kron(np.eye(max(BLOCK_SIZE // len(rotation), 1)), np.sign(rotation.T))
-    return repeated.astype(jnp.bfloat16), float(np.abs(rotation).max())
+    signs = _block_diagonal(np.sign(rotation.T), BLOCK_SIZE)
+    return signs.astype(jnp.bfloat16), float(np.abs(rotation).max())
 
 
-def split(values: Array, count: int) -> list[Array]:
-    """bfloat16 terms that sum to the values. Each adds 8 bits, so three make a float32."""
+def bfloat16_terms(values: Array, count: int) -> list[Array]:
+    """Up to `count` bfloat16 arrays that sum to the values. Each adds 8 bits of precision."""
     if values.dtype == jnp.bfloat16:
         return [values]
-    terms: list[Array] = []
-    rest = values.astype(jnp.float32)
+    terms = []
+    remainder = values.astype(jnp.float32)
     for _ in range(count - 1):
         # Masking, unlike a cast and its inverse, cannot be optimized away.
-        top: Any = lax.bitcast_convert_type(rest, jnp.uint32) & np.uint32(0xFFFF0000)
-        top = lax.bitcast_convert_type(top, jnp.float32)
-        terms, rest = [*terms, top.astype(jnp.bfloat16)], rest - top
-    return [*terms, rest.astype(jnp.bfloat16)]
+        high_bits = lax.bitcast_convert_type(remainder, jnp.uint32) & np.uint32(0xFFFF0000)
+        term = lax.bitcast_convert_type(high_bits, jnp.float32)
+        terms.append(term.astype(jnp.bfloat16))
+        remainder = remainder - term
+    return [*terms, remainder.astype(jnp.bfloat16)]
 
 
 def terms_for(dtype: DTypeLike) -> int:
-    """How many terms of `split` a result of this type deserves."""
-    return 2 if jnp.dtype(dtype).itemsize == 2 else 3
+    """How many `bfloat16_terms` a result of this type needs."""
+    return 2 if jnp.dtype(dtype).itemsize == 2 else FLOAT32_TERMS

@@ -1,7 +1,6 @@
 """Decoding rows of a weight into memory."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,40 +9,52 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
-from gizquant_jax.pallas.common import Block
+from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.gpu import dequant, launch
+from gizquant_jax.pallas.gpu.dequant import Dequantizer
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
-from gizquant_jax.pallas.gpu.pipeline import Pipeline, Refs, Scratch
-from gizquant_jax.pallas.gpu.rotate import PIECE, Turn, columns
+from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
+from gizquant_jax.pallas.gpu.pipeline import Pipeline, Scratch, WeightRefs
+from gizquant_jax.pallas.gpu.rotate import PANEL, TiledRotation, panel_columns
 
-_CHUNKS = 8  # For each program: enough to pay for its table, and few enough to fill the chip.
+# Enough to pay for loading the table, and few enough for the programs to fill the chip.
+_CHUNKS_PER_PROGRAM = 8
+
+_ChunkWriter = Callable[[Ref, Dequantizer, list[Block], Ref | None], None]
+"""Decodes a chunk's blocks into shared memory. The last argument is any rotation's submatrices."""
 
 
 def decode(q: Quantized, dtype: DTypeLike, interpret: bool) -> Array:
     """`[outputs, columns]` in the original basis."""
-    turn = None if q.scheme.rotation is None else Turn.of(q.scheme.rotation.T)
+    rotation = None if q.scheme.rotation is None else TiledRotation.of(q.scheme.rotation.T)
 
-    def fill(out: Any, step: dequant.Dequantizer, blocks: list[Block], squares: Any) -> None:
-        def piece(number: int) -> Array:
-            block, first = divmod(PIECE * number, BLOCK_SIZE)
-            runs = range(first // 8, (first + PIECE) // 8)
-            return step.threads.operand(step.exact(blocks[block], runs, False), jnp.float32)
+    def write_chunk(
+        out_smem: Ref, dequantizer: Dequantizer, blocks: list[Block], submatrices_smem: Ref | None
+    ) -> None:
+        def decode_panel(panel: int) -> Array:
+            block, first_input = divmod(PANEL * panel, BLOCK_SIZE)
+            runs = range(first_input // RUN_SIZE, (first_input + PANEL) // RUN_SIZE)
+            values = dequantizer.exact_values(blocks[block], runs, int8_grid=False)
+            return dequantizer.threads.operand(values, jnp.float32)
 
-        def write(number: int, values: Array) -> None:
-            out[:, columns(number)] = values.astype(dtype)
+        def write_panel(panel: int, values: Array) -> None:
+            out_smem[:, panel_columns(panel)] = values.astype(dtype)
 
-        def rotated(at: int, turn: Turn) -> None:
-            terms = common.terms_for(dtype)
-            turn.apply(squares, lambda n: piece(at + n), terms, lambda n, v: write(at + n, v))
-
-        for at in range(0, BLOCK_SIZE * len(blocks) // PIECE, len(turn.choice) if turn else 1):
-            rotated(at, turn) if turn else write(at, piece(at))
+        panels = BLOCK_SIZE * len(blocks) // PANEL
+        if rotation is None:
+            for panel in range(panels):
+                write_panel(panel, decode_panel(panel))
+            return
+        terms = common.terms_for(dtype)
+        for first_panel in range(0, panels, rotation.panels):
+            rotation.apply(submatrices_smem, decode_panel, terms, write_panel, first_panel)
 
     table = dequant.table(q, jnp.float32)
-    return _expand(q, jnp.int32(0), q.view.outputs, dtype, table, fill, interpret, turn)
+    first_row = jnp.int32(0)
+    return _decode(q, first_row, q.view.outputs, dtype, table, write_chunk, interpret, rotation)
 
 
 def decode_int8(q: Quantized, interpret: bool) -> Array:
@@ -52,62 +63,80 @@ def decode_int8(q: Quantized, interpret: bool) -> Array:
 
 
 def operand_rows(
-    q: Quantized, start: Array, count: int, dtype: DTypeLike, interpret: bool
+    q: Quantized, first_row: Array, rows: int, dtype: DTypeLike, interpret: bool
 ) -> Array:
-    """`count` rows of what the fused product would multiply by, in bfloat16 or INT8."""
+    """Some rows of what the fused product would multiply by, in bfloat16 or INT8."""
 
-    def fill(out: Any, step: dequant.Dequantizer, blocks: list[Block], _: None) -> None:
+    def write_chunk(out_smem: Ref, dequantizer: Dequantizer, blocks: list[Block], _: Ref) -> None:
         for block in blocks:
             if dtype == jnp.int8:
-                values = step.threads.operand(step.numbers(block, dtype), dtype, width=2)
+                values = dequantizer.threads.operand(dequantizer.int8_numbers(block, dtype), dtype)
             else:
-                values = step.weights(block)
-            out[:, pl.ds(block.first, BLOCK_SIZE)] = values
+                values = dequantizer.bfloat16_weights(block)
+            out_smem[:, pl.ds(block.first_input, BLOCK_SIZE)] = values
 
-    return _expand(q, start, count, dtype, dequant.table(q, dtype), fill, interpret)
+    return _decode(q, first_row, rows, dtype, dequant.table(q, dtype), write_chunk, interpret)
 
 
-def _expand(
+def _decode(
     q: Quantized,
-    start: Array,
-    count: int,
+    first_row: Array,
+    rows: int,
     dtype: DTypeLike,
     table: Array | None,
-    fill: Callable[[Any, dequant.Dequantizer, list[Block], Any], None],
+    write_chunk: _ChunkWriter,
     interpret: bool,
-    turn: Turn | None = None,
+    rotation: TiledRotation | None = None,
 ) -> Array:
-    pipeline = Pipeline(q.scheme, q.padded[1], Threads(PIECE, interpret), stages=2)
+    """`[rows, columns]`, of which each program writes a few chunks of 64 rows."""
+    _, columns = q.padded
+    threads = Threads(WGMMA_ROWS, interpret)
+    pipeline = Pipeline(common.scalar_format(q), columns, threads, stages=2)
     operands = pipeline.operands(q, table)
 
-    def kernel(start_ref: Any, source: Refs, squares_ref: Any, out_ref: Any, *scratch: Any) -> None:
-        held: Scratch
-        held, out_held, rotation = scratch
-        row, first = lax.axis_index("rows") * PIECE, lax.axis_index("chunks") * _CHUNKS
-        if turn:
-            plgpu.copy_gmem_to_smem(squares_ref, *rotation)
-            plgpu.barrier_wait(rotation[1])
+    def kernel(
+        first_row_ref: Ref,
+        weight: WeightRefs,
+        submatrices_ref: Ref | None,
+        out_ref: Ref,
+        scratch: Scratch,
+        out_smem: Ref,
+        rotation_scratch: tuple[Ref, Ref] | None,
+    ) -> None:
+        out_row = lax.axis_index("rows") * WGMMA_ROWS
+        first_chunk = lax.axis_index("chunks") * _CHUNKS_PER_PROGRAM
+        submatrices_smem = None
+        if rotation_scratch is not None:
+            submatrices_smem, barrier = rotation_scratch
+            plgpu.copy_gmem_to_smem(submatrices_ref, submatrices_smem, barrier)
+            plgpu.barrier_wait(barrier)
 
-        def use(chunk: Array, _: Array, step: dequant.Dequantizer, blocks: Iterator[Block]) -> None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            fill(out_held, step, list(blocks), rotation and rotation[0])
+        def consume(
+            chunk: Array, _: Array, dequantizer: Dequantizer, blocks: Iterator[Block]
+        ) -> None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last chunk has left `out_smem`.
+            write_chunk(out_smem, dequantizer, list(blocks), submatrices_smem)
             plgpu.commit_smem()
-            target = out_ref.at[pl.ds(row, PIECE), pl.ds(chunk * pipeline.chunk, pipeline.chunk)]
-            plgpu.copy_smem_to_gmem(out_held, target)
+            target = out_ref.at[pl.ds(out_row, WGMMA_ROWS), pipeline.chunk_columns(chunk)]
+            plgpu.copy_smem_to_gmem(out_smem, target)
 
-        chunks = jnp.minimum(pipeline.chunks - first, _CHUNKS)
-        pipeline.run(source, held, start_ref[0] + row, first, chunks, use)
+        chunks = jnp.minimum(pipeline.chunks - first_chunk, _CHUNKS_PER_PROGRAM)
+        pipeline.run(weight, scratch, first_row_ref[0] + out_row, first_chunk, chunks, consume)
         plgpu.wait_smem_to_gmem(0)
 
+    grid = {
+        "rows": pl.cdiv(rows, WGMMA_ROWS),
+        "chunks": pl.cdiv(pipeline.chunks, _CHUNKS_PER_PROGRAM),
+    }
     return launch.call(
         kernel,
         f"gizquant_decode_{q.scheme.name}",
-        {"rows": pl.cdiv(count, PIECE), "chunks": pl.cdiv(pipeline.chunks, _CHUNKS)},
+        grid,
         interpret,
-        out_type=jax.ShapeDtypeStruct((count, pipeline.columns), dtype),
+        out_type=jax.ShapeDtypeStruct((rows, columns), dtype),
         scratch_types=[
             pipeline.scratch(operands),
-            launch.swizzled((PIECE, pipeline.chunk), dtype),
-            turn and (turn.scratch(), plgpu.Barrier()),
+            launch.swizzled((WGMMA_ROWS, pipeline.chunk_inputs), dtype),
+            None if rotation is None else (rotation.scratch(), plgpu.Barrier()),
         ],
-    )(start[None], operands, turn and turn.squares)
+    )(first_row[None], operands, None if rotation is None else rotation.submatrices)

@@ -1,7 +1,6 @@
 """The product. Weights are `wgmma`'s A operand, decoded in registers; tokens are its narrow N."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -9,27 +8,38 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.w4 import ROW_SCALES, multiplies_as_int8
 from gizquant_jax.pallas import common
-from gizquant_jax.pallas.common import Block
+from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.gpu import dequant, launch
 from gizquant_jax.pallas.gpu.decode import operand_rows
+from gizquant_jax.pallas.gpu.dequant import Dequantizer
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
-from gizquant_jax.pallas.gpu.pipeline import Pipeline, Refs, Scratch, shared_bytes
+from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
+from gizquant_jax.pallas.gpu.pipeline import Pipeline, Scratch, WeightRefs, shared_bytes
 from gizquant_jax.pallas.gpu.rotate import rotate, rotate_int8
 
-_PROCESSORS, _SHARED_MEMORY = 132, 227 << 10  # An H100's.
+# An H100's multiprocessors, the shared memory of each, and what it reserves for each program.
+_MULTIPROCESSORS = 132
+_SHARED_BYTES = 227 << 10
+_RESERVED_BYTES = 1024
+_MAX_RESIDENT_PROGRAMS = 3
 
-# Each 128 tokens decode the weight again. From here on it is cheaper to decode a part of it once,
-# into memory, for XLA's own matmul.
-_MANY_TOKENS = 512
-_MOST_DECODED = 1 << 26
+_MAX_PROGRAM_TOKENS = 128
+_MAX_SPLITS = 16
 
-# A thread has inputs 2q, 2q + 1, 2q + 8 and 2q + 9 of each 16, where INT8 `wgmma` expects 4q to
-# 4q + 3. The activations are put in that order instead of the weights.
+# Each program's tokens decode the weight again. Beyond this many it is cheaper to decode a part of
+# it once, into memory, for XLA's own matmul.
+_MAX_FUSED_TOKENS = 512
+_MAX_DECODED_WEIGHTS = 1 << 26
+
+# Thread t has inputs 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16, where INT8 `wgmma` expects 4t to
+# 4t + 3. The activations are put in that order instead of the weights.
 _INT8_ORDER = np.arange(16).reshape(2, 4, 2).transpose(1, 0, 2).ravel()
 
 
@@ -38,99 +48,125 @@ def linear(x: Array, q: Quantized, interpret: bool) -> Array:
     rotation = q.scheme.rotation
     if rotation is not None:
         x = rotate(x, rotation, jnp.bfloat16, interpret)
-    product = matmul if len(x) <= _MANY_TOKENS else _decoded_matmul
-    y = product(x.astype(jnp.bfloat16), q, interpret)
-    return y * q.scale_arrays["scale"] if common.row_scaled(q.scheme) else y
+    matmul = _fused_matmul if len(x) <= _MAX_FUSED_TOKENS else _decoded_matmul
+    y = matmul(x.astype(jnp.bfloat16), q, interpret)
+    return y * q.scale_arrays[ROW_SCALES] if multiplies_as_int8(q.scheme) else y
 
 
 def linear_int8(x: Array, q: Quantized, interpret: bool) -> tuple[Array, Array]:
     """The int32 sums of W4A8 arithmetic, and each token's scale."""
-    rotation = common.rotation_of(q.scheme)
-    if len(x) > _MANY_TOKENS:
-        codes, scale = rotate_int8(x, rotation, interpret)
-        return _decoded_matmul(codes, q, interpret), scale
-    rotation = np.kron(np.eye(max(16 // len(rotation), 1)), rotation)
-    reordered = rotation.reshape(-1, 16, len(rotation))[:, _INT8_ORDER].reshape(rotation.shape)
-    codes, scale = rotate_int8(x, reordered, interpret)
-    return matmul(codes, q, interpret), scale
+    if len(x) <= _MAX_FUSED_TOKENS:
+        matmul, rotation = _fused_matmul, common.reordered_rotation(q.scheme, _INT8_ORDER)
+    else:
+        matmul, rotation = _decoded_matmul, common.rotation_of(q.scheme)
+    codes, token_scales = rotate_int8(x, rotation, interpret)
+    return matmul(codes, q, interpret), token_scales
 
 
-def _splits(programs: int, resident: int, chunks: int) -> int:
-    """Into how many parts to cut the inputs, so that the last wave of programs is nearly full."""
+def _sum_dtype(x_dtype: DTypeLike) -> DTypeLike:
+    return jnp.int32 if x_dtype == jnp.int8 else jnp.float32
+
+
+def _program_tokens(tokens: int) -> int:
+    """The tokens of a program: an even share of them, in a width that `wgmma` takes."""
+    programs = pl.cdiv(tokens, _MAX_PROGRAM_TOKENS)
+    return tiles.round_up(pl.cdiv(tokens, programs), 16 if tokens > 8 else 8)
+
+
+def _choose_splits(programs: int, program_bytes: int, chunks: int) -> int:
+    """Into how many parts to cut the inputs (split-K), so that the last wave is nearly full."""
+    resident = min(_SHARED_BYTES // (program_bytes + _RESERVED_BYTES), _MAX_RESIDENT_PROGRAMS)
 
     def cost(splits: int) -> int:
         start_up = 2  # About as many chunks pass before a program's first has arrived.
-        waves = pl.cdiv(programs * splits, _PROCESSORS * resident)
+        waves = pl.cdiv(programs * splits, _MULTIPROCESSORS * resident)
         return waves * (pl.cdiv(chunks, splits) + start_up)
 
-    return min(range(1, min(chunks, 16) + 1), key=cost)
+    return min(range(1, min(chunks, _MAX_SPLITS) + 1), key=cost)
 
 
-def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
-    """The fused product with bfloat16 or INT8 activations, before any scale for each row."""
-    scheme, (rows, columns), tokens = q.scheme, q.padded, len(x)
-    integer = x.dtype == jnp.int8
-    total_type = jnp.int32 if integer else jnp.float32
-    width = tiles.round_up(pl.cdiv(tokens, pl.cdiv(tokens, 128)), 16 if tokens > 8 else 8)
-    threads = Threads(128 if width <= 64 else 64, interpret)
-    pipeline = Pipeline(scheme, columns, threads, stages=3 if width <= 16 else 2)
-    operands = pipeline.operands(q, dequant.table(q, x.dtype))
-    x_room = launch.swizzled((pipeline.stages, width, pipeline.chunk), x.dtype)
-    scratch = [pipeline.scratch(operands, other_copies=1), x_room]
-    grid = {"tokens": pl.cdiv(tokens, width), "rows": pl.cdiv(rows, threads.rows)}
-    resident = min(_SHARED_MEMORY // (shared_bytes(scratch) + 1024), 3)
-    splits = _splits(grid["tokens"] * grid["rows"], resident, pipeline.chunks)
+def _fused_kernel(pipeline: Pipeline, program_tokens: int, splits: int) -> Callable[..., None]:
+    threads = pipeline.threads
 
-    def kernel(x_ref: Any, source: Refs, out_ref: Any, held: Scratch, x_held: Any) -> None:
-        row, token = lax.axis_index("rows") * threads.rows, lax.axis_index("tokens") * width
+    def kernel(x_ref: Ref, weight: WeightRefs, out_ref: Ref, scratch: Scratch, x_smem: Ref) -> None:
+        first_row = lax.axis_index("rows") * threads.rows
+        first_token = lax.axis_index("tokens") * program_tokens
         split = lax.axis_index("splits")
-        first, end = (lax.div(part * pipeline.chunks, splits) for part in (split, split + 1))
+        next_split = split + 1
+        first_chunk = lax.div(split * pipeline.chunks, splits)
+        end_chunk = lax.div(next_split * pipeline.chunks, splits)
 
-        def fetch(chunk: Array, stage: Array, arrived: Any) -> None:
-            x_chunk = x_ref.at[pl.ds(token, width), pl.ds(chunk * pipeline.chunk, pipeline.chunk)]
-            plgpu.copy_gmem_to_smem(x_chunk, x_held.at[stage], arrived)
+        def fetch_activations(chunk: Array, stage: Array, barrier: Ref) -> None:
+            x_chunk = x_ref.at[pl.ds(first_token, program_tokens), pipeline.chunk_columns(chunk)]
+            plgpu.copy_gmem_to_smem(x_chunk, x_smem.at[stage], barrier)
 
-        def accumulate(total: Any) -> Array:
-            def use(
-                _: Array, stage: Array, step: dequant.Dequantizer, blocks: Iterator[Block]
+        def decode_block(dequantizer: Dequantizer, block: Block) -> Array:
+            if x_ref.dtype != jnp.int8:
+                return dequantizer.bfloat16_weights(block)
+            numbers = dequantizer.int8_numbers(block, jnp.int8)
+            return threads.operand(numbers, jnp.int8, neighbours=4)
+
+        def multiply(accumulator: Ref) -> Array:
+            def consume(
+                _: Array, stage: Array, dequantizer: Dequantizer, blocks: Iterator[Block]
             ) -> None:
                 for block in blocks:
-                    if integer:
-                        weights = threads.operand(step.numbers(block, jnp.int8), jnp.int8, width=4)
-                    else:
-                        weights = step.weights(block)
-                    inputs = x_held.at[stage, :, pl.ds(block.first, BLOCK_SIZE)]
-                    plgpu.wgmma(total, weights, inputs.transpose((1, 0)))
+                    weights = decode_block(dequantizer, block)
+                    x_block = x_smem.at[stage, :, pl.ds(block.first_input, BLOCK_SIZE)]
+                    plgpu.wgmma(accumulator, weights, x_block.transpose((1, 0)))
                     plgpu.wgmma_wait(0)
 
-            pipeline.run(source, held, row, first, end - first, use, fetch)
-            return total[...]
+            chunks = end_chunk - first_chunk
+            pipeline.run(
+                weight, scratch, first_row, first_chunk, chunks, consume, fetch_activations
+            )
+            return accumulator[...]
 
-        total = pl.run_scoped(accumulate, plgpu.ACC((threads.rows, width), total_type))
-        out_ref[split, lax.axis_index("tokens"), pl.ds(row, threads.rows)] = total
+        accumulator_type = plgpu.ACC((threads.rows, program_tokens), _sum_dtype(x_ref.dtype))
+        sums = pl.run_scoped(multiply, accumulator_type)
+        out_ref[split, lax.axis_index("tokens"), pl.ds(first_row, threads.rows)] = sums
 
+    return kernel
+
+
+def _fused_matmul(x: Array, q: Quantized, interpret: bool) -> Array:
+    """The product with bfloat16 or INT8 activations, before any scale for each row."""
+    rows, columns = q.padded
+    program_tokens = _program_tokens(len(x))
+    threads = Threads(2 * WGMMA_ROWS if program_tokens <= 64 else WGMMA_ROWS, interpret)
+    stages = 3 if program_tokens <= 16 else 2
+    pipeline = Pipeline(common.scalar_format(q), columns, threads, stages)
+    operands = pipeline.operands(q, dequant.table(q, x.dtype))
+    x_buffer = launch.swizzled((stages, program_tokens, pipeline.chunk_inputs), x.dtype)
+    scratch = [pipeline.scratch(operands, other_copies=1), x_buffer]
+
+    token_programs = pl.cdiv(len(x), program_tokens)
+    row_programs = pl.cdiv(rows, threads.rows)
+    splits = _choose_splits(token_programs * row_programs, shared_bytes(scratch), pipeline.chunks)
     # A program's results lie together, since Mosaic refuses a store that splits a cache line.
-    shape = (splits, grid["tokens"], grid["rows"] * threads.rows, width)
-    parts = launch.call(
-        kernel,
-        f"gizquant_matmul_{scheme.name}",
-        {"splits": splits, **grid},
+    padded_rows = row_programs * threads.rows
+    out_shape = (splits, token_programs, padded_rows, program_tokens)
+    partial_sums = launch.call(
+        _fused_kernel(pipeline, program_tokens, splits),
+        f"gizquant_matmul_{q.scheme.name}",
+        {"splits": splits, "tokens": token_programs, "rows": row_programs},
         interpret,
-        out_type=jax.ShapeDtypeStruct(shape, total_type),
+        out_type=jax.ShapeDtypeStruct(out_shape, _sum_dtype(x.dtype)),
         scratch_types=scratch,
-    )(launch.whole_tiles(x), operands)
-    return parts.sum(axis=0).swapaxes(1, 2).reshape(-1, shape[2])[:tokens, :rows]
+    )(launch.pad_to_tiles(x), operands)
+    y = partial_sums.sum(axis=0).swapaxes(1, 2).reshape(-1, padded_rows)
+    return y[: len(x), :rows]
 
 
 def _decoded_matmul(x: Array, q: Quantized, interpret: bool) -> Array:
-    """`matmul` through memory, a quarter of the rows at a time or less."""
+    """The same product through memory, a quarter of the rows at a time or less."""
     rows, columns = q.padded
-    count = tiles.round_up(pl.cdiv(rows, max(pl.cdiv(rows * columns, _MOST_DECODED), 4)), 64)
-    total_type = jnp.int32 if x.dtype == jnp.int8 else jnp.float32
+    parts = max(pl.cdiv(rows * columns, _MAX_DECODED_WEIGHTS), 4)
+    part_rows = tiles.round_up(pl.cdiv(rows, parts), WGMMA_ROWS)
 
-    def part(start: Array) -> Array:
-        weights = operand_rows(q, start, count, x.dtype, interpret)
-        return jnp.einsum("ti,oi->to", x, weights, preferred_element_type=total_type)
+    def multiply_part(first_row: Array) -> Array:
+        weights = operand_rows(q, first_row, part_rows, x.dtype, interpret)
+        return jnp.einsum("ti,oi->to", x, weights, preferred_element_type=_sum_dtype(x.dtype))
 
-    parts = lax.map(part, jnp.arange(0, rows, count, dtype=jnp.int32))
-    return parts.swapaxes(0, 1).reshape(len(x), -1)[:, :rows]
+    products = lax.map(multiply_part, jnp.arange(0, rows, part_rows, dtype=jnp.int32))
+    return products.swapaxes(0, 1).reshape(len(x), -1)[:, :rows]

@@ -3,8 +3,6 @@
 Copies of whole tiles do the reading and the writing; the threads permute in shared memory.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,52 +10,85 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from gizquant_jax._core.packing import SLAB
+from gizquant_jax.pallas.common import Ref
 from gizquant_jax.pallas.gpu import launch
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.tiles import ROWS
 
-_ROWS, _SLABS, _WIDTH = 64, 16, ROWS * SLAB
+_TILE_WORDS = ROWS * SLAB
+"""The words of one slab of one row-block."""
+
+_PROGRAM_ROWS = 64
+"""With this many, a thread array is `[4, 64]`, which is one slab in either order."""
+
+_PROGRAM_SLABS = 16
 
 
-def _permute(source: Array, rows: int, slabs: int, forward: bool, interpret: bool) -> Array:
-    threads = Threads(_ROWS, interpret)  # Its arrays are one slab in either order.
-    shapes = [(SLAB * _SLABS, _ROWS), (_ROWS // ROWS, _SLABS, _WIDTH)]
+def _gather_tiles(threads: Threads, source_smem: Ref, out_smem: Ref) -> None:
+    _, position = threads.iota(0), threads.iota(1)
+    for slab in range(_PROGRAM_SLABS):
+        word = position & 3
+        indices = word * _PROGRAM_ROWS + threads.row_indices()
+        out_smem[:, slab] = threads.gather(source_smem, indices, slab * SLAB * _PROGRAM_ROWS)
 
-    def kernel(source_ref: Any, out_ref: Any, held: Any, out_held: Any, arrived: Any) -> None:
-        row, slab = lax.axis_index("rows") * _ROWS, lax.axis_index("slabs") * _SLABS
-        words = (pl.ds(SLAB * slab, SLAB * _SLABS), pl.ds(row, _ROWS))
-        tiles = (pl.ds(row // ROWS, _ROWS // ROWS), pl.ds(slab, _SLABS))
-        plgpu.copy_gmem_to_smem(source_ref.at[words if forward else tiles], held, arrived)
-        plgpu.barrier_wait(arrived)
-        major, minor = threads.iota(0), threads.iota(1)
-        for number in range(_SLABS):
-            if forward:
-                index = (minor & 3) * _ROWS + threads.row()
-                out_held[:, number] = threads.gather(held, index, number * SLAB * _ROWS)
-            else:
-                index = (minor >> 4) * (_SLABS * _WIDTH) + (minor & 15) * SLAB + major
-                out_held[pl.ds(SLAB * number, SLAB)] = threads.gather(held, index, number * _WIDTH)
+
+def _gather_words(threads: Threads, source_smem: Ref, out_smem: Ref) -> None:
+    word, row = threads.iota(0), threads.iota(1)
+    for slab in range(_PROGRAM_SLABS):
+        row_block_start = (row >> 4) * (_PROGRAM_SLABS * _TILE_WORDS)
+        indices = row_block_start + (row & 15) * SLAB + word
+        words = threads.gather(source_smem, indices, slab * _TILE_WORDS)
+        out_smem[pl.ds(SLAB * slab, SLAB)] = words
+
+
+def _permute(source: Array, rows: int, slabs: int, into_tiles: bool, interpret: bool) -> Array:
+    threads = Threads(_PROGRAM_ROWS, interpret)
+    words_buffer = plgpu.SMEM((SLAB * _PROGRAM_SLABS, _PROGRAM_ROWS), jnp.uint32)
+    tiles_buffer = plgpu.SMEM((_PROGRAM_ROWS // ROWS, _PROGRAM_SLABS, _TILE_WORDS), jnp.uint32)
+    out_shape: tuple[int, ...]
+    if into_tiles:
+        name = "gizquant_to_tiles"
+        gather = _gather_tiles
+        buffers = [words_buffer, tiles_buffer]
+        out_shape = (rows // ROWS, slabs, _TILE_WORDS)
+    else:
+        name = "gizquant_from_tiles"
+        gather = _gather_words
+        buffers = [tiles_buffer, words_buffer]
+        out_shape = (SLAB * slabs, rows)
+
+    def kernel(
+        source_ref: Ref, out_ref: Ref, source_smem: Ref, out_smem: Ref, barrier: Ref
+    ) -> None:
+        row = lax.axis_index("rows") * _PROGRAM_ROWS
+        slab = lax.axis_index("slabs") * _PROGRAM_SLABS
+        in_words = (pl.ds(SLAB * slab, SLAB * _PROGRAM_SLABS), pl.ds(row, _PROGRAM_ROWS))
+        in_tiles = (pl.ds(row // ROWS, _PROGRAM_ROWS // ROWS), pl.ds(slab, _PROGRAM_SLABS))
+        source_window, out_window = (in_words, in_tiles) if into_tiles else (in_tiles, in_words)
+        plgpu.copy_gmem_to_smem(source_ref.at[source_window], source_smem, barrier)
+        plgpu.barrier_wait(barrier)
+        gather(threads, source_smem, out_smem)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(out_held, out_ref.at[tiles if forward else words])
+        plgpu.copy_smem_to_gmem(out_smem, out_ref.at[out_window])
         plgpu.wait_smem_to_gmem(0)
 
-    shape = (rows // ROWS, slabs, _WIDTH) if forward else (SLAB * slabs, rows)
-    buffers = [plgpu.SMEM(shape, jnp.uint32) for shape in shapes[:: 1 if forward else -1]]
     return launch.call(
         kernel,
-        "gizquant_to_tiles" if forward else "gizquant_from_tiles",
-        {"slabs": pl.cdiv(slabs, _SLABS), "rows": pl.cdiv(rows, _ROWS)},
+        name,
+        {"slabs": pl.cdiv(slabs, _PROGRAM_SLABS), "rows": pl.cdiv(rows, _PROGRAM_ROWS)},
         interpret,
-        out_type=jax.ShapeDtypeStruct(shape, jnp.uint32),
+        out_type=jax.ShapeDtypeStruct(out_shape, jnp.uint32),
         scratch_types=[*buffers, plgpu.Barrier()],
     )(source)
 
 
 def to_tiles(words: Array, interpret: bool) -> Array:
     """`tiles.to_tiles` for one matrix."""
-    return _permute(words, words.shape[1], len(words) // SLAB, True, interpret)
+    slabs, rows = len(words) // SLAB, words.shape[1]
+    return _permute(words, rows, slabs, into_tiles=True, interpret=interpret)
 
 
 def from_tiles(tiles: Array, interpret: bool) -> Array:
     """`tiles.from_tiles` for one matrix."""
-    return _permute(tiles, len(tiles) * ROWS, tiles.shape[1], False, interpret)
+    rows, slabs = len(tiles) * ROWS, tiles.shape[1]
+    return _permute(tiles, rows, slabs, into_tiles=False, interpret=interpret)

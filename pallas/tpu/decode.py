@@ -1,6 +1,4 @@
-"""Decoding a weight whole: to floats in its original basis, or to its INT8 grid."""
-
-from typing import Any
+"""Decoding a weight into memory: to floats in its original basis, or to its INT8 grid."""
 
 import jax
 import jax.numpy as jnp
@@ -10,64 +8,80 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
-from gizquant_jax.pallas.common import Block
+from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.tpu import dequant, launch
+from gizquant_jax.pallas.tpu.dequant import Dequantizer
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
-from gizquant_jax.pallas.tpu.pipeline import Pipeline, Refs
-from gizquant_jax.pallas.tpu.rotate import turn
+from gizquant_jax.pallas.tpu.pipeline import Pipeline, ScaleBuffers, WeightRefs
+from gizquant_jax.pallas.tpu.rotate import multiply_by_signs
 
 
 def decode(q: Quantized, dtype: DTypeLike, interpret: bool) -> Array:
     """`[outputs, columns]` in the original basis."""
-    stored = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
-    return _expand(q, stored, q.scheme.rotation, interpret).astype(dtype)
+    kernel_dtype = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32  # TPUs have no float16.
+    return _decode(q, kernel_dtype, q.scheme.rotation, interpret).astype(dtype)
 
 
 def decode_int8(q: Quantized, interpret: bool) -> Array:
     """The INT8 grid, `[outputs, columns]`."""
-    return _expand(q, jnp.int8, None, interpret)
+    return _decode(q, jnp.int8, None, interpret)
 
 
-def _expand(q: Quantized, dtype: DTypeLike, rotation: np.ndarray | None, interpret: bool) -> Array:
-    columns, grid = q.padded[1], dtype == jnp.int8
-    pipeline = Pipeline(q.scheme, columns, LANES, 1024)
+def _interleave(
+    dequantizer: Dequantizer, blocks: list[Block], int8_grid: bool, values_ref: Ref
+) -> None:
+    """Write the blocks as float32 `[inputs, lanes]`, with even and odd inputs by turns."""
+    for index, block in enumerate(blocks):
+        for run in dequant.DOUBLE_RUNS:
+            first_input = BLOCK_SIZE * index + RUN_SIZE * run
+            for half, values in enumerate(dequantizer.values(block, run, int8_grid)):
+                values_ref[pl.ds(first_input + half, SUBLANES, stride=2), :] = values
+
+
+def _decode(q: Quantized, dtype: DTypeLike, rotation: np.ndarray | None, interpret: bool) -> Array:
+    _, columns = q.padded
+    int8_grid = dtype == jnp.int8
+    pipeline = Pipeline(common.scalar_format(q), columns, LANES, chunk_inputs=1024)
     signs, factor = (None, 1.0) if rotation is None else common.sign_matrix(rotation.T)
-    size = BLOCK_SIZE if signs is None else len(signs)
+    width = BLOCK_SIZE if signs is None else len(signs)
 
     def kernel(
-        refs: Refs, table_ref: Any, signs_ref: Any, out_ref: Any, wide: Any, ordered: Any
+        weight: WeightRefs,
+        table_ref: Ref,
+        signs_ref: Ref,
+        out_ref: Ref,
+        scale_buffers: ScaleBuffers,
+        values_ref: Ref,
     ) -> None:
-        step = dequant.Dequantizer.load(table_ref, interpret)
+        dequantizer = Dequantizer.load(table_ref, interpret)
 
-        def write(start: Any, blocks: list[Block]) -> None:
-            for number, block in enumerate(blocks):
-                for run in dequant.DOUBLE_RUNS:
-                    for half, values in enumerate(step.values(block, run, grid)):
-                        ordered[pl.ds(BLOCK_SIZE * number + 8 * run + half, SUBLANES, 2), :] = (
-                            values
-                        )
-            target = out_ref.at[:, pl.ds(start, BLOCK_SIZE * len(blocks))]
-            for at in range(0, BLOCK_SIZE * len(blocks), size):
-                values = ordered[pl.ds(at, size), :].T
+        def write_chunk(first_input: Array | int, blocks: list[Block]) -> None:
+            _interleave(dequantizer, blocks, int8_grid, values_ref)
+            inputs = BLOCK_SIZE * len(blocks)
+            chunk_ref = out_ref.at[:, pl.ds(first_input, inputs)]
+            for offset in range(0, inputs, width):
+                values = values_ref[pl.ds(offset, width), :].T
                 if signs is not None:
-                    values = turn(values, signs_ref[...], factor, common.terms_for(dtype))
-                target[:, pl.ds(at, size)] = (values.astype(jnp.int32) if grid else values).astype(
-                    dtype
-                )
+                    terms = common.terms_for(dtype)
+                    values = multiply_by_signs(values, signs_ref[...], factor, terms)
+                if int8_grid:
+                    values = values.astype(jnp.int32)
+                chunk_ref[:, pl.ds(offset, width)] = values.astype(dtype)
 
-        pipeline.run(refs, wide, 1, write)
+        pipeline.run(weight, scale_buffers, write_chunk, input_axis=1)
 
     table = dequant.table(q, LANES)
+    values_buffer = pltpu.VMEM((pipeline.chunk_inputs, LANES), jnp.float32)
     return launch.call(
         kernel,
         f"gizquant_decode_{q.scheme.name}",
         (pl.cdiv(q.view.outputs, LANES), pipeline.steps),
         interpret,
-        in_specs=[pipeline.specs(), dequant.whole(table), dequant.whole(signs)],
-        out_specs=pl.BlockSpec((LANES, pipeline.depth), lambda row, step: (row, step)),
+        in_specs=[pipeline.specs(), launch.unblocked_spec(table), launch.unblocked_spec(signs)],
+        out_specs=pl.BlockSpec((LANES, pipeline.step_inputs), lambda row, step: (row, step)),
         out_shape=jax.ShapeDtypeStruct((q.view.outputs, columns), dtype),
-        scratch_shapes=[pipeline.scratch(), pltpu.VMEM((pipeline.chunk, LANES), jnp.float32)],
+        scratch_shapes=[pipeline.scale_buffers(), values_buffer],
     )(pipeline.operands(q), table, signs)

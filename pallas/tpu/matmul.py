@@ -1,10 +1,13 @@
-"""The fused product: each block is decoded in registers and goes straight to the matrix unit."""
+"""The fused product: each block is decoded in registers and goes straight to the matrix unit.
 
-from typing import Any
+The grid's axes are the weight's rows, the tokens and the inputs.
+"""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
@@ -12,109 +15,166 @@ from gizquant_jax import tiles
 from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats import activations
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.w4 import ROW_SCALES, multiplies_as_int8
 from gizquant_jax.pallas import common
-from gizquant_jax.pallas.common import Block
+from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.tpu import dequant, launch
+from gizquant_jax.pallas.tpu.dequant import Dequantizer
 from gizquant_jax.pallas.tpu.launch import LANES
-from gizquant_jax.pallas.tpu.pipeline import Pipeline, Refs
+from gizquant_jax.pallas.tpu.pipeline import ChunkConsumer, Pipeline, ScaleBuffers, WeightRefs
 from gizquant_jax.pallas.tpu.rotate import rotate, rotate_int8
 
 # Up to here, scaling each block's product takes fewer operations than scaling its weights.
 _FEW_TOKENS = 48
-_MOST_TOKENS = 512
+_MAX_STEP_TOKENS = 512
+_INPUT_AXIS = 2
+
+# Rounding to INT8 leaves at most half a step. In steps this much finer, that fills an INT8 again.
+_RESIDUAL_STEPS = 254
 
 
 def linear(x: Array, q: Quantized, interpret: bool) -> Array:
     """float32 `[tokens, rows]` for padded activations `[tokens, columns]`."""
-    if (
-        len(x) <= _MOST_TOKENS // 2
-        and common.has_grid_table(q.scheme)
-        and common.row_scaled(q.scheme)
-    ):
-        return _linear_in_two_bytes(x, q, interpret)
-    rotation = q.scheme.rotation
-    if rotation is not None:
-        x = rotate(x, rotation, jnp.bfloat16, interpret)
-    return matmul(x.astype(jnp.bfloat16), q, interpret)
+    scheme = common.scalar_format(q)
+    looks_up_int8 = common.has_grid_table(scheme) and multiplies_as_int8(scheme)
+    if looks_up_int8 and 2 * len(x) <= _MAX_STEP_TOKENS:
+        return _linear_by_two_int8_terms(x, q, interpret)
+    if scheme.rotation is not None:
+        x = rotate(x, scheme.rotation, jnp.bfloat16, interpret)
+    return _matmul(x.astype(jnp.bfloat16), q, interpret)
 
 
 def linear_int8(x: Array, q: Quantized, interpret: bool) -> tuple[Array, Array]:
     """The int32 sums of W4A8 arithmetic, and each token's scale."""
-    codes, scale = rotate_int8(x, _int8_rotation(q), interpret)
-    return matmul(codes, q, interpret), scale
+    rotation = common.reordered_rotation(q.scheme, dequant.INT8_ORDER)
+    codes, token_scales = rotate_int8(x, rotation, interpret)
+    return _matmul(codes, q, interpret), token_scales
 
 
-def _int8_rotation(q: Quantized) -> np.ndarray:
-    """The format's rotation, with its results in the order of the INT8 weights."""
-    rotation, order = common.rotation_of(q.scheme), dequant.INT8_ORDER
-    wide = np.kron(np.eye(max(len(order) // len(rotation), 1)), rotation)
-    return wide.reshape(-1, len(order), len(wide))[:, order].reshape(wide.shape)
+def _linear_by_two_int8_terms(x: Array, q: Quantized, interpret: bool) -> Array:
+    """W4 decodes quickest to INT8, so an activation becomes an INT8 and an INT8 residual."""
+    rotation = common.reordered_rotation(q.scheme, dequant.INT8_ORDER)
+    rotated = rotate(x, rotation, jnp.float32, interpret)
+    coarse, token_scales = activations.int8_rows(rotated)
+    residual = rotated - coarse * token_scales
+    fine = activations.activation_codes(residual, token_scales / _RESIDUAL_STEPS)
+    sums = _matmul(jnp.concatenate([coarse, fine]), q, interpret).astype(jnp.float32)
+    total = sums[: len(x)] + sums[len(x) :] / _RESIDUAL_STEPS
+    return total * (token_scales * q.scale_arrays[ROW_SCALES])
 
 
-def _linear_in_two_bytes(x: Array, q: Quantized, interpret: bool) -> Array:
-    """W4 decodes quickest to INT8, so an activation becomes an INT8 and an INT8 of its rest."""
-    rotated = rotate(x, _int8_rotation(q), jnp.float32, interpret)
-    coarse, scale = activations.int8_rows(rotated)
-    fine = activations.activation_codes(rotated - coarse * scale, scale / 254)
-    sums = matmul(jnp.concatenate([coarse, fine]), q, interpret).astype(jnp.float32)
-    return (sums[: len(x)] + sums[len(x) :] / 254) * (scale * q.scale_arrays["scale"])
+def _clear_at_first_step(out_ref: Ref) -> None:
+    @pl.when(pl.program_id(_INPUT_AXIS) == 0)
+    def clear() -> None:
+        out_ref[...] = jnp.zeros_like(out_ref)
 
 
-def matmul(x: Array, q: Quantized, interpret: bool) -> Array:
-    """The product for bfloat16 or INT8 activations in the format's basis; INT8 in `INT8_ORDER`."""
-    scheme, (rows, columns), tokens = q.scheme, q.padded, len(x)
-    integer = x.dtype == jnp.int8
-    height = tiles.round_up(pl.cdiv(tokens, pl.cdiv(tokens, _MOST_TOKENS)), 32 // x.dtype.itemsize)
-    few = height <= _FEW_TOKENS
-    lanes = min(tiles.round_up(rows, LANES), 512 if rows >= 4096 else 256)
-    pipeline = Pipeline(scheme, columns, lanes, 2048 if few else 512)
-    levels, grid = few and scheme.scaled, integer or common.row_scaled(scheme)
-    total_type = jnp.int32 if integer else jnp.float32
+def _accumulator(
+    x_ref: Ref, out_ref: Ref, decode_block: Callable[[Block], Array], scale_products: bool = False
+) -> ChunkConsumer:
+    """A function that adds a chunk's product to `out_ref`."""
 
-    def kernel(x_ref: Any, refs: Refs, table_ref: Any, out_ref: Any, wide: Any) -> None:
-        step = dequant.Dequantizer.load(table_ref, interpret)
+    def accumulate(first_input: Array | int, blocks: list[Block]) -> None:
+        x_chunk = x_ref[:, pl.ds(first_input, BLOCK_SIZE * len(blocks))]
+        total = out_ref[...]
+        for block in blocks:
+            weights = decode_block(block)
+            x_block = x_chunk[:, block.first_input : block.first_input + BLOCK_SIZE]
+            product = jnp.dot(
+                x_block, weights, preferred_element_type=total.dtype, precision="default"
+            )
+            if scale_products:
+                [block_scales] = block.factors(run=0)
+                product *= block_scales
+            total += product
+        out_ref[...] = total
 
-        @pl.when(pl.program_id(2) == 0)
-        def clear() -> None:
-            out_ref[...] = jnp.zeros_like(out_ref)
+    return accumulate
 
-        def accumulate(start: Any, blocks: list[Block]) -> None:
-            x_blocks = x_ref[:, pl.ds(start, BLOCK_SIZE * len(blocks))]
-            total = out_ref[...]
-            for number, block in enumerate(blocks):
-                weights = step.int8_weights(block) if integer else step.weights(block, levels, grid)
-                inputs = x_blocks[:, BLOCK_SIZE * number : BLOCK_SIZE * (number + 1)]
-                product = jnp.dot(
-                    inputs, weights, preferred_element_type=total_type, precision="default"
-                )
-                total += product * block.factors(0)[0] if levels else product
-            out_ref[...] = total
 
-        if integer and common.has_grid_table(scheme):
-            # No encoder writes negative scales, so they get a pass of their own, if there are any.
-            negatives = refs.sides["groups"][...].astype(jnp.int32).max() >> 7
+def _bfloat16_kernel(pipeline: Pipeline, few_tokens: bool, interpret: bool) -> Callable[..., None]:
+    scheme = pipeline.scheme
+    scale_products = few_tokens and scheme.scaled and scheme.shortcut in dequant.LEVEL_SHORTCUTS
+    int8_grid = multiplies_as_int8(scheme)
 
-            @pl.loop(0, 1 + negatives)
-            def one_pass(sign: Array) -> None:
-                pipeline.run(refs, wide, 2, accumulate, sign)
-                out_ref[...] *= 1 - 2 * negatives
+    def kernel(
+        x_ref: Ref, weight: WeightRefs, table_ref: Ref, out_ref: Ref, scale_buffers: ScaleBuffers
+    ) -> None:
+        dequantizer = Dequantizer.load(table_ref, interpret)
+        _clear_at_first_step(out_ref)
+        decode_block: Callable[[Block], Array]
+        if scale_products:
+            decode_block = dequantizer.bfloat16_levels
         else:
-            pipeline.run(refs, wide, 2, accumulate)
-        if grid and not integer:
+            decode_block = functools.partial(dequantizer.bfloat16_weights, int8_grid=int8_grid)
+        accumulate = _accumulator(x_ref, out_ref, decode_block, scale_products)
+        pipeline.run(weight, scale_buffers, accumulate, _INPUT_AXIS)
+        if int8_grid:
 
-            @pl.when(pl.program_id(2) == pipeline.steps - 1)
-            def scale() -> None:
-                out_ref[...] *= refs.sides["scale"][...]
+            @pl.when(pl.program_id(_INPUT_AXIS) == pipeline.steps - 1)
+            def apply_row_scales() -> None:
+                out_ref[...] *= weight.scale_arrays[ROW_SCALES][...]
+
+    return kernel
+
+
+def _int8_kernel(pipeline: Pipeline, interpret: bool) -> Callable[..., None]:
+    def kernel(
+        x_ref: Ref, weight: WeightRefs, table_ref: Ref, out_ref: Ref, scale_buffers: ScaleBuffers
+    ) -> None:
+        dequantizer = Dequantizer.load(table_ref, interpret)
+        _clear_at_first_step(out_ref)
+        accumulate = _accumulator(x_ref, out_ref, dequantizer.int8_weights)
+        if not common.has_grid_table(pipeline.scheme):
+            pipeline.run(weight, scale_buffers, accumulate, _INPUT_AXIS)
+            return
+        # The table ignores a scale's sign. No encoder writes negative scales, so they get a
+        # second pass if there are any. Negating the total after each pass subtracts theirs.
+        scale_bytes = weight.scale_arrays[common.GROUP_SCALES][...]
+        any_negative = scale_bytes.astype(jnp.int32).max() >> 7
+
+        @pl.loop(0, 1 + any_negative)
+        def one_pass(sign_bit: Array) -> None:
+            pipeline.run(weight, scale_buffers, accumulate, _INPUT_AXIS, only_sign=sign_bit)
+            out_ref[...] *= 1 - 2 * any_negative
+
+    return kernel
+
+
+def _step_tokens(x: Array) -> int:
+    """The tokens of a grid step: an even share of them, in whole registers."""
+    steps = pl.cdiv(len(x), _MAX_STEP_TOKENS)
+    register_rows = 32 // x.dtype.itemsize
+    return tiles.round_up(pl.cdiv(len(x), steps), register_rows)
+
+
+def _step_rows(rows: int) -> int:
+    return min(tiles.round_up(rows, LANES), 512 if rows >= 4096 else 256)
+
+
+def _matmul(x: Array, q: Quantized, interpret: bool) -> Array:
+    """The product for bfloat16 or INT8 activations in the format's basis; INT8 in `INT8_ORDER`."""
+    rows, columns = q.padded
+    step_tokens = _step_tokens(x)
+    lanes = _step_rows(rows)
+    few_tokens = step_tokens <= _FEW_TOKENS
+    chunk_inputs = 2048 if few_tokens else 512
+    pipeline = Pipeline(common.scalar_format(q), columns, lanes, chunk_inputs)
+    if x.dtype == jnp.int8:
+        kernel, sum_dtype = _int8_kernel(pipeline, interpret), jnp.int32
+    else:
+        kernel, sum_dtype = _bfloat16_kernel(pipeline, few_tokens, interpret), jnp.float32
 
     table = dequant.table(q, lanes)
-    x_spec = pl.BlockSpec((height, pipeline.depth), lambda row, token, step: (token, step))
+    x_shape = (step_tokens, pipeline.step_inputs)
+    x_spec = pl.BlockSpec(x_shape, lambda row, token, step: (token, step))
     return launch.call(
         kernel,
-        f"gizquant_matmul_{scheme.name}",
-        (pl.cdiv(rows, lanes), pl.cdiv(tokens, height), pipeline.steps),
+        f"gizquant_matmul_{q.scheme.name}",
+        (pl.cdiv(rows, lanes), pl.cdiv(len(x), step_tokens), pipeline.steps),
         interpret,
-        in_specs=[x_spec, pipeline.specs(), dequant.whole(table)],
-        out_specs=pl.BlockSpec((height, lanes), lambda row, token, step: (token, row)),
-        out_shape=jax.ShapeDtypeStruct((tokens, rows), total_type),
-        scratch_shapes=[pipeline.scratch()],
+        in_specs=[x_spec, pipeline.specs(), launch.unblocked_spec(table)],
+        out_specs=pl.BlockSpec((step_tokens, lanes), lambda row, token, step: (token, row)),
+        out_shape=jax.ShapeDtypeStruct((len(x), rows), sum_dtype),
+        scratch_shapes=[pipeline.scale_buffers()],
     )(x, pipeline.operands(q), table)

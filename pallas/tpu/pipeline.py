@@ -1,6 +1,8 @@
-"""Bringing a weight of any format through VMEM, one block of 128 inputs at a time.
+"""Bringing a weight of any format through VMEM.
 
-A register holds two slabs, so one field of its words is the even or the odd half of 16 inputs.
+Pallas copies in the inputs of one *grid step*. A loop takes them a *chunk* at a time, and the
+blocks of a chunk are unrolled. A register holds two slabs, so one field of its words is the even
+or the odd half of 16 inputs.
 """
 
 import dataclasses
@@ -14,150 +16,189 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from gizquant_jax._core import packing
+from gizquant_jax._core.narrow_floats import E4M3
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
-from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax.pallas import common
-from gizquant_jax.pallas.common import Block
+from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
 
-_DEPTH = 32 * common.LONGEST  # A block of 8-bit sides needs a multiple of 32 spans.
+# A `BlockSpec` of 8-bit scales needs a multiple of 32 rows, and so of 32 superblocks.
+_MAX_STEP_INPUTS = 32 * common.MAX_UNROLLED_INPUTS
+
+ScaleBuffers = dict[str, Ref]
+"""Scratch memory for each scale array, as `Pipeline.scale_buffers` describes it."""
+
+ChunkConsumer = Callable[[Array | int, list[Block]], None]
+"""Takes a chunk's first input within the grid step, and its blocks."""
 
 
-class Refs(NamedTuple):
-    """A weight's operands in VMEM."""
+class WeightRefs(NamedTuple):
+    """A weight's operands in VMEM. The same tree holds their arrays and their specs."""
 
-    codes: Any
-    sides: dict[str, Any]
+    codes: Ref
+    scale_arrays: dict[str, Ref]
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """A grid step takes `lanes` rows and `depth` inputs; the grid's last axis is the inputs'."""
+    """A grid step takes `lanes` rows and `step_inputs` inputs, along the last grid axis."""
 
-    scheme: Format
+    scheme: ScalarFormat
     columns: int
     lanes: int
-    chunk: int
-    """The inputs in one trip of the loop: a multiple of 256, to keep loads aligned."""
+    chunk_inputs: int
+    """A multiple of 256, to keep loads aligned."""
 
     @property
-    def depth(self) -> int:
-        return min(self.columns, _DEPTH)
+    def step_inputs(self) -> int:
+        return min(self.columns, _MAX_STEP_INPUTS)
 
     @property
     def steps(self) -> int:
-        return pl.cdiv(self.columns, self.depth)
+        return pl.cdiv(self.columns, self.step_inputs)
 
-    def operands(self, q: Quantized) -> Refs:
-        return Refs(q.codes, {name: common.as_bits(side) for name, side in q.scale_arrays.items()})
+    def _words(self, inputs: int) -> int:
+        return inputs * self.scheme.bits // 32
 
-    def specs(self) -> Refs:
-        def spec(height: int) -> pl.BlockSpec:
-            if not height:
+    def operands(self, q: Quantized) -> WeightRefs:
+        return WeightRefs(q.codes, common.loadable_scales(q))
+
+    def specs(self) -> WeightRefs:
+        def block_spec(height: int) -> pl.BlockSpec:
+            if height == 0:  # One value serves the whole row, at every step.
                 return pl.BlockSpec((1, self.lanes), lambda row, *_: (0, row))
-            return pl.BlockSpec((height, self.lanes), lambda row, *rest: (rest[-1], row))
+            return pl.BlockSpec((height, self.lanes), lambda row, *axes: (axes[-1], row))
 
-        spans = self.depth // self.scheme.superblock_size
-        sides = {
-            name: spec(spans * side.values_per_superblock)
-            for name, side in self.scheme.scale_specs.items()
+        superblocks = self.step_inputs // self.scheme.superblock_size
+        scale_arrays = {
+            name: block_spec(superblocks * spec.values_per_superblock)
+            for name, spec in self.scheme.scale_specs.items()
         }
-        return Refs(spec(self.depth * self.scheme.bits // 32), sides)
+        return WeightRefs(block_spec(self._words(self.step_inputs)), scale_arrays)
 
-    def scratch(self) -> dict[str, Any]:
-        """Room for the sides in 32 bits, since only those can be loaded a row at a time.
+    def scale_buffers(self) -> dict[str, Any]:
+        """Scratch for the scales in 32 bits, since only those can be loaded a row at a time.
 
-        W4's scales get a buffer for each 128 lanes, from which a load also broadcasts.
+        E4M3 scales get a buffer for each 128 lanes, from which a load also broadcasts.
         """
-
-        def room(name: str, spec: Any) -> Any:
+        buffers: dict[str, Any] = {}
+        for name, block_spec in self.specs().scale_arrays.items():
             dtype = self.scheme.scale_specs[name].dtype
-            if dtype == common.E4M3:
-                return [pltpu.VMEM((spec.block_shape[0], LANES), jnp.uint32)] * (
-                    self.lanes // LANES
-                )
-            floating = jnp.issubdtype(dtype, jnp.floating)
-            return pltpu.VMEM(spec.block_shape, jnp.float32 if floating else jnp.uint32)
-
-        return {name: room(name, spec) for name, spec in self.specs().sides.items()}
+            height, _ = block_spec.block_shape
+            if dtype == E4M3:
+                buffers[name] = [pltpu.VMEM((height, LANES), jnp.uint32)] * (self.lanes // LANES)
+            elif jnp.issubdtype(dtype, jnp.floating):
+                buffers[name] = pltpu.VMEM((height, self.lanes), jnp.float32)
+            else:
+                buffers[name] = pltpu.VMEM((height, self.lanes), jnp.uint32)
+        return buffers
 
     def run(
         self,
-        refs: Refs,
-        wide: Any,
-        axis: int,
-        use: Callable[[Any, list[Block]], None],
+        weight: WeightRefs,
+        scale_buffers: ScaleBuffers,
+        consume: ChunkConsumer,
+        input_axis: int,
         only_sign: Array | None = None,
     ) -> None:
-        """Call `use(first input, blocks)` for each chunk of a grid step. `axis` is the inputs'.
+        """Call `consume` for each chunk of a grid step.
 
         With `only_sign`, E4M3 scales that have the other sign bit count as 0.
         """
-        for name, side in self.scheme.scale_specs.items():
-            values = common.widened(refs.sides[name][...], side.dtype)
-            if side.dtype != common.E4M3:
-                wide[name][...] = values
+        self._fill_scale_buffers(weight, scale_buffers, only_sign)
+        load_blocks = functools.partial(self._load_blocks, weight.codes, scale_buffers)
+
+        def consume_full_chunk(chunk: Array, _: None) -> None:
+            first_input = pl.multiple_of(chunk * self.chunk_inputs, self.chunk_inputs)
+            consume(first_input, load_blocks(chunk, self.chunk_inputs))
+
+        # The last grid step may be shorter than the others, and may end in part of a chunk.
+        last_step_inputs = self.columns - (self.steps - 1) * self.step_inputs
+        last_step_chunks, leftover_inputs = divmod(last_step_inputs, self.chunk_inputs)
+        is_last_step = pl.program_id(input_axis) == self.steps - 1
+        step_chunks = self.step_inputs // self.chunk_inputs
+        if step_chunks:
+            chunks: Array | int = step_chunks
+            if last_step_chunks != step_chunks:
+                chunks = jnp.where(is_last_step, last_step_chunks, step_chunks)
+            lax.fori_loop(0, chunks, consume_full_chunk, None)
+        if leftover_inputs:
+
+            @pl.when(is_last_step)
+            def consume_leftover() -> None:
+                first_input = last_step_chunks * self.chunk_inputs
+                consume(first_input, load_blocks(last_step_chunks, leftover_inputs))
+
+    def _fill_scale_buffers(
+        self, weight: WeightRefs, scale_buffers: ScaleBuffers, only_sign: Array | None
+    ) -> None:
+        for name, spec in self.scheme.scale_specs.items():
+            scales = common.widen_scales(weight.scale_arrays[name][...], spec.dtype)
+            if spec.dtype != E4M3:
+                scale_buffers[name][...] = scales
                 continue
             if only_sign is not None:
-                values = jnp.where(values >> 7 == only_sign.astype(jnp.uint32), values, 0)
-            for number, column in enumerate(wide[name]):
-                column[...] = values[:, LANES * number : LANES * (number + 1)]
+                scales = jnp.where((scales >> 7) == only_sign.astype(jnp.uint32), scales, 0)
+            for index, buffer in enumerate(scale_buffers[name]):
+                buffer[...] = scales[:, LANES * index : LANES * (index + 1)]
 
-        def trip(index: Array, _: None) -> None:
-            use(pl.multiple_of(index * self.chunk, self.chunk), blocks(index, self.chunk))
-
-        blocks = functools.partial(self._blocks, refs.codes, wide)
-        whole, rest = divmod(self.columns - (self.steps - 1) * self.depth, self.chunk)
-        last = pl.program_id(axis) == self.steps - 1
-        full = self.depth // self.chunk
-        if full:
-            lax.fori_loop(0, whole if whole == full else jnp.where(last, whole, full), trip, None)
-        if rest:
-            pl.when(last)(lambda: use(whole * self.chunk, blocks(whole, rest)))
-
-    def _blocks(self, codes: Any, wide: Any, index: Any, inputs: int) -> list[Block]:
-        scheme, height = self.scheme, self.chunk * self.scheme.bits // 32
-        start = pl.multiple_of(jnp.int32(index) * height, SUBLANES)
-        words = codes.at[pl.ds(start, inputs * scheme.bits // 32)]
+    def _load_blocks(
+        self, codes_ref: Ref, scale_buffers: ScaleBuffers, chunk: Array | int, inputs: int
+    ) -> list[Block]:
+        """The blocks of a chunk's first `inputs` inputs."""
+        scheme = self.scheme
+        first_word = pl.multiple_of(jnp.int32(chunk) * self._words(self.chunk_inputs), SUBLANES)
+        words_ref = codes_ref.at[pl.ds(first_word, self._words(inputs))]
+        chunk_superblocks = self.chunk_inputs // scheme.superblock_size
 
         @functools.cache
-        def side(span: int, name: str, value: int) -> Array:
-            count = scheme.scale_specs[name].values_per_superblock
-            row = (
-                (index * (self.chunk // scheme.superblock_size) + span) * count + value
-                if count
-                else 0
-            )
-            if scheme.scale_specs[name].dtype != common.E4M3:
-                return wide[name][pl.ds(row, 1), :]
-            rows = [column[pl.ds(row, 1), :] for column in wide[name]]
-            return jnp.concatenate([jnp.broadcast_to(row, (SUBLANES, LANES)) for row in rows], 1)
+        def read_scale(superblock: int, name: str, index: int) -> Array:
+            spec = scheme.scale_specs[name]
+            row: Array | int = 0
+            if spec.values_per_superblock:
+                row = (chunk * chunk_superblocks + superblock) * spec.values_per_superblock + index
+            if spec.dtype != E4M3:
+                return scale_buffers[name][pl.ds(row, 1), :]
+            parts = [buffer[pl.ds(row, 1), :] for buffer in scale_buffers[name]]
+            registers = [jnp.broadcast_to(part, (SUBLANES, LANES)) for part in parts]
+            return jnp.concatenate(registers, axis=1)
 
-        return [
-            Block(scheme, _double_slabs(words, first * scheme.bits // 32, scheme.bits), side, first)
-            for first in range(0, inputs, BLOCK_SIZE)
-        ]
+        blocks = []
+        for first_input in range(0, inputs, BLOCK_SIZE):
+            slabs = _load_double_slabs(words_ref, self._words(first_input), scheme.bits)
+            blocks.append(Block(scheme, slabs, read_scale, first_input))
+        return blocks
 
 
-def _double_slabs(words: Any, start: int, width: int) -> Sequence[Array]:
-    """What `packing` takes for slabs: at an even run's place, its words above the next run's."""
+def _stack_slabs(first: Array, second: Array) -> Array:
+    """One register with `first` in sublanes 0 to 3, and `second` in the others."""
+    # A roll lands at the top of a register. Other joins are realigned again at every use.
+    return pltpu.roll(jnp.concatenate([second, first]), SLAB, 0)
 
-    def realigned(upper: Array, lower: Array) -> Array:
-        # A roll lands at the top of a register. Other joins are realigned again at every use.
-        return pltpu.roll(jnp.concatenate([lower, upper]), SLAB, 0)
+
+def _load_double_slabs(words_ref: Ref, first_word: int, bits: int) -> Sequence[Array]:
+    """A block's registers, in place of the slabs that `packing` expects.
+
+    Where `packing` looks for an even run's slab, it finds that run's words above the next run's.
+    It never asks for an odd run, so the slabs of those are only filled to keep the numbering.
+    """
+
+    def load_slab(word: int) -> Array:
+        return words_ref[pl.ds(word, SLAB), :]
 
     slabs: list[Array] = []
-    for plane in packing.planes(width):
-        first = start + SLAB * plane.start
-        if plane.width == 1:
-            both = words[pl.ds(first, SLAB), :]
-            slabs.append(realigned(both, both >> 1))
-        for at in range(first, first + SLAB * (plane.width - 1), SUBLANES):
-            if at % SUBLANES:
-                slabs += 2 * [
-                    realigned(words[pl.ds(at, SLAB), :], words[pl.ds(at + SLAB, SLAB), :])
-                ]
+    for plane in packing.planes(bits):
+        start = first_word + SLAB * plane.start
+        if plane.width == 1:  # Both runs are in one slab, one bit apart.
+            slab = load_slab(start)
+            slabs.append(_stack_slabs(slab, slab >> 1))
+            continue
+        for word in range(start, start + SLAB * plane.width, SUBLANES):
+            if word % SUBLANES == 0:
+                register = words_ref[pl.ds(word, SUBLANES), :]
             else:
-                slabs += 2 * [words[pl.ds(at, SUBLANES), :]]
+                register = _stack_slabs(load_slab(word), load_slab(word + SLAB))
+            slabs += [register, register]
     return slabs

@@ -1,5 +1,6 @@
 """Rotating activations on the matrix unit, alone or on their way to INT8."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,59 +13,103 @@ from jax.typing import DTypeLike
 from gizquant_jax import tiles
 from gizquant_jax._formats import activations
 from gizquant_jax.pallas import common
-from gizquant_jax.pallas.tpu import dequant, launch
+from gizquant_jax.pallas.common import Ref
+from gizquant_jax.pallas.tpu import launch
+
+_MAX_STEP_TOKENS = 128
+_MAX_STEP_INPUTS = 8192
 
 
-def turn(values: Array, signs: Array, factor: float, terms: int) -> Array:
-    """`values @ signs * factor` in float32, inside a kernel."""
+def multiply_by_signs(values: Array, signs: Array, factor: float, terms: int) -> Array:
+    """`values @ signs * factor` in float32, inside a kernel. See `common.sign_matrix`."""
     products = [
         jnp.dot(term, signs, preferred_element_type=jnp.float32, precision="default")
-        for term in common.split(values, terms)
+        for term in common.bfloat16_terms(values, terms)
     ]
     return sum(products[1:], products[0]) * factor
 
 
-def _tile(x: Array, size: int) -> tuple[int, int]:
+def _step_shape(x: Array, block_size: int) -> tuple[int, int]:
     """The tokens and inputs of a grid step. The inputs divide those of `x`."""
-    blocks = x.shape[1] // size
-    count = max(count for count in range(1, 8192 // size + 1) if blocks % count == 0)
-    return min(tiles.round_up(len(x), 32), 128), count * size
+    blocks = x.shape[1] // block_size
+    candidates = range(1, _MAX_STEP_INPUTS // block_size + 1)
+    step_blocks = max(count for count in candidates if blocks % count == 0)
+    return min(tiles.round_up(len(x), 32), _MAX_STEP_TOKENS), step_blocks * block_size
 
 
 def _loadable(x: Array) -> Array:
     return x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)  # TPUs have no float16.
 
 
-def _each_block(x_ref: Any, size: int, body: Any, carry: Any = None) -> Any:
-    def trip(number: Array, carry: Any) -> Any:
-        return body(pl.ds(pl.multiple_of(number * size, size), size), carry)
+def _for_each_block(
+    x_ref: Ref, block_size: int, body: Callable[[Any, Any], Any], carry: Any = None
+) -> Any:
+    """Loop over `carry = body(slice of a block's inputs, carry)`, unrolled for few tokens."""
+    tokens, inputs = x_ref.shape
 
-    count = x_ref.shape[1] // size
-    return lax.fori_loop(0, count, trip, carry, unroll=x_ref.shape[0] <= 32)
+    def iteration(index: Array, carry: Any) -> Any:
+        first_input = pl.multiple_of(index * block_size, block_size)
+        return body(pl.ds(first_input, block_size), carry)
+
+    return lax.fori_loop(0, inputs // block_size, iteration, carry, unroll=tokens <= 32)
 
 
 def rotate(x: Array, rotation: np.ndarray, dtype: DTypeLike, interpret: bool) -> Array:
     """`rotation @ block` for each block of `[tokens, columns]`."""
     signs, factor = common.sign_matrix(rotation)
-    tile, terms = _tile(x, len(signs)), common.terms_for(dtype)
+    step_tokens, step_inputs = _step_shape(x, len(signs))
+    terms = common.terms_for(dtype)
 
-    def kernel(x_ref: Any, signs_ref: Any, out_ref: Any) -> None:
-        def body(block: Any, _: None) -> None:
-            rotated = turn(x_ref[:, block], signs_ref[...], factor, terms)
+    def kernel(x_ref: Ref, signs_ref: Ref, out_ref: Ref) -> None:
+        def rotate_block(block: pl.Slice, _: None) -> None:
+            rotated = multiply_by_signs(x_ref[:, block], signs_ref[...], factor, terms)
             out_ref[:, block] = rotated.astype(out_ref.dtype)
 
-        _each_block(x_ref, len(signs), body)
+        _for_each_block(x_ref, len(signs), rotate_block)
 
-    spec = pl.BlockSpec(tile, lambda token, step: (token, step))
-    return launch.call(
+    spec = pl.BlockSpec((step_tokens, step_inputs), lambda token, step: (token, step))
+    rotated = launch.call(
         kernel,
         "gizquant_rotate",
-        (pl.cdiv(len(x), tile[0]), x.shape[1] // tile[1]),
+        (pl.cdiv(len(x), step_tokens), x.shape[1] // step_inputs),
         interpret,
-        in_specs=[spec, dequant.whole(signs)],
+        in_specs=[spec, launch.unblocked_spec(signs)],
         out_specs=spec,
         out_shape=jax.ShapeDtypeStruct(x.shape, jnp.float32 if dtype == jnp.float16 else dtype),
-    )(_loadable(x), signs).astype(dtype)
+    )(_loadable(x), signs)
+    return rotated.astype(dtype)
+
+
+def _rotate_int8_kernel(factor: float, sweep_steps: int) -> Callable[..., None]:
+    def kernel(x_ref: Ref, signs_ref: Ref, codes_ref: Ref, absmax_ref: Ref) -> None:
+        tokens, block_size = x_ref.shape[0], signs_ref.shape[0]
+
+        def rotated(block: pl.Slice) -> Array:
+            return multiply_by_signs(x_ref[:, block], signs_ref[...], factor, common.FLOAT32_TERMS)
+
+        @pl.when(pl.program_id(1) == 0)
+        def clear() -> None:
+            absmax_ref[...] = jnp.zeros_like(absmax_ref)
+
+        @pl.when(pl.program_id(1) < sweep_steps)
+        def measure() -> None:
+            def measure_block(block: pl.Slice, absmax: Array) -> Array:
+                return jnp.maximum(absmax, jnp.abs(rotated(block)))
+
+            zeros = jnp.zeros((tokens, block_size), jnp.float32)
+            absmax = _for_each_block(x_ref, block_size, measure_block, zeros)
+            absmax_ref[...] = jnp.maximum(absmax_ref[...], absmax.max(axis=1, keepdims=True))
+
+        @pl.when(pl.program_id(1) >= sweep_steps)
+        def quantize() -> None:
+            token_scales = activations.activation_scale(absmax_ref[...])
+
+            def quantize_block(block: pl.Slice, _: None) -> None:
+                codes_ref[:, block] = activations.activation_codes(rotated(block), token_scales)
+
+            _for_each_block(x_ref, block_size, quantize_block)
+
+    return kernel
 
 
 def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array, Array]:
@@ -74,50 +119,28 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
     that fit one grid step are fetched only once.
     """
     signs, factor = common.sign_matrix(rotation)
-    tile = _tile(x, len(signs))
-    count = x.shape[1] // tile[1]
-
-    def kernel(x_ref: Any, signs_ref: Any, out_ref: Any, largest_ref: Any) -> None:
-        def rotated(block: Any) -> Array:
-            return turn(x_ref[:, block], signs_ref[...], factor, 3)
-
-        @pl.when(pl.program_id(1) == 0)
-        def clear() -> None:
-            largest_ref[...] = jnp.zeros_like(largest_ref)
-
-        @pl.when(pl.program_id(1) < count)
-        def measure() -> None:
-            def body(block: Any, largest: Array) -> Array:
-                return jnp.maximum(largest, jnp.abs(rotated(block)))
-
-            largest = _each_block(x_ref, len(signs), body, jnp.zeros((tile[0], len(signs)), "f4"))
-            largest_ref[...] = jnp.maximum(largest_ref[...], largest.max(axis=1, keepdims=True))
-
-        @pl.when(pl.program_id(1) >= count)
-        def quantize() -> None:
-            scale = activations.activation_scale(largest_ref[...])
-
-            def body(block: Any, _: None) -> None:
-                out_ref[:, block] = activations.activation_codes(rotated(block), scale)
-
-            _each_block(x_ref, len(signs), body)
-
-    codes, largest = launch.call(
-        kernel,
+    step_shape = _step_shape(x, len(signs))
+    step_tokens, step_inputs = step_shape
+    sweep_steps = x.shape[1] // step_inputs
+    codes, absmax = launch.call(
+        _rotate_int8_kernel(factor, sweep_steps),
         "gizquant_rotate_int8",
-        (pl.cdiv(len(x), tile[0]), 2 * count),
+        (pl.cdiv(len(x), step_tokens), 2 * sweep_steps),
         interpret,
         in_specs=[
-            pl.BlockSpec(tile, lambda token, step: (token, step % count)),
-            dequant.whole(signs),
+            pl.BlockSpec(step_shape, lambda token, step: (token, step % sweep_steps)),
+            launch.unblocked_spec(signs),
         ],
         out_specs=[
-            pl.BlockSpec(tile, lambda token, step: (token, jnp.maximum(step - count, 0))),
-            pl.BlockSpec((tile[0], 1), lambda token, step: (token, 0)),
+            # The first sweep stays on the first block of codes, so that none is written back.
+            pl.BlockSpec(
+                step_shape, lambda token, step: (token, jnp.maximum(step - sweep_steps, 0))
+            ),
+            pl.BlockSpec((step_tokens, 1), lambda token, step: (token, 0)),
         ],
         out_shape=[
             jax.ShapeDtypeStruct(x.shape, jnp.int8),
             jax.ShapeDtypeStruct((len(x), 1), jnp.float32),
         ],
     )(_loadable(x), signs)
-    return codes, activations.activation_scale(largest)
+    return codes, activations.activation_scale(absmax)
