@@ -1,6 +1,7 @@
 """The chips' own compilers, which also refuse a kernel that overflows fast memory.
 
 Run with `-m compiler -k "v5e or v6e"` where libtpu is installed, and `-k h100` where CUDA's is.
+One jax version is enough for `-k every_format`.
 """
 
 import functools
@@ -14,10 +15,12 @@ from jax.sharding import AxisType
 
 import gizquant_jax as gq
 from benchmarks import chips
-from gizquant_jax._ops import selftest
+from tests.helpers import EVERY
+from tests.test_kernels import REPRESENTATIVES
 
 pytestmark = pytest.mark.compiler
 CHIPS = pytest.mark.parametrize("chip", ["v5e", "v6e", "h100"])
+OUTPUTS, INPUTS = 8192, 28672
 
 
 def kernels_in(compiled):
@@ -26,7 +29,7 @@ def kernels_in(compiled):
     )
 
 
-def check(chip, function, *args):
+def assert_compiles(chip, function, *args):
     assert kernels_in(chips.compile_for(chip, function, *args))
 
 
@@ -34,25 +37,46 @@ def tokens(count, inputs, dtype="bfloat16"):
     return ShapeDtypeStruct((count, inputs), dtype)
 
 
-@CHIPS
-@pytest.mark.parametrize("format", selftest.FORMATS)
-def test_every_format_at_a_large_layer(format, chip):
-    q = chips.outline(format, 8192, 28672, chip)
-    check(chip, gq.linear, tokens(16, 28672), q)
-    check(chip, gq.linear, tokens(2048, 28672), q)
-    check(chip, gq.decode, q)
-    check(chip, lambda q: gq.relayout(q, "tpu" if chip == "h100" else "gpu"), q)
-
-
-@pytest.mark.parametrize("format", selftest.FORMATS)
-def test_lowering_to_mosaic(format):
+def assert_lowers_for_tpu(function, *args):
     """The half of a TPU compile that needs no libtpu. It says nothing of fast memory."""
-    q = chips.outline(format, 8192, 28672, "v5e")
-    calls = [(gq.linear, tokens(count, 28672), q) for count in (16, 2048)]
-    calls += [(gq.decode, q), (lambda q: gq.relayout(q, "gpu"), q)]
-    for function, *args in calls:
-        exported = jax.export.export(jax.jit(function), platforms=["tpu"])(*args)
-        assert "tpu_custom_call" in exported.mlir_module()
+    exported = jax.export.export(jax.jit(function), platforms=["tpu"])(*args)
+    assert "tpu_custom_call" in exported.mlir_module()
+
+
+def large_weight(format, chip):
+    return chips.abstract_weight(format, OUTPUTS, INPUTS, chip)
+
+
+def to_other_layout(q):
+    return gq.relayout(q, "tpu" if q.layout == "gpu" else "gpu")
+
+
+@pytest.mark.parametrize("chip", ["v5e", "h100"])
+@pytest.mark.parametrize("format", EVERY)
+def test_every_format_compiles(format, chip):
+    assert_compiles(chip, gq.linear, tokens(16, INPUTS), large_weight(format, chip))
+
+
+@pytest.mark.parametrize("format", EVERY)
+def test_lowering_of_each_format(format):
+    assert_lowers_for_tpu(gq.linear, tokens(16, INPUTS), large_weight(format, "v5e"))
+
+
+@CHIPS
+@pytest.mark.parametrize("format", REPRESENTATIVES)
+def test_products_and_decoding_at_a_large_layer(format, chip):
+    q = large_weight(format, chip)
+    assert_compiles(chip, gq.linear, tokens(16, INPUTS), q)
+    assert_compiles(chip, gq.linear, tokens(2048, INPUTS), q)
+    assert_compiles(chip, gq.decode, q)
+
+
+@pytest.mark.parametrize("format", REPRESENTATIVES)
+def test_lowering_of_the_other_kernels(format):
+    q = large_weight(format, "v5e")
+    assert_lowers_for_tpu(gq.linear, tokens(2048, INPUTS), q)
+    assert_lowers_for_tpu(gq.decode, q)
+    assert_lowers_for_tpu(to_other_layout, q)
 
 
 @CHIPS
@@ -62,22 +86,31 @@ def test_lowering_to_mosaic(format):
 )
 @pytest.mark.parametrize("format", ["q4", "w4"])
 def test_other_shapes(format, count, outputs, inputs, chip):
-    q = chips.outline(format, outputs, inputs, chip)
-    check(chip, gq.linear, tokens(count, inputs, "float32"), q)
+    q = chips.abstract_weight(format, outputs, inputs, chip)
+    assert_compiles(chip, gq.linear, tokens(count, inputs, "float32"), q)
 
 
 @CHIPS
-def test_rotations_int8_and_relayout(chip):
-    q, other = chips.outline("w4", 8192, 28672, chip), "v5e" if chip == "h100" else "h100"
-    check(chip, gq.decode_int8, q)
-    check(
-        chip, lambda weight: gq.relayout(weight, q.layout), chips.outline("q3", 8192, 28672, other)
-    )
+def test_int8(chip):
+    q = large_weight("w4", chip)
+    assert_compiles(chip, gq.decode_int8, q)
     for count in (1, 2048):
-        check(chip, functools.partial(gq.linear, activations="int8"), tokens(count, 28672), q)
-    for format in ("q4", "w4"):
-        check(chip, functools.partial(gq.rotate, format=format), tokens(2048, 28672))
-        check(chip, functools.partial(gq.int8_rows, format=format), tokens(2048, 28672))
+        linear_int8 = functools.partial(gq.linear, activations="int8")
+        assert_compiles(chip, linear_int8, tokens(count, INPUTS), q)
+
+
+@CHIPS
+@pytest.mark.parametrize("format", ["q4", "w4"])
+def test_rotations(format, chip):
+    assert_compiles(chip, functools.partial(gq.rotate, format=format), tokens(2048, INPUTS))
+    assert_compiles(chip, functools.partial(gq.int8_rows, format=format), tokens(2048, INPUTS))
+
+
+@CHIPS
+def test_relayout_both_ways(chip):
+    """The kernels move words, so they are the same for every format."""
+    assert_compiles(chip, to_other_layout, large_weight("q3", "v5e"))
+    assert_compiles(chip, to_other_layout, large_weight("q3", "h100"))
 
 
 @CHIPS
@@ -85,17 +118,17 @@ def test_stacks_and_gradients(chip):
     def loss(x, q):
         return (gq.linear(x, q) ** 2).sum()
 
-    check(chip, jax.grad(loss), tokens(16, 1024), chips.outline("q4", 1024, 1024, chip, (3,)))
+    assert_compiles(
+        chip, jax.grad(loss), tokens(16, 1024), chips.abstract_weight("q4", 1024, 1024, chip, (3,))
+    )
 
 
 @pytest.mark.parametrize("chip", ["h100"])
 def test_within_shard_map(chip):
-    q, mesh = (
-        chips.outline("q4", 1024, 1024, chip),
-        jax.sharding.Mesh(np.array(chips.devices(chip)), ("chip",)),
-    )
+    q = chips.abstract_weight("q4", 1024, 1024, chip)
+    mesh = jax.sharding.Mesh(np.array(chips.devices(chip)), ("chip",))
     specs = P(), gq.partition_specs(q, P("chip"))
-    check(
+    assert_compiles(
         chip,
         jax.shard_map(gq.linear, mesh=mesh, in_specs=specs, out_specs=P(None, "chip")),
         tokens(16, 1024),
@@ -108,11 +141,9 @@ def test_within_shard_map(chip):
 @pytest.mark.parametrize("axis", range(3), ids=["stack", "outputs", "inputs"])
 def test_four_chips_gather_no_weight(axis, how, chip):
     kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
-    mesh, spec = (
-        jax.sharding.Mesh(np.array(chips.devices(chip)), ("m",), (kind,)),
-        P(*[None] * axis, "m"),
-    )
-    q = chips.outline("q4", 2048, 4096, chip, (4,))
+    mesh = jax.sharding.Mesh(np.array(chips.devices(chip)), ("m",), (kind,))
+    spec = P(*[None] * axis, "m")
+    q = chips.abstract_weight("q4", 2048, 4096, chip, (4,))
     q = jax.tree.map(
         lambda leaf, sharding: leaf.update(sharding=sharding),
         q,

@@ -3,38 +3,34 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from gizquant_jax._backends.dispatch import Chip
+from gizquant_jax._backends.dispatch import Chip, Implementation
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format, spell
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import api as ops
 
-FORMATS = (
-    *(f"q{bits}" for bits in range(2, 9)),
-    "f8",
-    "bf16",
-    "f16",
-    "k4",
-    "k6",
-    "int4",
-    "uint4",
-    "w4",
-)
-FEW_TOKENS, MANY_TOKENS = 3, 530
+# Both backends multiply these two counts in different ways.
+_FEW_TOKENS = 3
+_MANY_TOKENS = 530
 
-_BFLOAT16 = 1e-2
+_BFLOAT16_TOLERANCE = 1e-2
 """The kernels round weights and activations to bfloat16, each by up to 0.4%."""
+
+_INT8_TOLERANCE = 1e-3
+"""A sum in another order may move an activation to the next INT8 step."""
 
 
 class Check(NamedTuple):
-    call: Callable[..., Any]
-    """Takes `implementation`."""
+    """A call whose result should not depend on its keyword `implementation`."""
+
+    call: Callable[..., Array]
     tolerance: float = 0
 
 
@@ -52,9 +48,8 @@ class Outcome:
 
     def __str__(self) -> str:
         verdict = "ok" if self.passed else "FAILED"
-        return (
-            f"{self.format:8} {self.kernel:20} {self.error:8.1e} of {self.tolerance:.0e}  {verdict}"
-        )
+        errors = f"{self.error:8.1e} of {self.tolerance:.0e}"
+        return f"{self.format:15} {self.kernel:20} {errors}  {verdict}"
 
 
 def sample_weight(
@@ -70,44 +65,50 @@ def sample_weight(
 
 
 def checks_for(q: Quantized) -> dict[str, Check]:
+    """A check of each kernel that takes this weight, by the kernel's name."""
     rng = np.random.default_rng(1)
-    few, many = (
-        jnp.asarray(rng.standard_normal((n, q.shape[1])), jnp.float32)
-        for n in (FEW_TOKENS, MANY_TOKENS)
-    )
-    other: Layout = "tpu" if q.layout == TILE_LAYOUT else TILE_LAYOUT
+    few_tokens = jnp.asarray(rng.standard_normal((_FEW_TOKENS, q.shape[1])), jnp.float32)
+    many_tokens = jnp.asarray(rng.standard_normal((_MANY_TOKENS, q.shape[1])), jnp.float32)
+    rotated = q.scheme.rotation is not None
+
+    def codes_in_other_layout(implementation: Implementation) -> Array:
+        other: Layout = "tpu" if q.layout == TILE_LAYOUT else TILE_LAYOUT
+        return ops.relayout(q, other, implementation=implementation).codes
+
+    def rounded_activations(implementation: Implementation) -> Array:
+        codes, scales = ops.int8_rows(few_tokens, q, implementation=implementation)
+        return codes * scales
+
+    linear_few = functools.partial(ops.linear, few_tokens, q)
+    linear_many = functools.partial(ops.linear, many_tokens, q)
     checks = {
-        "linear, few tokens": Check(functools.partial(ops.linear, few, q), _BFLOAT16),
-        "linear, many tokens": Check(functools.partial(ops.linear, many, q), _BFLOAT16),
-        "decode": Check(
-            functools.partial(ops.decode, q), _BFLOAT16 if q.scheme.rotation is not None else 1e-6
-        ),
-        "relayout": Check(lambda **options: ops.relayout(q, other, **options).codes),
+        "linear, few tokens": Check(linear_few, _BFLOAT16_TOLERANCE),
+        "linear, many tokens": Check(linear_many, _BFLOAT16_TOLERANCE),
+        "decode": Check(functools.partial(ops.decode, q), _BFLOAT16_TOLERANCE if rotated else 1e-6),
+        "relayout": Check(codes_in_other_layout),
     }
-    if q.scheme.rotation is not None:
-        checks["rotate"] = Check(functools.partial(ops.rotate, few, q), 1e-4)
+    if rotated:
+        checks["rotate"] = Check(functools.partial(ops.rotate, few_tokens, q), 1e-4)
     if isinstance(q.scheme, Int8Grid):
+        linear_int8 = functools.partial(linear_few, activations="int8")
         checks["decode_int8"] = Check(functools.partial(ops.decode_int8, q))
-        # A sum in another order may move an activation to the next INT8 step.
-        checks["int8_rows"] = Check(
-            lambda **options: jnp.multiply(*ops.int8_rows(few, q, **options)), 1e-3
-        )
-        checks["linear, W4A8"] = Check(
-            functools.partial(ops.linear, few, q, activations="int8"), 1e-3
-        )
+        checks["int8_rows"] = Check(rounded_activations, _INT8_TOLERANCE)
+        checks["linear, W4A8"] = Check(linear_int8, _INT8_TOLERANCE)
     return checks
 
 
 def compare(q: Quantized, kernel: str, check: Check) -> Outcome:
-    found = np.asarray(check.call(implementation="pallas"), np.float64)
+    result = np.asarray(check.call(implementation="pallas"), np.float64)
     with jax.default_matmul_precision("highest"):
-        wanted = np.asarray(check.call(implementation="xla"), np.float64)
-    error = float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
+        reference = np.asarray(check.call(implementation="xla"), np.float64)
+    error = float(np.linalg.norm(result - reference) / np.linalg.norm(reference))
     return Outcome(spell(q.scheme), kernel, error, check.tolerance)
 
 
 def run(formats: Iterable[FormatLike]) -> Iterator[Outcome]:
-    for scheme in [parse_format(format) for format in formats]:
+    """Every check of some formats. A wrong name is refused before the first one starts."""
+    schemes = [parse_format(format) for format in formats]
+    for scheme in schemes:
         q = sample_weight(scheme, Chip.default().layout)
         for kernel, check in checks_for(q).items():
             yield compare(q, kernel, check)
