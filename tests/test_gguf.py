@@ -110,6 +110,7 @@ def test_convert_keeps_keys_and_reports_fallbacks(tmp_path):
     assert {key for key in before | after if before.get(key) != after.get(key)} == {
         "general.file_type",
         "general.quantization_version",
+        "gizquant.checksums",
     }
     run("convert", output, "-o", tmp_path / "ours", "-f", "keep")
     run("convert", tmp_path / "ours", "-o", tmp_path / "again.gguf", "-f", "keep")

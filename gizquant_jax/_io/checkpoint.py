@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -20,13 +21,22 @@ MAX_HEADER = 100_000_000
 MAX_TENSORS = 1_000_000
 MAX_RANK = 8
 
+CONFIG = "config.json"
+ANNOUNCEMENT = {"quant_method": "gizquant"}
+"""The `quantization_config` by which a packed folder tells other loaders what it holds."""
+
 Container = Literal["safetensors", "gguf", "onnx"]
+Spec = jax.ShapeDtypeStruct | Quantized
+"""A tensor without its data. A packed one is in tile order, with `ShapeDtypeStruct` leaves."""
+GGUFKeys = dict[str, tuple[list[int], Any]]
+"""Each key's types (its own, then its items') and its value."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
-    spec: Any
-    """A `ShapeDtypeStruct`, or a packed weight in the stored layout with those for leaves."""
+    """One tensor of a checkpoint, dense or packed."""
+
+    spec: Spec
     read: Callable[[], Any]
     """Gives a NumPy array, or a packed weight in any layout."""
     marker: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -37,60 +47,103 @@ class Entry:
     @classmethod
     def of(cls, value: Any) -> "Entry":
         """The entry of an array or a packed weight in memory."""
-        if isinstance(value, Quantized):
-            value.check()
-            return cls(value.scheme.abstract(value.view, value.dtype, value.stack), lambda: value)
-        return cls(jax.ShapeDtypeStruct(value.shape, value.dtype), lambda: np.asarray(value))
+        if not isinstance(value, Quantized):
+            return cls(jax.ShapeDtypeStruct(value.shape, value.dtype), lambda: np.asarray(value))
+        value.check()
+        spec = value.scheme.abstract(value.view, value.dtype, value.stack)
+        weight = _with_stored_dtypes(value, spec)
+        return cls(spec, lambda: weight)
 
     @property
     def packed(self) -> bool:
         return isinstance(self.spec, Quantized)
 
     @property
+    def packed_spec(self) -> Quantized:
+        """The `spec` of an entry that is known to be packed."""
+        if not isinstance(self.spec, Quantized):
+            raise TypeError(f"{self.spec} is not packed")
+        return self.spec
+
+    @property
     def nbytes(self) -> int:
         if self.origin:
             return self.origin[1].nbytes
-        return self.spec.nbytes if self.packed else self.spec.size * self.spec.dtype.itemsize
+        if isinstance(self.spec, Quantized):
+            return self.spec.nbytes
+        return self.spec.size * self.spec.dtype.itemsize
+
+
+def _with_stored_dtypes(weight: Quantized, spec: Quantized) -> Quantized:
+    """Cast back the leaves that were replaced by another dtype, unless that changes a value."""
+    for name, leaf in weight.leaves.items():
+        dtype = spec.leaves[name].dtype
+        if leaf.dtype == dtype:
+            continue
+        values = np.asarray(leaf)
+        with np.errstate(over="ignore", invalid="ignore"):
+            stored = values.astype(dtype)
+        if not np.array_equal(stored.astype(np.float64), values.astype(np.float64), equal_nan=True):
+            raise GizquantError(
+                f"its {name} are {leaf.dtype}, and would change in the {dtype} that "
+                f"{weight.format} stores; round them first, with "
+                f"`q.replace({name}=q.{name}.astype({dtype.name!r}))`"
+            )
+        weight = weight.replace(**{name: stored})
+    return weight
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """Named tensors, and what describes them."""
+
     entries: dict[str, Entry]
     container: Container = "safetensors"
     files: tuple[Path, ...] = ()
+    """The files that hold or list the tensors."""
     sidecar_files: tuple[Path, ...] = ()
-    """The config, tokenizer and licence files beside the weights."""
+    """The config, tokenizer and licence files that belong to the weights."""
     ties: dict[str, str] = dataclasses.field(default_factory=dict)
     """Further names for entries."""
     paths: dict[str, KeyPath] = dataclasses.field(default_factory=dict)
+    """The keys of a leaf in its pytree, where splitting its name at dots would not give them."""
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
-    gguf_keys: dict[str, tuple[list[int], Any]] = dataclasses.field(default_factory=dict)
-    """Each key's types (its own, then its items') and its value."""
+    gguf_keys: GGUFKeys = dataclasses.field(default_factory=dict)
     graph: Any = None
     """The ONNX model that the entries belong to."""
+
+    @property
+    def source_files(self) -> tuple[Path, ...]:
+        """Every file that an output must not replace."""
+        return (*self.files, *self.sidecar_files)
 
     def sidecar_file(self, name: str) -> Path | None:
         return next((path for path in self.sidecar_files if path.name == name), None)
 
     @property
     def config(self) -> dict[str, Any]:
-        """The model's config.json, or nothing."""
-        path = self.sidecar_file("config.json")
-        return {} if path is None else read_json(path)
+        """The model's config.json without our announcement, or nothing."""
+        config = read_config(self.sidecar_files)
+        if config.get("quantization_config") == ANNOUNCEMENT:
+            del config["quantization_config"]
+        return config
 
 
-def require(condition: Any, complaint: str) -> None:
+def require(condition: object, message: str) -> None:
     """Refuse a file that breaks its format's rules."""
     if not condition:
-        raise GizquantError(f"{complaint}. The file is damaged; download or write it again")
+        raise GizquantError(f"{message}. The file is damaged; download or write it again")
 
 
 def checked_shape(shape: Any, what: str) -> tuple[int, ...]:
-    sizes = isinstance(shape, list | tuple) and all(type(n) is int and n >= 0 for n in shape)
-    require(sizes, f"the shape of {what} is not a list of sizes")
+    """A shape that a file states, as a tuple of reasonable sizes."""
+    is_list = isinstance(shape, list | tuple)
+    has_sizes = is_list and all(type(size) is int and size >= 0 for size in shape)
+    require(has_sizes, f"the shape of {what} is not a list of sizes")
     if len(shape) > MAX_RANK:
         raise GizquantError(f"{what} has {len(shape)} axes, and the limit is {MAX_RANK}")
-    require(math.prod(n or 1 for n in shape) < 1 << 40, f"{what} has the shape {list(shape)}")
+    elements = math.prod(size or 1 for size in shape)
+    require(elements < 1 << 40, f"{what} has the shape {list(shape)}")
     return tuple(shape)
 
 
@@ -104,29 +157,29 @@ def on_disk(path: Path, offset: int, shape: Sequence[int], dtype: DTypeLike) -> 
     spec = jax.ShapeDtypeStruct(tuple(shape), np.dtype(dtype))
 
     def read() -> np.ndarray:
-        size = spec.size * spec.dtype.itemsize
-        data = np.fromfile(path, np.uint8, size, offset=offset)
-        require(data.size == size, f"{path} became shorter while it was read")
+        nbytes = spec.size * spec.dtype.itemsize
+        data = np.fromfile(path, np.uint8, nbytes, offset=offset)
+        require(data.size == nbytes, f"{path} became shorter while it was read")
         return data.view(spec.dtype).reshape(spec.shape)
 
     return Entry(spec, read)
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
         raise ValueError("a key appears twice")
-    return found
+    return members
 
 
-def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
+def parse_json(text: str | bytes, what: str, *, unique_keys: bool = True) -> dict[str, Any]:
     """A JSON object."""
     try:
-        found = json.loads(text, object_pairs_hook=_distinct)
+        value = json.loads(text, object_pairs_hook=_without_duplicates if unique_keys else None)
     except (ValueError, RecursionError) as error:
         raise GizquantError(f"{what} is not valid JSON ({error}); mend or replace it") from None
-    require(isinstance(found, dict), f"{what} is not a JSON object")
-    return found
+    require(isinstance(value, dict), f"{what} is not a JSON object")
+    return value
 
 
 def read_json_bytes(path: Path) -> bytes:
@@ -139,13 +192,41 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_json_bytes(path), str(path))
 
 
+def read_config(files: Sequence[Path]) -> dict[str, Any]:
+    """The config.json among some files. Of a repeated key the last counts, as in transformers."""
+    for path in files:
+        if path.name == CONFIG:
+            return parse_json(read_json_bytes(path), str(path), unique_keys=False)
+    return {}
+
+
+def _hub_stores(folder: Path) -> list[Path]:
+    """Where the links in `CACHE/models--NAME/snapshots/COMMIT` may lead."""
+    stores = []
+    for parent in folder.parents:
+        if parent.name == "snapshots":
+            repository = parent.parent
+            stores.append(repository / "blobs")
+            if "--" in repository.name:  # All repositories share one store of Xet downloads.
+                stores.append(repository.parent / "blobs")
+    return stores
+
+
+def is_relative_name(name: object) -> bool:
+    """Whether a name from a file spells a path that stays below its folder."""
+    if not isinstance(name, str) or not name.isprintable():
+        return False
+    return not Path(name).anchor and ".." not in Path(name).parts
+
+
 def inside(folder: Path, name: Any) -> Path:
-    """A file that another file names. It has to be in the folder, or in the hub cache's store."""
-    if isinstance(name, str) and name.isprintable() and not Path(name).is_absolute():
-        path, home = folder / name, folder.resolve()
-        stores = [up.parent / "blobs" for up in home.parents if up.name == "snapshots"]
-        allowed = any(path.resolve().is_relative_to(root) for root in (home, *stores))
-        if allowed and ".." not in Path(name).parts:
+    """A file that another file names. It has to be in the folder, or in the hub cache's stores."""
+    if is_relative_name(name):
+        path = folder / name
+        # Unlike `Path.resolve`, this does not raise on a loop of links.
+        target = Path(os.path.realpath(path))
+        real_folder = Path(os.path.realpath(folder))
+        if any(target.is_relative_to(root) for root in (real_folder, *_hub_stores(real_folder))):
             if not path.is_file():
                 raise GizquantError(f"{path} is missing; download it too")
             return path

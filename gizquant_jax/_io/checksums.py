@@ -32,7 +32,7 @@ def checksum(data: np.ndarray | bytes) -> int:
     raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
     paged_bytes = raw.size - raw.size % _PAGE_BYTES
     pages = raw[:paged_bytes].view("<u8").reshape(-1, _PAGE_WORDS)
-    page_hashes = np.dot(pages, _MULTIPLIERS)
+    page_hashes = np.einsum("pw,w->p", pages, _MULTIPLIERS)  # Faster than `dot` on integers.
     return zlib.crc32(raw[paged_bytes:].data, zlib.crc32(page_hashes.data))
 
 

@@ -1,14 +1,12 @@
-"""GGUF files, split ones too. The gguf package reads and writes the container."""
+"""Checkpoints in GGUF files, split ones too."""
 
 import dataclasses
-import functools
 import math
-import re
-import struct
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import gguf
 import jax
@@ -22,11 +20,11 @@ from gizquant_jax._formats.ggml import GGML
 from gizquant_jax._formats.ggml_types import TYPES
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.unpacked import from_rows, to_rows
-from gizquant_jax._io import manifest
+from gizquant_jax._io import checksums, file_names, gguf_container, manifest
 from gizquant_jax._io.checkpoint import (
     Checkpoint,
     Entry,
-    check_count,
+    GGUFKeys,
     checked_shape,
     inside,
     on_disk,
@@ -34,221 +32,262 @@ from gizquant_jax._io.checkpoint import (
 )
 from gizquant_jax.errors import GizquantError, error_context
 
-SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-MAX_VALUES = 2_000_000
-"""Numbers and strings in all of a file's keys. A tokenizer takes up to a million."""
+# ggml refuses a file that passes either.
+_MAX_NAME_BYTES = 63
+_MAX_AXES = 4
 
 _DESCRIPTION = f"{manifest.KEY}.description"
-_DENSE = {
+_FILE_TYPE = "general.file_type"
+_DENSE_DTYPES = {
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     "BF16": np.dtype(jnp.bfloat16),
 }
-_FILE_TYPES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S"}
+_DENSE_TYPES = {dtype: name for name, dtype in _DENSE_DTYPES.items()}
+_FILE_TYPE_NAMES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S"}
 _FLOAT32 = np.dtype(np.float32)
 
 
-class _Reader(gguf.GGUFReader):
-    """The package's reader trusts every count, and so runs on for ever past the end of a file."""
-
-    values = 0
-
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        end = int(offset) + int(count) * np.dtype(dtype).itemsize
-        require(end <= len(self.data), f"it is cut off at {len(self.data):,} bytes")
-        return np.frombuffer(self.data, dtype, int(count), int(offset))
-
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        if raw_type == int(GGUFValueType.ARRAY):
-            require(self._get(orig_offs, np.uint32)[0] != raw_type, "an array holds arrays")
-            self.values += int(self._get(orig_offs + 4, np.uint64)[0])
-            if self.values > MAX_VALUES:
-                raise GizquantError(f"its keys hold more than the limit of {MAX_VALUES:,} values")
-        return super()._get_field_parts(orig_offs, raw_type)
-
-
-def _open(path: Path) -> _Reader:
-    with path.open("rb") as file:
-        start = file.read(24)
-    require(len(start) == 24 and start[:4] == b"GGUF", "it has no GGUF header")
-    version, *counts = struct.unpack_from("<IQQ", start, 4)
-    if version not in (2, 3):
-        raise GizquantError(f"it has GGUF version {version}; little-endian 2 and 3 can be read")
-    check_count(max(counts))
-    try:
-        with np.errstate(over="raise"):
-            return _Reader(path)
-    except GizquantError:
-        raise
-    except (ValueError, LookupError, ArithmeticError) as error:
-        raise GizquantError(f"it is damaged, or newer than the gguf package ({error})") from None
-
-
-def _value(field: gguf.ReaderField) -> tuple[list[int], Any]:
-    value_type = int(field.types[0])
-    types = (
-        [value_type, int(field.parts[3][0])] if value_type == GGUFValueType.ARRAY else [value_type]
-    )
-    parts = [field.parts[index] for index in field.data]
-    if types[-1] == GGUFValueType.STRING:
-        # A token may be part of a character, and has to come back out as it went in.
-        items = [part.tobytes().decode(errors="surrogateescape") for part in parts]
-    else:
-        items = [part.item() for part in parts]
-    return types, items if len(types) == 2 else items[0]
-
-
-def _files(path: Path) -> list[Path]:
-    if not (match := SPLIT.fullmatch(path.name)) or not int(match[3]):
-        return [path]
-    names = (f"{match[1]}-{n:05}-of-{match[3]}{match[4]}" for n in range(1, int(match[3]) + 1))
-    return [inside(path.parent, name) for name in names]
+def _value(keys: GGUFKeys, key: str, default: Any = None) -> Any:
+    return keys[key][1] if key in keys else default
 
 
 def read(path: Path) -> Checkpoint:
     """The checkpoint in a file, or in all the parts that it is one of."""
-    files, entries = _files(path), {}
-    keys: dict[str, tuple[list[int], Any]] = {}
+    names = file_names.gguf_parts(path.name)
+    files = [path] if names == [path.name] else [inside(path.parent, name) for name in names]
+    keys: GGUFKeys = {}
+    tensors: dict[str, tuple[Path, gguf.ReaderTensor]] = {}
     for number, file in enumerate(files):
         with error_context(str(file)):
-            reader = _open(file)
-            typed_keys = {
-                k: _value(f) for k, f in reader.fields.items() if not k.startswith("GGUF.")
-            }
-            part, count = (typed_keys.get(f"split.{key}", (0, 0))[1] for key in ("no", "count"))
-            if (part, count or 1) != (number, len(files)):
-                raise GizquantError(
-                    f"it has split.no {part} and split.count {count}; give the parts their "
-                    "original names, such as NAME-00001-of-00003.gguf"
-                )
-            keys = keys if number else typed_keys
+            reader = gguf_container.open_file(file)
+            file_keys = gguf_container.keys_of(reader)
+            _check_part(file_keys, number, len(files))
+            if number == 0:
+                keys = file_keys
             for tensor in reader.tensors:
-                require(tensor.name not in entries, f"{tensor.name!r} is in two parts")
-                entries[tensor.name] = _entry(file, tensor)
+                require(tensor.name not in tensors, f"{tensor.name!r} is in two parts")
+                tensors[tensor.name] = file, tensor
     with error_context(str(path)):
-        total = keys.get("split.tensors.count", (0, len(entries)))[1]
-        require(total == len(entries), f"its parts hold {len(entries)} of {total} tensors")
-        described = manifest.Description()
-        described.add(keys.pop(_DESCRIPTION, (0, None))[1])
-        keys = {key: value for key, value in keys.items() if not key.startswith("split.")}
-        return described.applied(Checkpoint(entries, "gguf", tuple(files), gguf_keys=keys))
+        total = _value(keys, "split.tensors.count", len(tensors))
+        require(total == len(tensors), f"its parts hold {len(tensors)} of {total} tensors")
+        expected = _checksums(keys)
+        entries = {}
+        for name, (file, tensor) in tensors.items():
+            has_scale = name.removesuffix(".weight") + ".scale" in tensors
+            entries[name] = _entry(file, tensor, expected.get(name), has_scale)
+        description = manifest.Description()
+        description.add(_value(keys, _DESCRIPTION))
+        model_keys = {
+            key: value
+            for key, value in keys.items()
+            if not key.startswith("split.") and key not in (_DESCRIPTION, checksums.KEY)
+        }
+        return description.applied(Checkpoint(entries, "gguf", tuple(files), gguf_keys=model_keys))
 
 
-def _entry(path: Path, tensor: gguf.ReaderTensor) -> Entry:
-    kind, shape = (
-        tensor.tensor_type.name,
-        checked_shape(tensor.shape.tolist()[::-1], repr(tensor.name)),
-    )
-    if kind in _DENSE:
-        return on_disk(path, tensor.data_offset, shape, _DENSE[kind])
-    data = on_disk(path, tensor.data_offset, tensor.data.shape, np.uint8)
-    if kind in TYPES and data.nbytes:
-        scheme, view = GGML(kind), View.of(shape, -1)
-        outline = scheme.abstract(view, _FLOAT32, shape[:-2])
-        return Entry(outline, lambda: from_blocks(data.read(), scheme, view))
-    name, own_type = tensor.name, tensor.tensor_type
-
-    def dense() -> np.ndarray:
-        try:
-            values = (
-                gguf.dequantize(data.read(), own_type) if data.nbytes else np.zeros(shape, "f4")
-            )
-        except NotImplementedError:
-            raise GizquantError(f"{path}: {name!r} is in {kind}, which cannot be decoded") from None
-        message = (
-            f"{path}: {kind} cannot stay packed, so those tensors are decoded to dense float32"
+def _check_part(keys: GGUFKeys, number: int, count: int) -> None:
+    stated_number = _value(keys, "split.no", 0)
+    stated_count = _value(keys, "split.count", 0)
+    if stated_number != number or (stated_count or 1) != count:
+        raise GizquantError(
+            f"it has split.no {stated_number} and split.count {stated_count}; give the parts "
+            "their original names, such as NAME-00001-of-00003.gguf"
         )
-        warnings.warn(message, stacklevel=1)
+
+
+def _checksums(keys: GGUFKeys) -> dict[str, str]:
+    """The checksums, unless a tool has rewritten the tensors and copied the keys.
+
+    llama.cpp's tools then set the file's type, which moves that key behind ours.
+    """
+    order = list(keys)
+    if checksums.KEY not in keys or _FILE_TYPE in order[order.index(checksums.KEY) :]:
+        return {}
+    return checksums.parse(_value(keys, checksums.KEY))
+
+
+def _entry(path: Path, tensor: gguf.ReaderTensor, checksum: str | None, has_scale: bool) -> Entry:
+    type_name = tensor.tensor_type.name
+    subject = f"{path}: {tensor.name!r}"
+    shape = checked_shape(tensor.shape.tolist()[::-1], repr(tensor.name))
+    if type_name in _DENSE_DTYPES:
+        stored = on_disk(path, tensor.data_offset, shape, _DENSE_DTYPES[type_name])
+        return checksums.verified(stored, type_name, checksum, subject)
+    stored = on_disk(path, tensor.data_offset, tensor.data.shape, np.uint8)
+    blocks = checksums.verified(stored, type_name, checksum, subject)
+    if type_name in TYPES and blocks.nbytes:
+        scheme = GGML(type_name)
+        view = View.of(shape, -1)
+        spec = scheme.abstract(view, _FLOAT32, shape[:-2])
+        return Entry(spec, lambda: from_blocks(blocks.read(), scheme, view))
+
+    def read_dense() -> np.ndarray:
+        if type_name == "NVFP4" and has_scale:
+            raise GizquantError(
+                f"{subject} is in NVFP4 with a separate .scale tensor, which cannot be decoded "
+                "yet; use the float model"
+            )
+        values = _dequantize(blocks, type_name, subject) if blocks.nbytes else np.zeros(shape, "f4")
+        message = f"{type_name} cannot stay packed, so those tensors are decoded to dense float32"
+        warnings.warn(f"{path}: {message}", stacklevel=1)
         return values
 
-    return Entry(ShapeDtypeStruct(shape, _FLOAT32), dense, origin=(kind, data))
+    return Entry(ShapeDtypeStruct(shape, _FLOAT32), read_dense, origin=(type_name, blocks))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+def _dequantize(blocks: Entry, type_name: str, subject: str) -> np.ndarray:
+    try:
+        return gguf.dequantize(blocks.read(), GGMLQuantizationType[type_name])
+    except NotImplementedError:
+        raise GizquantError(
+            f"{subject} is in {type_name}, which cannot be decoded; use a GGUF of another type"
+        ) from None
+
+
+@jax.jit(static_argnums=(1, 2))
 def from_blocks(data: Array, scheme: GGML, view: View) -> Quantized:
     """The weight whose rows are the GGUF blocks `[..., outputs, row bytes]`."""
-    lead = (*data.shape[:-2], view.outputs)
-    parts = scheme.split_blocks(data.reshape(math.prod(lead), data.shape[-1]))
-    return from_rows(scheme, view, _FLOAT32, *jax.tree.map(lambda a: a.reshape(*lead, -1), parts))
+    rows_shape = (*data.shape[:-2], view.outputs)
+    flat_fields = scheme.split_blocks(data.reshape(math.prod(rows_shape), data.shape[-1]))
+    codes, scales = jax.tree.map(lambda field: field.reshape(*rows_shape, -1), flat_fields)
+    return from_rows(scheme, view, _FLOAT32, codes, scales)
 
 
 @jax.jit
-def to_blocks(q: Any) -> Array:
+def to_blocks(weight: Quantized) -> Array:
     """The inverse of `from_blocks`."""
-    rows = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), to_rows(q))
-    return q.scheme.join_blocks(*rows).reshape(*q.stack, q.view.outputs, -1)
+    codes, scales = jax.tree.map(lambda field: field.reshape(-1, field.shape[-1]), to_rows(weight))
+    blocks = cast(GGML, weight.scheme).join_blocks(codes, scales)
+    return blocks.reshape(*weight.stack, weight.view.outputs, -1)
 
 
-class _Writer(gguf.GGUFWriter):
-    def _pack_val(self, val: Any, vtype: Any, add_vtype: bool, sub_type: Any = None) -> bytes:
-        if val == []:  # The package refuses what its reader and llama.cpp accept.
-            return struct.pack("<IIQ", vtype, sub_type, 0)
-        val = val.encode(errors="surrogateescape") if isinstance(val, str) else val
-        if sub_type is None:
-            return super()._pack_val(val, vtype, add_vtype)
-        items = b"".join(self._pack_val(item, sub_type, False) for item in val)
-        return struct.pack("<IIQ", vtype, sub_type, len(val)) + items
+class _StoredTensor(NamedTuple):
+    type_name: str
+    shape: tuple[int, ...]
+    data: Entry
 
 
-def _stored(name: str, entry: Entry) -> tuple[str, tuple[int, ...], Entry]:
-    """A tensor's type and shape in the file, and its data."""
+def _stored_shape(entry: Entry) -> tuple[int, ...]:
+    """A packed weight is stored as rows of inputs, whatever its own axes are."""
     spec = entry.spec
-    if entry.origin:
-        return entry.origin[0], spec.shape, entry.origin[1]
-    if entry.packed and isinstance(spec.scheme, GGML) and spec.size:
-        blocks = Entry(jax.eval_shape(to_blocks, spec), lambda: np.asarray(to_blocks(entry.read())))
-        rows = (spec.view.outputs,) if spec.ndim > 1 else ()
-        return spec.scheme.kind, (*spec.stack, *rows, spec.view.inputs), blocks
-    kind = next((kind for kind, dtype in _DENSE.items() if dtype == spec.dtype), None)
-    if entry.packed or kind is None or not spec.shape:
-        described = spec.format if entry.packed else f"{spec.dtype}{list(spec.shape)}"
+    if not isinstance(spec, Quantized):
+        return spec.shape
+    rows = (spec.view.outputs,) if spec.ndim > 1 else ()
+    return (*spec.stack, *rows, spec.view.inputs)
+
+
+def check_tensor(name: str, entry: Entry) -> None:
+    """Refuse a tensor that GGUF has no place for, or for which ggml would refuse the file."""
+    spec = entry.spec
+    if isinstance(spec, Quantized):
+        has_type = isinstance(spec.scheme, GGML) and spec.size > 0
+        described = f"in {spec.format}"
+    else:
+        has_type = spec.dtype in _DENSE_TYPES and spec.ndim > 0
+        described = f"as {spec.dtype}{list(spec.shape)}"
+    if not has_type:
         raise GizquantError(
-            f"GGUF cannot hold {name!r}, which is {described}; use k4, k6 or another GGUF type, "
-            "or write safetensors"
+            f"GGUF cannot hold {name!r} {described}; use k4, k6 or another GGUF type, "
+            "or dense:float16, or write safetensors"
         )
-    return kind, spec.shape, entry
+    if (name_bytes := len(name.encode(errors="surrogateescape"))) > _MAX_NAME_BYTES:
+        raise GizquantError(
+            f"GGUF cannot hold {name!r}: its name has {name_bytes} bytes, and ggml reads at most "
+            f"{_MAX_NAME_BYTES}; shorten it, or write safetensors"
+        )
+    if (axes := len(_stored_shape(entry))) > _MAX_AXES:
+        raise GizquantError(
+            f"GGUF cannot hold {name!r}: it has {axes} axes, and ggml reads at most {_MAX_AXES}; "
+            "reshape it, or write safetensors"
+        )
 
 
-def _keys(checkpoint: Checkpoint, stored: dict[str, Any]) -> dict[str, tuple[list[int], Any]]:
-    keys, text, count = dict(checkpoint.gguf_keys), [GGUFValueType.STRING], [GGUFValueType.UINT32]
-    our_keys: dict[str, Any] = {"general.architecture": (text, manifest.KEY)}
-    if not keys:
-        our_keys |= {key: (text, value) for key, value in checkpoint.metadata.items()}
-    sizes: Counter[str] = Counter()
-    for kind, shape, _ in stored.values():
-        sizes[kind] += math.prod(shape)
-    if blocked := [kind for kind, _ in sizes.most_common() if kind not in _DENSE]:
-        our_keys["general.quantization_version"] = (count, gguf.GGML_QUANT_VERSION)
-    if "general.file_type" not in keys and sizes:
-        kind = (blocked or [sizes.most_common(1)[0][0]])[0]
-        known = getattr(gguf.LlamaFileType, f"MOSTLY_{_FILE_TYPES.get(kind, kind)}", 0)
-        our_keys["general.file_type"] = (count, int(known))
-    unusual = {
-        name: entry
-        for name, entry in checkpoint.entries.items()
-        if entry.packed
-        and (entry.spec.view, entry.spec.dtype) != (View.of(stored[name][1], -1), _FLOAT32)
+def _stored(name: str, entry: Entry) -> _StoredTensor:
+    check_tensor(name, entry)
+    shape = _stored_shape(entry)
+    if entry.origin:
+        type_name, blocks = entry.origin
+        return _StoredTensor(type_name, shape, blocks)
+    if not entry.packed:
+        return _StoredTensor(_DENSE_TYPES[entry.spec.dtype], shape, entry)
+    spec = jax.eval_shape(to_blocks, entry.spec)
+    blocks = Entry(spec, lambda: np.asarray(to_blocks(entry.read())))
+    return _StoredTensor(cast(GGML, entry.packed_spec.scheme).kind, shape, blocks)
+
+
+def _type_keys(tensors: Mapping[str, _StoredTensor]) -> GGUFKeys:
+    """The keys that name the file's commonest type, a quantized one if it has any."""
+    weight_counts: Counter[str] = Counter()
+    for tensor in tensors.values():
+        weight_counts[tensor.type_name] += math.prod(tensor.shape)
+    type_names = [name for name, _ in weight_counts.most_common()]
+    quantized = [name for name in type_names if name not in _DENSE_DTYPES]
+    keys: GGUFKeys = {}
+    if quantized:
+        keys["general.quantization_version"] = [GGUFValueType.UINT32], gguf.GGML_QUANT_VERSION
+    if type_names:
+        commonest = (quantized or type_names)[0]
+        label = f"MOSTLY_{_FILE_TYPE_NAMES.get(commonest, commonest)}"
+        keys[_FILE_TYPE] = [GGUFValueType.UINT32], int(getattr(gguf.LlamaFileType, label, 0))
+    return keys
+
+
+def _needs_description(entry: Entry) -> bool:
+    """Whether a packed weight would come back with other axes or another dtype."""
+    spec = entry.spec
+    if not isinstance(spec, Quantized):
+        return False
+    return spec.view != View.of(_stored_shape(entry), -1) or spec.dtype != _FLOAT32
+
+
+def _keys(checkpoint: Checkpoint, tensors: Mapping[str, _StoredTensor]) -> GGUFKeys:
+    """The checkpoint's own keys, then those that it lacks."""
+    texts = {"general.architecture": manifest.KEY}
+    if not checkpoint.gguf_keys:
+        texts |= checkpoint.metadata
+    described = {
+        name: entry for name, entry in checkpoint.entries.items() if _needs_description(entry)
     }
-    if unusual or checkpoint.ties or checkpoint.paths:
-        whole = dataclasses.replace(checkpoint, gguf_keys={})
-        our_keys[_DESCRIPTION] = (text, manifest.describe(unusual, whole))
-    return keys | {key: value for key, value in our_keys.items() if key not in keys}
+    if described or checkpoint.ties or checkpoint.paths:
+        without_keys = dataclasses.replace(checkpoint, gguf_keys={})
+        texts[_DESCRIPTION] = manifest.describe(described, without_keys)
+    keys = dict(checkpoint.gguf_keys)
+    keys.pop(checksums.KEY, None)
+    for key, value in _type_keys(tensors).items():
+        keys.setdefault(key, value)
+    for key, text in texts.items():
+        keys.setdefault(key, ([GGUFValueType.STRING], text))
+    return keys
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
-    stored = {name: _stored(name, entry) for name, entry in checkpoint.entries.items()}
-    keys = _keys(checkpoint, stored)
-    writer = _Writer(path, keys.pop("general.architecture")[1])
-    writer.data_alignment = keys.get("general.alignment", (0, writer.data_alignment))[1]
+    if file_names.gguf_parts(path.name) != [path.name]:
+        raise GizquantError(f"{path.name} is the name of one part of a split GGUF; choose another")
+    tensors = {name: _stored(name, entry) for name, entry in checkpoint.entries.items()}
+    keys = _keys(checkpoint, tensors)
+    writer = gguf_container.Writer(path, keys.pop("general.architecture")[1])
+    writer.data_alignment = _value(keys, "general.alignment", writer.data_alignment)
     for key, (types, value) in keys.items():
         writer.add_key_value(key, value, *map(GGUFValueType, types))
-    for name, (kind, shape, data) in stored.items():
-        writer.add_tensor_info(name, shape, _FLOAT32, data.nbytes, GGMLQuantizationType[kind])
+    # The last key has placeholders, to be overwritten once the tensors have been read.
+    sums = {name: checksums.record(tensor.type_name) for name, tensor in tensors.items()}
+    writer.add_string(checksums.KEY, checksums.to_text(sums))
+    for name, (type_name, shape, data) in tensors.items():
+        writer.add_tensor_info(name, shape, _FLOAT32, data.nbytes, GGMLQuantizationType[type_name])
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
+        writer.flush()
+        keys_end = path.stat().st_size
         writer.write_ti_data_to_file()
-        for _, _, data in stored.values():
-            writer.write_tensor_data(np.ascontiguousarray(data.read()).reshape(-1).view(np.uint8))
+        for name, tensor in tensors.items():
+            raw = np.ascontiguousarray(tensor.data.read()).reshape(-1).view(np.uint8)
+            sums[name] = checksums.record(tensor.type_name, raw)
+            writer.write_tensor_data(raw)
     finally:
         writer.close()
+    text = checksums.to_text(sums).encode()
+    with path.open("rb+") as file:
+        file.seek(keys_end - len(text))
+        file.write(text)

@@ -19,15 +19,18 @@ KEY = "gizquant"
 VERSION = 1
 
 _SIGNS = "".join("+" if sign > 0 else "-" for sign in rotation.signs())
-_PARTS = ("weights", "ties", "paths", "gguf")
-_RECORD = {"format", "options", "shape", "stack_dims", "input_axes", "dtype"}
+_SECTIONS = ("weights", "ties", "paths", "gguf")
+_RECORD_KEYS = {"format", "options", "shape", "stack_dims", "input_axes", "dtype"}
 _DTYPES = ("float32", "float16", "bfloat16", "float64", "float8_e4m3fn", "float8_e5m2")
+_MAX_PATH_LENGTH = 100
 
 
 @dataclasses.dataclass
 class Description:
+    """What the files of one checkpoint say of it, taken together."""
+
     weights: dict[str, Quantized] = dataclasses.field(default_factory=dict)
-    """Outlines."""
+    """The spec of each packed weight."""
     ties: dict[str, str] = dataclasses.field(default_factory=dict)
     paths: dict[str, Any] = dataclasses.field(default_factory=dict)
     gguf: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -37,88 +40,98 @@ class Description:
         if text is None:
             return
         require(isinstance(text, str), "its description is not text")
-        found = parse_json(text, "its description")
-        if (version := found.pop("version", None)) != VERSION:
+        sections = parse_json(text, "its description")
+        if (version := sections.pop("version", None)) != VERSION:
             raise GizquantError(
                 f"it has format version {version!r}, and this release reads {VERSION}; "
                 "upgrade gizquant-jax"
             )
-        require(found.pop("signs", None) == _SIGNS, "its rotation has other signs than version 1")
-        _refuse_unknown(found, _PARTS)
-        require(all(isinstance(part, dict) for part in found.values()), "a list is malformed")
-        for name, record in found.get("weights", {}).items():
+        signs = sections.pop("signs", None)
+        require(signs == _SIGNS, "its rotation has other signs than version 1")
+        _refuse_unknown(sections, _SECTIONS)
+        for key, section in sections.items():
+            require(isinstance(section, dict), f"its list of {key} is malformed")
+        for name, record in sections.get("weights", {}).items():
             with error_context(repr(name)):
-                self.weights[name] = _outline(record)
-        self.ties |= found.get("ties", {})
-        self.paths |= found.get("paths", {})
-        self.gguf |= found.get("gguf", {})
+                self.weights[name] = _spec_of(record)
+        self.ties |= sections.get("ties", {})
+        self.paths |= sections.get("paths", {})
+        self.gguf |= sections.get("gguf", {})
 
     def applied(self, checkpoint: Checkpoint) -> Checkpoint:
         """The checkpoint with each weight seen as it was saved, whatever form its file gave it."""
         entries = dict(checkpoint.entries)
-        for name, outline in self.weights.items():
+        for name, spec in self.weights.items():
             require(name in entries and entries[name].packed, f"the weight {name!r} is missing")
-            entries[name] = _seen_as(entries[name], outline, name)
-        for name, other in self.ties.items():
-            tied = isinstance(other, str) and other in entries and name not in entries
-            require(tied, f"{name!r} is tied to {other!r}")
-        for name, steps in self.paths.items():
-            keys = isinstance(steps, list) and all(type(step) in (str, int) for step in steps)
-            require(keys and len(steps) <= 100, f"the path of {name!r} is malformed")
+            entries[name] = _viewed_as(entries[name], spec, name)
+        for alias, name in self.ties.items():
+            is_valid = isinstance(name, str) and name in entries and alias not in entries
+            require(is_valid, f"{alias!r} is tied to {name!r}")
+        for name, path in self.paths.items():
+            has_keys = isinstance(path, list) and all(type(key) in (str, int) for key in path)
+            is_valid = has_keys and len(path) <= _MAX_PATH_LENGTH
+            require(is_valid, f"the path of {name!r} is malformed")
         for key, pair in self.gguf.items():
             require(isinstance(pair, list) and len(pair) == 2, f"the key {key!r} is malformed")
-        keys_kept = self.gguf or checkpoint.gguf_keys
+        gguf_keys = self.gguf or checkpoint.gguf_keys
         return dataclasses.replace(
-            checkpoint, entries=entries, ties=self.ties, paths=self.paths, gguf_keys=keys_kept
+            checkpoint, entries=entries, ties=self.ties, paths=self.paths, gguf_keys=gguf_keys
         )
 
 
-def _refuse_unknown(found: Iterable[str], known: Iterable[str]) -> None:
-    if unknown := sorted(set(found) - set(known)):
+def _refuse_unknown(keys: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := sorted(set(keys) - set(known)):
         raise GizquantError(f"its description has the unknown {unknown}; upgrade gizquant-jax")
 
 
-def _outline(record: Any) -> Quantized:
-    require(isinstance(record, dict) and set(record) >= _RECORD, "its record is incomplete")
-    _refuse_unknown(record, _RECORD)
+def _spec_of(record: Any) -> Quantized:
+    require(isinstance(record, dict) and set(record) >= _RECORD_KEYS, "its record is incomplete")
+    _refuse_unknown(record, _RECORD_KEYS)
     if str(record["format"]) not in FORMATS:
         raise GizquantError(f"the format {record['format']!r} is unknown; upgrade gizquant-jax")
-    sound = isinstance(record["options"], dict) and type(record["stack_dims"]) is int
-    require(sound and record["dtype"] in _DTYPES, "its record is malformed")
+    stack_dims = record["stack_dims"]
+    well_typed = isinstance(record["options"], dict) and type(stack_dims) is int
+    require(well_typed and record["dtype"] in _DTYPES, "its record is malformed")
     scheme = with_options(FORMATS[record["format"]], record["options"])
     shape = checked_shape(record["shape"], "the weight")
-    view = View.of(shape, checked_shape(record["input_axes"], "its axes"), record["stack_dims"])
+    view = View.of(shape, checked_shape(record["input_axes"], "its axes"), stack_dims)
     scheme.check_view(view)
-    return scheme.abstract(view, jnp.dtype(record["dtype"]), shape[: record["stack_dims"]])
+    return scheme.abstract(view, jnp.dtype(record["dtype"]), shape[:stack_dims])
 
 
-def _seen_as(entry: Entry, outline: Quantized, name: str) -> Entry:
-    found, wanted = ((q.stack, q.view.outputs, q.view.inputs) for q in (entry.spec, outline))
-    require(found == wanted, f"{name!r} is not of the shape {list(outline.shape)}")
-
-    def seen(q: Quantized) -> Quantized:
-        return q.with_view(outline.view).replace(dtype=outline.dtype)
-
-    return dataclasses.replace(entry, spec=seen(entry.spec), read=lambda: seen(entry.read()))
+def _matrix_shape(weight: Quantized) -> tuple[int, ...]:
+    return (*weight.stack, weight.view.outputs, weight.view.inputs)
 
 
-def _record(q: Quantized) -> dict[str, Any]:
+def _viewed_as(entry: Entry, spec: Quantized, name: str) -> Entry:
+    """The entry of a stored matrix, with the axes and the dtype of `spec`."""
+    fits = _matrix_shape(entry.packed_spec) == _matrix_shape(spec)
+    require(fits, f"{name!r} is not of the shape {list(spec.shape)}")
+
+    def viewed(weight: Quantized) -> Quantized:
+        return weight.with_view(spec.view).replace(dtype=spec.dtype)
+
+    return dataclasses.replace(
+        entry, spec=viewed(entry.packed_spec), read=lambda: viewed(entry.read())
+    )
+
+
+def _record(weight: Quantized) -> dict[str, Any]:
     return {
-        "format": q.format,
-        "options": options_of(q.scheme),
-        "shape": q.shape,
-        "stack_dims": len(q.stack),
-        "input_axes": q.input_axes,
-        "dtype": np.dtype(q.dtype).name,
+        "format": weight.format,
+        "options": options_of(weight.scheme),
+        "shape": weight.shape,
+        "stack_dims": len(weight.stack),
+        "input_axes": weight.input_axes,
+        "dtype": np.dtype(weight.dtype).name,
     }
 
 
-def describe(entries: Mapping[str, Entry], whole: Checkpoint | None) -> str:
-    """The description of one file's entries. One file also speaks for the whole checkpoint."""
-    parts: dict[str, Any] = {
-        "weights": {k: _record(e.spec) for k, e in entries.items() if e.packed}
-    }
-    if whole is not None:
-        parts |= {"ties": whole.ties, "paths": whole.paths, "gguf": whole.gguf_keys}
-    kept = {key: part for key, part in parts.items() if part or key == "weights"}
-    return json.dumps({"version": VERSION, "signs": _SIGNS, **kept}, separators=(",", ":"))
+def describe(entries: Mapping[str, Entry], checkpoint: Checkpoint | None) -> str:
+    """The description of one file's entries. One file of a `checkpoint` also describes that."""
+    weights = {name: _record(entry.packed_spec) for name, entry in entries.items() if entry.packed}
+    description: dict[str, Any] = {"version": VERSION, "signs": _SIGNS, "weights": weights}
+    if checkpoint is not None:
+        shared = {"ties": checkpoint.ties, "paths": checkpoint.paths, "gguf": checkpoint.gguf_keys}
+        description |= {key: section for key, section in shared.items() if section}
+    return json.dumps(description, separators=(",", ":"))

@@ -1,43 +1,78 @@
 """From a file, a folder or a hub id to the checkpoint that it means."""
 
 import dataclasses
-import glob
+import functools
 import os
-import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from gizquant_jax._io.checkpoint import Checkpoint, read_json
+from gizquant_jax._io import file_names, hub, manifest
+from gizquant_jax._io.checkpoint import Checkpoint, read_config
 from gizquant_jax._io.safetensors import shards as safetensors_shards
 from gizquant_jax.errors import GizquantError, error_context
 
 Source = str | os.PathLike[str]
 
-_COMPANIONS = (
-    *("*config.json", "tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "LICENSE*", "NOTICE*"),
-)
-_SUFFIXES = (".safetensors", ".sft", ".gguf", ".onnx", ".json", ".bin", ".pt", ".pth", ".ckpt")
-_LATER_PART = re.compile(r".*-(?!00001)\d{5}-of-\d{5}\.gguf", re.IGNORECASE)
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.+))?")
+
+def expanded(path: Source) -> Path:
+    """A path with `~` expanded. As in a shell, an unknown user's `~name` stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read(source: Source, *, headers_only: bool = False) -> Checkpoint:
-    """List a checkpoint's tensors. None is read yet."""
-    path = Path(source).expanduser()
+    """List a checkpoint's tensors. None is read yet.
+
+    With `headers_only`, a hub repository's weights are not downloaded until an entry is read.
+    """
+    path = expanded(source)
+    if path.exists():
+        return _read_files(*_local_files(path))
+    if path.is_symlink():
+        raise GizquantError(f"{source} is a link to no file or folder, or a loop of links; mend it")
+    hub_id = hub.parse_id(source) if isinstance(source, str) else None
+    if hub_id is None:
+        raise GizquantError(f"{source}: no such file or folder (a hub id looks like owner/name)")
+    with error_context(str(source)):
+        download = hub.download(hub_id, headers_only)
+        checkpoint = _read_files(download.weights, download.sidecar_files)
+    return checkpoint if download.complete else _downloading_on_read(checkpoint, source)
+
+
+def _local_files(path: Path) -> tuple[Path, list[Path]]:
+    """The file that holds or lists the weights, and its sidecar files."""
+    if not path.is_dir() and not file_names.has_sidecars(path.name):
+        return path, []
+    folder = path if path.is_dir() else path.parent
+    names = {file.name for file in folder.iterdir() if not file.is_dir()}
+    sidecar_files = [folder / name for name in file_names.sidecars(names)]
+    sidecar_files = [file for file in sidecar_files if file.is_file()]
+    if path.is_dir():
+        path = folder / file_names.choose_weights(str(folder), names, read_config(sidecar_files))
     if not path.exists():
-        path = _download(source)
-    folder = path.is_dir()
-    path = _weights_in(path) if folder else path
-    checkpoint = _read_file(path)
-    # A lone file may lie among other models' files, so only a model's usual names bring company.
-    if folder or path.name in (safetensors_shards.SINGLE, safetensors_shards.INDEX):
-        found = {file for pattern in _COMPANIONS for file in path.parent.glob(pattern)}
-        files = sorted(file for file in found if file.is_file() and file not in checkpoint.files)
-        return dataclasses.replace(checkpoint, sidecar_files=tuple(files))
-    return checkpoint
+        raise GizquantError(f"{path} is missing, or a link to nothing; download it again")
+    return path, sidecar_files
 
 
-def _read_file(path: Path) -> Checkpoint:
+def _read_files(path: Path, sidecar_files: Sequence[Path]) -> Checkpoint:
+    checkpoint = _read_weights(path, sidecar_files)
+    overruled = _overruled_sidecars(checkpoint)
+    kept = [file for file in sidecar_files if not file_names.matches(file.name, overruled)]
+    return dataclasses.replace(checkpoint, sidecar_files=tuple(kept))
+
+
+def _overruled_sidecars(checkpoint: Checkpoint) -> list[str]:
+    """Patterns of the files that do not count. As in llama.cpp, a GGUF's own keys describe it."""
+    _, architecture = checkpoint.gguf_keys.get("general.architecture", (None, manifest.KEY))
+    patterns: list[str] = []
+    if architecture != manifest.KEY:  # Ours stands for bare tensors, which describe no model.
+        patterns += file_names.CONFIG_FILES
+    if "tokenizer.ggml.tokens" in checkpoint.gguf_keys:
+        patterns += file_names.TOKENIZER_FILES
+    return patterns
+
+
+def _read_weights(path: Path, sidecar_files: Sequence[Path]) -> Checkpoint:
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"GGUF"):
@@ -46,8 +81,8 @@ def _read_file(path: Path) -> Checkpoint:
         return gguf.read(path)
     if start.startswith(b"version https://git-lfs"):
         cause = "it is a Git LFS pointer, not the weights; run `git lfs pull`"
-    elif start[8:9] == b"{" or path.suffix.lower() == ".json":
-        return safetensors_shards.read(path)
+    elif start[8:9] == b"{" or file_names.is_index(path.name):
+        return safetensors_shards.read(path, read_config(sidecar_files))
     elif path.suffix.lower() == ".onnx" and start:
         from gizquant_jax._io.onnx import graph as onnx_graph
 
@@ -61,60 +96,24 @@ def _read_file(path: Path) -> Checkpoint:
     raise GizquantError(f"{path}: {cause}")
 
 
-def _weights_in(folder: Path) -> Path:
-    files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
-    for usual in (safetensors_shards.INDEX, safetensors_shards.SINGLE):
-        if folder / usual in files:
-            return folder / usual
-    for ending in (".safetensors.index.json", ".safetensors", ".gguf", ".onnx"):
-        found = [file for file in files if file.name.lower().endswith(ending)]
-        found = [file for file in found if not _LATER_PART.fullmatch(file.name)] or found
-        if ending == ".safetensors" and any(re.search(r"-\d+-of-\d+\.", f.name) for f in found):
-            raise GizquantError(
-                f"{folder} has shards but no {safetensors_shards.INDEX}; download it too"
-            )
-        if len(found) > 1:
-            raise GizquantError(f"{folder} has {', '.join(f.name for f in found)}; name one file")
-        if found:
-            return found[0]
-    raise GizquantError(f"{folder} has no safetensors, GGUF or ONNX file; name the weights' file")
+def _downloading_on_read(headers: Checkpoint, source: Source) -> Checkpoint:
+    """Make the entries of files that hold only headers read the real files."""
+    downloaded = functools.cache(lambda: read(source))
 
+    def read_tensor(name: str) -> Any:
+        return downloaded().entries[name].read()
 
-def _download(source: Source) -> Path:
-    """The local copy of `owner/name[@revision][/file]`."""
-    match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    if not match or match[1].lower().endswith(_SUFFIXES) or Path(source).parent.exists():
-        raise GizquantError(f"{source}: no such file or folder (a hub id looks like owner/name)")
-    repository, revision, name = match.groups()
+    def read_blocks(name: str) -> Any:
+        origin = downloaded().entries[name].origin
+        return origin and origin[1].read()
 
-    def fetch(*patterns: str) -> Path:
-        import huggingface_hub
-
-        try:
-            folder = huggingface_hub.snapshot_download(
-                repository,
-                revision=revision,
-                allow_patterns=list(patterns),
-                ignore_patterns=None if name else "*/*",
-            )
-        except Exception as error:  # The hub's errors and its HTTP library's share no other base.
-            cause = str(error).strip().partition("\n")[0]
-            raise GizquantError(f"no such file or folder, and the hub says: {cause}") from None
-        return Path(folder)
-
-    with error_context(str(source)):
-        if name:
-            stem = glob.escape(re.sub(r"-\d{5}-of-\d{5}\.gguf$", "", name))
-            path = fetch(glob.escape(name), f"{stem}-*-of-*.gguf", f"{stem}?data*") / name
-            if not path.is_file():
-                raise GizquantError(f"{repository} has no file {name!r}")
-            return path
-        folder = fetch(*_COMPANIONS, safetensors_shards.INDEX, safetensors_shards.SINGLE)
-        if (folder / safetensors_shards.INDEX).exists():
-            shards = read_json(folder / safetensors_shards.INDEX).get("weight_map", {}).values()
-            return fetch(*{glob.escape(str(shard)) for shard in shards})
-        if not (folder / safetensors_shards.SINGLE).exists():
-            raise GizquantError(
-                f"it has no {safetensors_shards.SINGLE}; name a file, as in {source}/FILE"
-            )
-        return folder
+    entries = {}
+    for name, entry in headers.entries.items():
+        origin = entry.origin
+        if origin:
+            type_name, blocks = origin
+            blocks = dataclasses.replace(blocks, read=functools.partial(read_blocks, name))
+            origin = type_name, blocks
+        reader = functools.partial(read_tensor, name)
+        entries[name] = dataclasses.replace(entry, read=reader, origin=origin)
+    return dataclasses.replace(headers, entries=entries)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,8 +13,8 @@ from jax.sharding import Sharding
 from gizquant_jax import _trees
 from gizquant_jax._backends.dispatch import Chip
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io import atomic, reading, writing
-from gizquant_jax._io.checkpoint import Checkpoint, Entry
+from gizquant_jax._io import atomic, manifest, reading, writing
+from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec, parse_json
 from gizquant_jax._io.reading import Source
 from gizquant_jax._ops.definitions import reordered
 from gizquant_jax._ops.sharding import partition_specs
@@ -23,25 +23,45 @@ from gizquant_jax.errors import GizquantError, error_context
 Placement = Sharding | Mapping[str, Sharding] | Callable[[str, Any], Sharding | None] | None
 
 _NUMBERS = (bool, int, float)
+_RNG_KEYS = f"{manifest.KEY}.rng_keys"
+"""The metadata that names the generator of each tensor that holds the data of RNG keys."""
 
 
-def _checkpoint(tree: Any) -> Checkpoint:
+def _checkpoint_of(tree: Any) -> Checkpoint:
     entries: dict[str, Entry] = {}
     ties: dict[str, str] = {}
+    generators: dict[str, str] = {}
     first_names: dict[int, str] = {}
-    for name, leaf in _trees.flatten(tree)[0].items():
+    leaves, _ = _trees.flatten(tree)
+    for name, leaf in leaves.items():
         if isinstance(leaf, _NUMBERS):
             entries[name] = Entry.of(np.asarray(leaf))
         elif id(leaf) in first_names:
             ties[name] = first_names[id(leaf)]
-        elif _trees.is_tensor(leaf) and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        elif _trees.is_tensor(leaf):
+            first_names[id(leaf)] = name
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                generators[name] = str(jax.random.key_impl(leaf))
             with error_context(repr(name)):
-                entries[name], first_names[id(leaf)] = Entry.of(leaf), name
+                entries[name] = Entry.of(jax.random.key_data(leaf) if name in generators else leaf)
         elif not callable(leaf):
-            remedy = "save its `jax.random.key_data`" if _trees.is_tensor(leaf) else "leave it out"
-            raise GizquantError(f"{name!r} is neither a plain array nor a packed weight; {remedy}")
-    steps = {name: path for name, path in _trees.key_paths(tree).items() if path != name.split(".")}
-    return Checkpoint(entries, ties=ties, paths=steps)
+            raise GizquantError(
+                f"{name!r} is neither a plain array nor a packed weight; leave it out"
+            )
+    paths = {name: path for name, path in _trees.key_paths(tree).items() if path != name.split(".")}
+    metadata = {_RNG_KEYS: json.dumps(generators)} if generators else {}
+    return Checkpoint(entries, ties=ties, paths=paths, metadata=metadata)
+
+
+def _with_metadata_of(source: Checkpoint, contents: Checkpoint) -> Checkpoint:
+    metadata = {key: text for key, text in source.metadata.items() if key != _RNG_KEYS}
+    return dataclasses.replace(
+        source,
+        entries=contents.entries,
+        ties=contents.ties,
+        paths={},
+        metadata=metadata | contents.metadata,
+    )
 
 
 def save(
@@ -54,23 +74,39 @@ def save(
 ) -> None:
     """Write any pytree of arrays and packed weights. The output appears whole or not at all.
 
-    The suffix chooses .safetensors, .gguf or .onnx. Any other name becomes a folder of safetensors
-    shards of about `shard_size` bytes. A leaf that stands twice in the tree is stored once, and
-    functions, which Equinox keeps among its leaves, are left to `load(like=...)`.
+    Args:
+        path: Its suffix chooses .safetensors, .gguf or .onnx. Any other name becomes a folder of
+            safetensors.
+        tree: Its leaves are arrays, packed weights, RNG keys or Python numbers. One that stands
+            twice is stored once. Functions, which Equinox keeps among its leaves, are left to
+            `load(like=...)`.
+        overwrite: Whether to replace what is there. In a folder, that is the earlier model with
+            its config and tokenizer; other files stay.
+        metadata_from: A checkpoint whose GGUF keys, ONNX graph, or config and tokenizer go along.
+            It may be `path` itself.
+        shard_size: The most bytes of data in each file of a folder, unless one tensor is larger.
 
-    `metadata_from` is a checkpoint whose GGUF keys, ONNX graph, or config and tokenizer go along.
+    Raises:
+        GizquantError: If the output exists, if the container cannot hold a leaf, or if a packed
+            weight's leaves were replaced by values that its format cannot store.
 
-        save("model.safetensors", {"w": encode(jnp.ones((64, 256)))})
+    Example:
+        >>> gq.save("model.safetensors", {"w": gq.encode(jnp.ones((64, 256)), "q4")})
+        >>> gq.load("model.safetensors")["w"].format
+        'q4'
     """
-    path, checkpoint = Path(path).expanduser(), _checkpoint(tree)
+    output = reading.expanded(path)
+    checkpoint = _checkpoint_of(tree)
     if metadata_from is not None:
-        contents = {"entries": checkpoint.entries, "ties": checkpoint.ties, "paths": {}}
-        checkpoint = dataclasses.replace(reading.read(metadata_from), **contents)  # type: ignore[arg-type]
-    with atomic.staged(path, writing.is_folder(path), overwrite) as stage, error_context(str(path)):
+        checkpoint = _with_metadata_of(reading.read(metadata_from, headers_only=True), checkpoint)
+    with (
+        atomic.staged(output, writing.is_folder(output), overwrite) as stage,
+        error_context(str(output)),
+    ):
         writing.write(stage, checkpoint, shard_size)
 
 
-def _put(array: np.ndarray, sharding: Sharding | None) -> Any:
+def _put(array: np.ndarray, sharding: Sharding | None) -> jax.Array | np.ndarray:
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         return array  # JAX would narrow it.
     if sharding is None:
@@ -83,61 +119,98 @@ def placed(value: Any, sharding: Sharding | None = None) -> Any:
     value = jax.device_get(value)
     if not isinstance(value, Quantized):
         return _put(value, sharding)
-    device: Any = sharding and next(iter(sharding.device_set))
-    chip = Chip.default() if device is None else Chip(device.platform)
-    q = reordered(value, chip.layout)
+    chip = Chip.default() if sharding is None else Chip(next(iter(sharding.device_set)).platform)
+    weight = reordered(value, chip.layout)
     if isinstance(sharding, jax.NamedSharding):
-        return jax.tree.map(_put, q, partition_specs(q, sharding))
-    return jax.tree.map(lambda leaf: _put(leaf, sharding), q)
+        return jax.tree.map(_put, weight, partition_specs(weight, sharding))
+    return jax.tree.map(lambda leaf: _put(leaf, sharding), weight)
+
+
+def _key_spec(name: str, data: Spec, generator: Any) -> Spec:
+    try:
+        return jax.eval_shape(functools.partial(jax.random.wrap_key_data, impl=generator), data)
+    except (TypeError, ValueError):
+        raise GizquantError(
+            f"{name!r} is not the data of {generator!r} keys, though {_RNG_KEYS} says so; "
+            "write the file again"
+        ) from None
 
 
 def load(
     source: Source, *, like: Any = None, nested: bool = False, sharding: Placement = None
 ) -> Any:
-    """The tensors of a file, a folder or a hub id, as `{name: array or packed weight}`.
+    """Read a checkpoint. Packed weights stay packed, and checksums are verified.
 
-    With `nested`, they come in the dicts and lists in which they were saved. With `like`, they
-    replace the leaves of that pytree, be those dense, packed or only shapes. 64-bit tensors stay
-    NumPy arrays, which JAX would narrow.
+    Args:
+        source: A safetensors, GGUF or ONNX file, an index of shards, a folder, or a hub id as
+            `owner/name[@revision][/file or subfolder]`.
+        like: A pytree whose leaves the tensors replace, be those dense, packed or only shapes.
+        nested: Whether to rebuild the dicts and lists in which the tensors were saved.
+        sharding: Places each shard straight on its device. It is one `Sharding`, a dict of them
+            by name, or a function of a name and of something with the tensor's shape and dtype.
 
-    `sharding` places each shard straight on its device. It is one `Sharding`, a dict of them by
-    name, or a function of a name and of something with the tensor's shape and dtype.
+    Returns:
+        `{name: array or packed weight}`, or the tree that `like` or `nested` asks for. 64-bit
+        tensors stay NumPy arrays, which JAX would narrow.
 
-        weights = load("openai-community/gpt2")
+    Raises:
+        GizquantError: If the source is missing, damaged, or quantized in a form that cannot be
+            read, or if it does not fit `like` or `sharding`.
+
+    Example:
+        >>> gq.save("model", {"layers": [{"bias": jnp.zeros(2)}]})
+        >>> list(gq.load("model"))
+        ['layers.0.bias']
+        >>> gq.load("model", nested=True)
+        {'layers': [{'bias': Array([0., 0.], dtype=float32)}]}
     """
     checkpoint = reading.read(source)
-    names = {**{name: name for name in checkpoint.entries}, **checkpoint.ties}
-    if isinstance(sharding, Mapping) and (unknown := sorted(set(sharding) - set(names))):
+    stored_names = {name: name for name in checkpoint.entries} | checkpoint.ties
+    if isinstance(sharding, Mapping) and (unknown := sorted(set(sharding) - set(stored_names))):
         raise GizquantError(f"{source} has no {unknown[0]!r}, which `sharding` names")
+    specs = {name: entry.spec for name, entry in checkpoint.entries.items()}
+    with error_context(str(source)):
+        generators = parse_json(checkpoint.metadata.get(_RNG_KEYS, "{}"), _RNG_KEYS)
+        for name in generators.keys() & specs.keys():
+            specs[name] = _key_spec(name, specs[name], generators[name])
 
-    @functools.cache
+    @functools.cache  # Tied names get the same array.
     def tensor(name: str) -> Any:
-        entry = checkpoint.entries[name]
+        value = checkpoint.entries[name].read()
         placement = sharding.get(name) if isinstance(sharding, Mapping) else sharding
-        value = entry.read()
         with error_context(repr(name)):
-            return placed(value, placement(name, entry.spec) if callable(placement) else placement)
+            value = placed(
+                value, placement(name, specs[name]) if callable(placement) else placement
+            )
+        if name in generators:
+            return jax.random.wrap_key_data(value, impl=generators[name])
+        return value
 
     if like is None:
-        leaves = {name: tensor(stored_name) for name, stored_name in names.items()}
+        leaves = {name: tensor(stored_name) for name, stored_name in stored_names.items()}
         return _trees.nest(leaves, checkpoint.paths) if nested else leaves
     leaves, structure = _trees.flatten(like)
-    wanted = {k: v for k, v in leaves.items() if _trees.is_tensor(v) or isinstance(v, _NUMBERS)}
+    templates = {
+        name: leaf
+        for name, leaf in leaves.items()
+        if _trees.is_tensor(leaf) or isinstance(leaf, _NUMBERS)
+    }
     with error_context(str(source)):
-        _check_like(
-            wanted, {name: checkpoint.entries[stored_name] for name, stored_name in names.items()}
-        )
-    for name, leaf in wanted.items():
-        value = tensor(names[name])
-        leaves[name] = value.item() if isinstance(leaf, _NUMBERS) else value
+        _check_like(templates, {name: specs[stored] for name, stored in stored_names.items()})
+    for name, template in templates.items():
+        value = tensor(stored_names[name])
+        leaves[name] = value.item() if isinstance(template, _NUMBERS) else value
     return structure.unflatten(leaves.values())
 
 
-def _check_like(wanted: Mapping[str, Any], entries: Mapping[str, Entry]) -> None:
-    if missing := sorted(set(wanted) - set(entries)):
+def _check_like(templates: Mapping[str, Any], specs: Mapping[str, Spec]) -> None:
+    if missing := sorted(templates.keys() - specs.keys()):
         raise GizquantError(f"it lacks {len(missing)} leaves of `like`, such as {missing[0]!r}")
-    if extra := sorted(set(entries) - set(wanted)):
+    if extra := sorted(specs.keys() - templates.keys()):
         raise GizquantError(f"`like` has no place for {len(extra)} tensors, such as {extra[0]!r}")
-    for name, leaf in wanted.items():
-        if (shape := entries[name].spec.shape) != getattr(leaf, "shape", ()):
-            raise GizquantError(f"{name!r} has the shape {shape}, but {np.shape(leaf)} in `like`")
+    for name, template in templates.items():
+        shape = getattr(template, "shape", ())
+        if specs[name].shape != shape:
+            raise GizquantError(
+                f"{name!r} has the shape {specs[name].shape}, but {shape} in `like`"
+            )

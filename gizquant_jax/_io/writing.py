@@ -1,15 +1,15 @@
 """From the name of an output to its container."""
 
 import math
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 import jax.numpy as jnp
 
-from gizquant_jax._formats.base import Format
-from gizquant_jax._formats.ggml import GGML
+from gizquant_jax._core.numbers import ceil_div
 from gizquant_jax._formats.integer import Integer
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._io import model_folder
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
 from gizquant_jax._io.safetensors import comfy
 from gizquant_jax._io.safetensors import shards as safetensors_shards
@@ -34,42 +34,47 @@ def container_of(path: Path) -> Container:
 
 
 def check(container: Container, entries: Mapping[str, Entry]) -> None:
-    """Refuse formats that the container has no place for, before any work is done for them."""
-    family = {"gguf": GGML, "onnx": Integer}.get(container, Format)
+    """Refuse tensors that the container has no place for, before any work is done for them."""
     for name, entry in entries.items():
-        if entry.packed and not isinstance(entry.spec.scheme, family):
-            remedy = (
-                "k4, k6 or another GGUF type" if container == "gguf" else "int4 or its relatives"
-            )
-            raise GizquantError(
-                f"{container.upper()} cannot hold {name!r} in {entry.spec.format}; use {remedy}, "
-                "or dense:float16, or write safetensors"
-            )
+        if container == "gguf":
+            from gizquant_jax._io import gguf
+
+            gguf.check_tensor(name, entry)
+        elif container == "onnx" and entry.packed:
+            weight = entry.packed_spec
+            if not isinstance(weight.scheme, Integer):
+                raise GizquantError(
+                    f"ONNX cannot hold {name!r} in {weight.format}; use int4 or its relatives, "
+                    "or dense:float16, or write safetensors"
+                )
 
 
 def stored_bytes(container: Container, name: str, entry: Entry) -> int:
     """What a tensor takes in a file. Only our own form stores the padding that memory has."""
-    q = entry.spec
-    if not entry.packed or (container == "safetensors" and not comfy.can_hold(name, q)):
+    weight = entry.spec
+    if not isinstance(weight, Quantized):
         return entry.nbytes
-    scheme, inputs = q.scheme, q.view.inputs
-    row = inputs * scheme.bits
-    for side in scheme.scale_specs.values():
-        whole_numbers = container == "onnx" and jnp.issubdtype(side.dtype, jnp.integer)
-        width = scheme.bits if whole_numbers else 8 * jnp.dtype(side.dtype).itemsize
-        row += width * (
-            math.ceil(inputs * side.values_per_superblock / scheme.superblock_size) or 1
-        )
-    book = 0 if q.codebook is None else q.codebook.size * q.codebook.dtype.itemsize
-    return math.prod(q.stack) * q.view.outputs * math.ceil(row / 8) + book
+    if container == "safetensors" and not comfy.can_hold(name, weight):
+        return entry.nbytes
+    scheme = weight.scheme
+    inputs = weight.view.inputs
+    row_bits = inputs * scheme.bits
+    for spec in scheme.scale_specs.values():
+        # ONNX packs integer zero points as tightly as codes.
+        is_packed = container == "onnx" and jnp.issubdtype(spec.dtype, jnp.integer)
+        value_bits = scheme.bits if is_packed else 8 * jnp.dtype(spec.dtype).itemsize
+        values = ceil_div(inputs * spec.values_per_superblock, scheme.superblock_size)
+        row_bits += value_bits * max(values, 1)
+    rows = math.prod(weight.stack) * weight.view.outputs
+    codebook = weight.codebook
+    codebook_bytes = 0 if codebook is None else codebook.size * codebook.dtype.itemsize
+    return rows * ceil_div(row_bits, 8) + codebook_bytes
 
 
 def write(path: Path, checkpoint: Checkpoint, shard_size: int = SHARD_SIZE) -> None:
     """Read the entries once each and in order, and write them."""
     if is_folder(path):
-        safetensors_shards.write_shards(path, checkpoint, shard_size)
-        for file in checkpoint.sidecar_files:
-            shutil.copyfile(file, path / file.name)
+        model_folder.write(path, checkpoint, shard_size)
     elif container_of(path) == "gguf":
         from gizquant_jax._io import gguf
 

@@ -13,6 +13,7 @@ from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax._core import byte_packing, packing
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.unpacked import from_rows, to_rows
 from gizquant_jax._formats.w4 import W4, Int8Grid, Int8Tensorwise
@@ -20,12 +21,24 @@ from gizquant_jax._io.checkpoint import Entry, parse_json, require
 from gizquant_jax.errors import GizquantError, error_context
 
 KEY = "_quantization_metadata"
+"""The metadata that lists each quantized layer's marker: a JSON object of its settings."""
+MARKER = "comfy_quant"
+"""The tensor that holds one layer's marker."""
 
+_INT8 = "int8_tensorwise"
 _W4_NAMES = {3: "w3a8_int8", 4: "asym_w4a8_int8", 5: "w5a8_int8", 6: "w6a8_int8"}
+_W4_BITS = {name: bits for bits, name in _W4_NAMES.items()} | {"w4a8_int8": 4}
 _SETTINGS = ("format", "group_size", "convrot", "convrot_groupsize")
-_HARMLESS = ("full_precision_matrix_mult", "orig_dtype", "orig_shape", "per_row")
-_W4_PARTS = ("weight_s_rel", "weight_s_channel", "weight_codebook", "weight_correction")
-_PARTS = (*_W4_PARTS, "weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale")
+_HARMLESS_SETTINGS = ("full_precision_matrix_mult", "orig_dtype", "orig_shape", "per_row")
+_DEFAULT_ROTATION = 256
+_MAX_MARKER_BYTES = 1 << 16
+
+# A layer's tensors are known by the last parts of their names.
+_W4_REQUIRED = ("weight_s_rel", "weight_s_channel")
+_W4_OPTIONAL = ("weight_codebook", "weight_correction")
+_TELLTALES = (MARKER, *_W4_REQUIRED)
+_OTHER_SCALES = ("weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale")
+_PARTS = ("weight", *_TELLTALES, *_W4_OPTIONAL, *_OTHER_SCALES)
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -33,12 +46,11 @@ def listed_layers(text: str | None) -> dict[str, Any]:
     """The markers in a file's header, by layer."""
     if text is None:
         return {}
-    found = parse_json(text, KEY)
-    if (version := found.get("format_version", "1.0")) != "1.0":
+    listing = parse_json(text, KEY)
+    if (version := listing.get("format_version", "1.0")) != "1.0":
         raise GizquantError(f"{KEY} has version {version!r}, and only 1.0 can be read")
-    layers = found.get("layers")
-    require(isinstance(layers, dict), f"{KEY} lists no layers")
-    return layers  # type: ignore[return-value]
+    require(isinstance(listing.get("layers"), dict), f"{KEY} lists no layers")
+    return listing["layers"]
 
 
 def _suffixes(layer: str) -> list[str]:
@@ -48,72 +60,86 @@ def _suffixes(layer: str) -> list[str]:
 
 
 def _header_markers(layers: list[str], listed: Mapping[str, Any]) -> dict[str, Any]:
-    """Converters add and strip prefixes of tensors' names, but leave the header as it was."""
-    shortened = {
+    """Each layer's marker in the header, or None.
+
+    Converters add and strip prefixes of tensors' names, but leave the header as it was.
+    """
+    if_stripped = {
         suffix: marker for name, marker in listed.items() for suffix in _suffixes(name)[1:]
     }
-    found = {}
+    markers = {}
     for layer in layers:
-        longer = next((listed[suffix] for suffix in _suffixes(layer) if suffix in listed), None)
-        found[layer] = longer or shortened.get(layer)
-    return found
+        if_added = next((listed[suffix] for suffix in _suffixes(layer) if suffix in listed), None)
+        markers[layer] = if_added or if_stripped.get(layer)
+    return markers
 
 
-def fold(tensors: Mapping[str, Entry], listed: Mapping[str, Any]) -> dict[str, Entry]:
+def detect(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> bool:
+    return bool(config.get(KEY)) or any(name.endswith(_TELLTALES) for name in tensors)
+
+
+def from_tensors(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dict[str, Entry]:
     """The tensors, with all those of a quantized layer as one entry under its weight's name."""
-    signs = ("comfy_quant", "weight_s_rel", "weight_s_channel")
-    pairs = [name.rpartition(".")[::2] for name in tensors]
-    layers = [layer for layer, part in pairs if part in signs or part == "weight"]
-    markers, entries = _header_markers(layers, listed), dict(tensors)
-    for layer, marker in markers.items():
-        prefix = layer and f"{layer}."
-        parts = {
-            k: tensors[prefix + k] for k in ("weight", *signs, *_PARTS) if prefix + k in tensors
-        }
-        listed_here = layer in listed or (marker and "weight_scale" in parts)
-        if listed_here or any(sign in parts for sign in signs):
+    listed = config.get(KEY, {})
+    split_names = (name.rpartition(".") for name in tensors)
+    layers = [layer for layer, _, part in split_names if part in ("weight", *_TELLTALES)]
+    entries = dict(tensors)
+    for layer, marker in _header_markers(layers, listed).items():
+        prefix = f"{layer}." if layer else ""
+        parts = {part: tensors[prefix + part] for part in _PARTS if prefix + part in tensors}
+        is_listed = layer in listed or (marker and "weight_scale" in parts)
+        if is_listed or any(part in parts for part in _TELLTALES):
             with error_context(f"layer {layer!r}"):
-                entries[prefix + "weight"] = _layer(parts, marker)
-            for part in set(parts) - {"weight"}:
+                entries[prefix + "weight"] = _read_layer(parts, _settings(parts, marker))
+            for part in parts.keys() - {"weight"}:
                 del entries[prefix + part]
     return entries
 
 
-def _layer(parts: dict[str, Entry], marker: Any) -> Entry:
-    if marker is None and "comfy_quant" in parts:
-        require(parts["comfy_quant"].nbytes < 1 << 16, "its marker is too long")
-        marker = parse_json(parts["comfy_quant"].read().tobytes(), "its marker")
-    marker = {"format": _W4_NAMES[4]} if marker is None else marker
-    nested = marker.get("params", {}) if isinstance(marker, dict) else None
-    require(isinstance(nested, dict), "its marker is not a JSON object")
-    marker = {key: value for key, value in {**nested, **marker}.items() if key != "params"}  # type: ignore[dict-item]
-    kind = marker.get("format")
-    if kind not in (*_W4_NAMES.values(), "w4a8_int8", "int8_tensorwise"):
-        raise GizquantError(f"the format {kind!r} is not supported; W4 and int8_tensorwise are")
-    required_parts = ("weight_scale",) if kind == "int8_tensorwise" else _W4_PARTS
-    unknown = set(marker) - {*_SETTINGS, *_HARMLESS} | set(parts) - {
-        "weight",
-        "comfy_quant",
-        *required_parts,
-    }
-    if unknown:
+def _settings(parts: Mapping[str, Entry], marker: Any) -> dict[str, Any]:
+    """A layer's marker, from the header or else its tensor, with any `params` merged in."""
+    if marker is None and MARKER in parts:
+        require(parts[MARKER].nbytes < _MAX_MARKER_BYTES, "its marker is too long")
+        marker = parse_json(parts[MARKER].read().tobytes(), "its marker")
+    if marker is None:
+        return {"format": _W4_NAMES[4]}
+    is_object = isinstance(marker, dict) and isinstance(marker.get("params", {}), dict)
+    require(is_object, "its marker is not a JSON object")
+    settings = {**marker.get("params", {}), **marker}
+    settings.pop("params", None)
+    return settings
+
+
+def _read_layer(parts: Mapping[str, Entry], settings: Mapping[str, Any]) -> Entry:
+    format = settings.get("format")
+    if format not in (*_W4_BITS, _INT8):
         raise GizquantError(
-            f"{', '.join(sorted(unknown))} is not supported, and the layer would be wrong without "
-            "it; convert from the float checkpoint"
+            f"it is already quantized, and ComfyUI's format {format!r} is not supported; "
+            f"W4 and {_INT8} are. Use the float checkpoint that it was made from"
         )
-    for part in ("weight", *required_parts[:2]):
+    required = ("weight", "weight_scale") if format == _INT8 else ("weight", *_W4_REQUIRED)
+    optional = (MARKER,) if format == _INT8 else (MARKER, *_W4_OPTIONAL)
+    unknown_settings = settings.keys() - {*_SETTINGS, *_HARMLESS_SETTINGS}
+    unknown_parts = parts.keys() - {*required, *optional}
+    if unknown := sorted(unknown_settings | unknown_parts):
+        raise GizquantError(
+            f"{', '.join(unknown)} is not supported, and the layer would be wrong without it; "
+            "convert from the float checkpoint"
+        )
+    for part in required:
         require(part in parts, f"it has no {part}")
     weight = parts["weight"].spec
     require(weight.ndim == 2 and weight.dtype in (np.int8, np.uint8), "its weight is not I8 rows")
-    sizes = [marker.get(key, 16) for key in ("group_size", "convrot_groupsize")]
-    require(all(type(size) is int for size in sizes), "a size in its marker is no whole number")
-    entry = (_int8 if kind == "int8_tensorwise" else _w4)(parts, marker)
-    return dataclasses.replace(entry, marker={k: v for k, v in marker.items() if k in _HARMLESS})
+    for key in ("group_size", "convrot_groupsize"):
+        require(type(settings.get(key, 0)) is int, f"the {key} in its marker is no integer")
+    entry = _read_int8(parts, settings) if format == _INT8 else _read_w4(parts, settings)
+    harmless = {key: value for key, value in settings.items() if key in _HARMLESS_SETTINGS}
+    return dataclasses.replace(entry, marker=harmless)
 
 
-def _floats(parts: Mapping[str, Entry], name: str, *shapes: tuple[int, ...]) -> None:
+def _require_floats(parts: Mapping[str, Entry], name: str, *shapes: tuple[int, ...]) -> None:
     spec = parts[name].spec
-    fits = spec.shape in shapes and spec.dtype.name in ("float32", "float16", "bfloat16")
+    fits = spec.shape in shapes and spec.dtype.name in FLOAT_DTYPES
     require(fits, f"{name} is {spec.dtype}{list(spec.shape)}, not floats {list(shapes[0])}")
 
 
@@ -122,116 +148,145 @@ def _view(scheme: Int8Grid, outputs: int, inputs: int) -> View:
     return View((outputs, inputs), (1,))
 
 
-def _int8(parts: Mapping[str, Entry], marker: Mapping[str, Any]) -> Entry:
-    scheme = Int8Tensorwise(marker.get("convrot_groupsize", 256) if marker.get("convrot") else None)
+def _read_int8(parts: Mapping[str, Entry], settings: Mapping[str, Any]) -> Entry:
+    rotation_size = settings.get("convrot_groupsize", _DEFAULT_ROTATION)
+    scheme = Int8Tensorwise(rotation_size if settings.get("convrot") else None)
     view = _view(scheme, *parts["weight"].spec.shape)
-    _floats(parts, "weight_scale", (view.outputs, 1), (view.outputs,), (1,), (1, 1), ())
+    _require_floats(parts, "weight_scale", (view.outputs, 1), (view.outputs,), (1,), (1, 1), ())
 
     def read() -> Quantized:
         scale = parts["weight_scale"].read().astype(np.float32).reshape(-1, 1)
-        sides = {"scale": np.broadcast_to(scale, (view.outputs, 1))}
-        return from_rows(scheme, view, _FLOAT32, parts["weight"].read().view(np.uint8), sides)
+        scales = {"scale": np.broadcast_to(scale, (view.outputs, 1))}
+        return from_rows(scheme, view, _FLOAT32, parts["weight"].read().view(np.uint8), scales)
 
     return Entry(scheme.abstract(view, _FLOAT32), read)
 
 
-def _w4(parts: Mapping[str, Entry], marker: Mapping[str, Any]) -> Entry:
-    width = next((bits for bits, name in _W4_NAMES.items() if name == marker["format"]), 4)
-    (outputs, row_bytes), groups = parts["weight"].spec.shape, parts["weight_s_rel"].spec
-    inputs = row_bytes * 8 // width
-    fits = groups.ndim == 2 and groups.shape[0] == outputs and groups.shape[1]
-    require(fits and inputs * width == row_bytes * 8, "weight_s_rel does not fit its weight")
-    size = marker.get("group_size", inputs // groups.shape[1])
-    require(size * groups.shape[1] == inputs, f"weight_s_rel is not for groups of {size}")
+def _w4_scheme(parts: Mapping[str, Entry], settings: Mapping[str, Any]) -> tuple[W4, View]:
+    bits = _W4_BITS[settings["format"]]
+    outputs, row_bytes = parts["weight"].spec.shape
+    inputs, spare_bits = divmod(row_bytes * 8, bits)
+    groups = parts["weight_s_rel"].spec
+    fits = groups.ndim == 2 and groups.shape[0] == outputs and groups.shape[1] > 0
+    require(fits and not spare_bits, "weight_s_rel does not fit its weight")
+    group_size = settings.get("group_size", inputs // groups.shape[1])
+    fills_rows = group_size * groups.shape[1] == inputs
+    require(fills_rows, f"weight_s_rel is not for groups of {group_size}")
     correction = parts.get("weight_correction")
     scheme = W4(
-        width,
-        size,
-        marker.get("convrot_groupsize", 256),
-        "weight_codebook" in parts,
-        "float8_e4m3fn" if groups.dtype == np.uint8 else groups.dtype.name,
-        correction.spec.dtype.name if correction else None,
+        bits=bits,
+        group_size=group_size,
+        rotation_size=settings.get("convrot_groupsize", _DEFAULT_ROTATION),
+        has_codebook="weight_codebook" in parts,
+        group_dtype="float8_e4m3fn" if groups.dtype == np.uint8 else groups.dtype.name,
+        correction_dtype=correction.spec.dtype.name if correction else None,
     )
-    view = _view(scheme, outputs, inputs)
-    _floats(parts, "weight_s_channel", (outputs,), (1, outputs), (outputs, 1))
+    return scheme, _view(scheme, outputs, inputs)
+
+
+def _read_w4(parts: Mapping[str, Entry], settings: Mapping[str, Any]) -> Entry:
+    scheme, view = _w4_scheme(parts, settings)
+    outputs = view.outputs
+    _require_floats(parts, "weight_s_channel", (outputs,), (1, outputs), (outputs, 1))
     if scheme.has_codebook:
-        _floats(parts, "weight_codebook", (1 << width,))
-    if correction:
-        _floats(parts, "weight_correction", groups.shape[::-1])
+        _require_floats(parts, "weight_codebook", (1 << scheme.bits,))
+    if scheme.has_offsets:
+        _require_floats(parts, "weight_correction", (view.inputs // scheme.group_size, outputs))
 
     def read() -> Quantized:
         arrays = {name: part.read() for name, part in parts.items()}
-        sides = {
+        scales = {
             "groups": arrays["weight_s_rel"].view(jnp.dtype(scheme.group_dtype)),
             "scale": arrays["weight_s_channel"].astype(np.float32).reshape(-1, 1),
-            **({"correction": arrays["weight_correction"].T} if correction else {}),
         }
-        book = arrays["weight_codebook"].astype(np.float32) if scheme.has_codebook else None
-        codes = _from_planes(arrays["weight"].view(np.uint8), width)
-        return from_rows(scheme, view, _FLOAT32, codes, sides, book)
+        if scheme.has_offsets:
+            scales["correction"] = arrays["weight_correction"].T
+        codebook = arrays["weight_codebook"].astype(np.float32) if scheme.has_codebook else None
+        codes = _codes_from_planes(arrays["weight"].view(np.uint8), scheme.bits)
+        return from_rows(scheme, view, _FLOAT32, codes, scales, codebook)
 
     return Entry(scheme.abstract(view, _FLOAT32), read)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _from_planes(data: Array, width: int) -> Array:
-    unit = data.shape[1] // width
-    parts = [
-        byte_packing.unpack(data[:, unit * start : unit * (start + size)], size) << start
-        for start, size in packing.planes(width)
-    ]
-    return functools.reduce(jnp.bitwise_or, parts)
+@jax.jit(static_argnums=1)
+def _codes_from_planes(data: Array, bits: int) -> Array:
+    """A row holds its planes one after the other, that of the codes' lowest bits first."""
+    bytes_per_bit = data.shape[1] // bits
+    planes = []
+    for start, width in packing.planes(bits):
+        plane = data[:, bytes_per_bit * start : bytes_per_bit * (start + width)]
+        planes.append(byte_packing.unpack(plane, width) << start)
+    return functools.reduce(jnp.bitwise_or, planes)
 
 
-def can_hold(name: str, q: Quantized) -> bool:
-    """Whether ComfyUI's form can hold this weight, which has no stack and no padded inputs."""
-    if not isinstance(q.scheme, Int8Grid) or q.stack or not q.size:
+def _comfy_kitchen_runs(scheme: W4) -> bool:
+    """Only 4 bits have all the options. 3 bits need a codebook, and 5 and 6 take none."""
+    if scheme.bits == 4:
+        return True
+    has_usual_levels = scheme.has_codebook == (scheme.bits == 3)
+    return has_usual_levels and not scheme.has_offsets and scheme.group_size % 16 == 0
+
+
+def can_hold(name: str, weight: Quantized) -> bool:
+    """Whether ComfyUI's form can hold this weight. It has no stacks and no padded inputs."""
+    scheme = weight.scheme
+    if not isinstance(scheme, Int8Grid) or weight.stack or not weight.size:
         return False
-    return name.rpartition(".")[2] == "weight" and q.view.inputs % q.scheme.file_multiple == 0
+    if isinstance(scheme, W4) and not _comfy_kitchen_runs(scheme):
+        return False
+    return name.rpartition(".")[2] == "weight" and weight.view.inputs % scheme.file_multiple == 0
 
 
-def marker_of(entry: Entry) -> dict[str, Any]:
-    scheme = entry.spec.scheme
-    rotation = {"convrot_groupsize": scheme.rotation_size}
+def _marker_of(entry: Entry) -> dict[str, Any]:
+    scheme = entry.packed_spec.scheme
+    settings: dict[str, Any] = {"format": _INT8}
     if isinstance(scheme, W4):
-        settings = {"format": _W4_NAMES[scheme.bits], "group_size": scheme.group_size, **rotation}
-    else:
-        rotated = {"convrot": True, **rotation} if scheme.rotation_size else {}
-        settings = {"format": "int8_tensorwise", **rotated}
-    return {**settings, **entry.marker}
+        settings["format"] = _W4_NAMES[scheme.bits]
+        settings["group_size"] = scheme.group_size
+        settings["convrot_groupsize"] = scheme.rotation_size
+    elif isinstance(scheme, Int8Grid) and scheme.rotation_size:
+        settings["convrot"] = True
+        settings["convrot_groupsize"] = scheme.rotation_size
+    return settings | entry.marker
 
 
 @jax.jit
-def _parts(q: Quantized) -> dict[str, Array]:
-    codes, sides = to_rows(q)
+def _parts_of(weight: Quantized) -> dict[str, Array]:
+    scheme = weight.scheme
+    codes, scales = to_rows(weight)
     planes = [
-        byte_packing.pack(codes >> start, size) for start, size in packing.planes(q.scheme.bits)
+        byte_packing.pack(codes >> start, width) for start, width in packing.planes(scheme.bits)
     ]
     parts = {"weight": jnp.concatenate(planes, axis=1).view(jnp.int8)}
-    if not isinstance(q.scheme, W4):
-        return {**parts, "weight_scale": sides["scale"]}
-    groups = q.view.inputs // q.scheme.group_size
-    parts |= {"weight_s_rel": sides["groups"][:, :groups], "weight_s_channel": sides["scale"][:, 0]}
-    if "correction" in sides:
-        parts["weight_correction"] = sides["correction"][:, :groups].T
-    return parts if q.codebook is None else {**parts, "weight_codebook": q.codebook}
+    if not isinstance(scheme, W4):
+        return parts | {"weight_scale": scales["scale"]}
+    groups = weight.view.inputs // scheme.group_size
+    parts["weight_s_rel"] = scales["groups"][:, :groups]
+    parts["weight_s_channel"] = scales["scale"][:, 0]
+    if scheme.has_offsets:
+        parts["weight_correction"] = scales["correction"][:, :groups].T
+    if scheme.has_codebook:
+        parts["weight_codebook"] = weight.codebook
+    return parts
 
 
-def unfold(name: str, entry: Entry, q: Quantized | None) -> dict[str, Any]:
+def to_tensors(name: str, entry: Entry, weight: Quantized | None) -> dict[str, Any]:
     """The tensors of a layer or, without the weight itself, their shapes and dtypes."""
-    marker: Any = np.frombuffer(json.dumps(marker_of(entry)).encode(), np.uint8)
-    if q is None:
-        marker = ShapeDtypeStruct(marker.shape, marker.dtype)
-    parts = jax.eval_shape(_parts, entry.spec) if q is None else _parts(q)
+    marker = np.frombuffer(json.dumps(_marker_of(entry)).encode(), np.uint8)
+    if weight is None:
+        parts = jax.eval_shape(_parts_of, entry.spec)
+        parts[MARKER] = ShapeDtypeStruct(marker.shape, marker.dtype)
+    else:
+        parts = {**_parts_of(weight), MARKER: marker}
     prefix = name.removesuffix("weight")
-    return {prefix + part: array for part, array in {**parts, "comfy_quant": marker}.items()}
+    return {prefix + part: array for part, array in parts.items()}
 
 
 def header(entries: Mapping[str, Entry]) -> dict[str, str]:
-    """The metadata that lists the layers, since WanGP looks for their settings only there."""
+    """The metadata that lists the layers. WanGP, a video generator, looks for them only there."""
     layers = {
-        name.rpartition(".")[0]: marker_of(entry)
+        name.rpartition(".")[0]: _marker_of(entry)
         for name, entry in entries.items()
-        if entry.packed and can_hold(name, entry.spec)
+        if entry.packed and can_hold(name, entry.packed_spec)
     }
     return {KEY: json.dumps({"format_version": "1.0", "layers": layers})} if layers else {}

@@ -7,90 +7,122 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax import ShapeDtypeStruct
 
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
-from gizquant_jax._io import manifest
-from gizquant_jax._io.checkpoint import Checkpoint, Entry, check_count, inside, read_json, require
-from gizquant_jax._io.safetensors import comfy
+from gizquant_jax._io import file_names, manifest
+from gizquant_jax._io.checkpoint import (
+    Checkpoint,
+    Entry,
+    check_count,
+    inside,
+    parse_json,
+    read_json,
+    require,
+)
+from gizquant_jax._io.file_names import INDEX, SINGLE
+from gizquant_jax._io.safetensors import comfy, importers, unsupported
 from gizquant_jax._io.safetensors import container as safetensors_file
 from gizquant_jax._ops.definitions import reordered
 from gizquant_jax.errors import GizquantError, error_context
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+_FOLDER_KEY = f"{manifest.KEY}.folder"
+"""The metadata in which a folder's first file lists the sidecar files written with it."""
 
 
-def read(path: Path) -> Checkpoint:
+def read(path: Path, config: Mapping[str, Any] | None = None) -> Checkpoint:
     """The checkpoint in a file, or in the shards of an index. Only what an index names counts."""
-    homes = _homes(path) if path.suffix.lower() == ".json" else None
-    files = [path] if homes is None else sorted(set(homes.values()))
+    is_index = file_names.is_index(path.name)
+    file_of = _shard_paths(path) if is_index else {}
+    files = sorted(set(file_of.values())) if is_index else [path]
     tensors: dict[str, Entry] = {}
     metadata: dict[str, str] = {}
     markers: dict[str, Any] = {}
-    described = manifest.Description()
+    description = manifest.Description()
+    is_ours = False
     for file in files:
         with error_context(str(file)):
-            file_tensors, texts = safetensors_file.read(file)
-            described.add(texts.pop(manifest.KEY, None))
-            markers |= comfy.listed_layers(texts.pop(comfy.KEY, None))
-        tensors |= {
-            k: entry for k, entry in file_tensors.items() if homes is None or homes.get(k) == file
-        }
-        metadata |= texts
+            file_tensors, file_metadata = safetensors_file.read(file)
+            is_ours |= manifest.KEY in file_metadata
+            description.add(file_metadata.pop(manifest.KEY, None))
+            markers |= comfy.listed_layers(file_metadata.pop(comfy.KEY, None))
+        for name, entry in file_tensors.items():
+            if not is_index or file_of.get(name) == file:
+                tensors[name] = entry
+        metadata |= file_metadata
+    metadata.pop(_FOLDER_KEY, None)
     with error_context(str(path)):
-        for name, home in (homes or {}).items():
-            require(name in tensors, f"it puts {name!r} in {home.name}, which lacks that tensor")
-        entries = _fold(comfy.fold(tensors, markers), described.weights)
-        sources = (path,) if homes is None else (path, *files)
-        return described.applied(Checkpoint(entries, files=sources, metadata=metadata))
+        for name, file in file_of.items():
+            require(name in tensors, f"it puts {name!r} in {file.name}, which lacks that tensor")
+        settings = {**(config or {}), comfy.KEY: markers}
+        entries = _from_tensors(importers.run(settings, tensors), description.weights)
+        if not is_ours:  # Ours hold whatever tree was saved, under any names.
+            unsupported.refuse_quantized(settings, entries)
+        sources = (path, *files) if is_index else (path,)
+        return description.applied(Checkpoint(entries, files=sources, metadata=metadata))
 
 
-def _homes(index: Path) -> dict[str, Path]:
-    names = read_json(index).get("weight_map")
+def weight_map(index: Path) -> dict[str, str]:
+    """The name of each tensor's shard."""
+    shard_of = read_json(index).get("weight_map")
     with error_context(str(index)):
-        if not isinstance(names, dict) or not all(isinstance(n, str) for n in names.values()):
+        if not isinstance(shard_of, dict) or not set(map(type, shard_of.values())) <= {str}:
             raise GizquantError("it has no weight_map, so it is no index of safetensors shards")
-        check_count(len(names))
-        files = {name: inside(index.parent, name) for name in sorted(set(names.values()))}
-    return {tensor: files[name] for tensor, name in names.items()}
+        check_count(len(shard_of))
+    return shard_of
 
 
-def _fold(tensors: dict[str, Entry], weights: Mapping[str, Quantized]) -> dict[str, Entry]:
+def _shard_paths(index: Path) -> dict[str, Path]:
+    shard_of = weight_map(index)
+    with error_context(str(index)):
+        paths = {shard: inside(index.parent, shard) for shard in sorted(set(shard_of.values()))}
+    return {name: paths[shard] for name, shard in shard_of.items()}
+
+
+def listed_sidecars(metadata: Mapping[str, str]) -> list[str] | None:
+    """The sidecar files that were written with a folder's first file, if it says."""
+    names = parse_json(metadata.get(_FOLDER_KEY, "{}"), _FOLDER_KEY).get("sidecar_files")
+    return file_names.sidecars(map(str, names)) if isinstance(names, list) else None
+
+
+def _from_tensors(tensors: dict[str, Entry], weights: Mapping[str, Quantized]) -> dict[str, Entry]:
     """The tensors, with the leaves of each described weight as one entry."""
-    owners: dict[str, tuple[str, Entry]] = {}
-    for name, outline in weights.items():
-        if name in tensors and tensors[name].packed:
+    weight_of: dict[str, tuple[str, Entry]] = {}
+    for name, spec in weights.items():
+        if name in tensors and tensors[name].packed:  # It is in an importer's form.
             continue
-        parts = {}
-        for leaf, wanted in outline.leaves.items():
-            require(f"{name}.{leaf}" in tensors, f"the tensor '{name}.{leaf}' is missing")
-            parts[leaf] = part = tensors[f"{name}.{leaf}"]
-            fits = (part.spec.shape, part.spec.dtype) == (wanted.shape, wanted.dtype)
-            require(fits, f"'{name}.{leaf}' is not {wanted.dtype}{list(wanted.shape)}")
+        leaves = {}
+        for leaf, leaf_spec in spec.leaves.items():
+            tensor_name = f"{name}.{leaf}"
+            require(tensor_name in tensors, f"the tensor {tensor_name!r} is missing")
+            leaves[leaf] = tensors[tensor_name]
+            stored = leaves[leaf].spec
+            fits = stored.shape == leaf_spec.shape and stored.dtype == leaf_spec.dtype
+            require(fits, f"{tensor_name!r} is not {leaf_spec.dtype}{list(leaf_spec.shape)}")
         require(name not in tensors, f"{name!r} is there both packed and dense")
-        entry = Entry(outline, functools.partial(_read_leaves, outline, parts))
-        owners |= {f"{name}.{leaf}": (name, entry) for leaf in parts}
-    return dict(owners.get(name, (name, entry)) for name, entry in tensors.items())
+        entry = Entry(spec, functools.partial(_read_leaves, spec, leaves))
+        weight_of |= {f"{name}.{leaf}": (name, entry) for leaf in leaves}
+    return dict(weight_of.get(name, (name, entry)) for name, entry in tensors.items())
 
 
-def _read_leaves(outline: Quantized, parts: Mapping[str, Entry]) -> Quantized:
-    return outline.replace(**{leaf: part.read() for leaf, part in parts.items()})
+def _read_leaves(spec: Quantized, leaves: Mapping[str, Entry]) -> Quantized:
+    return spec.replace(**{name: leaf.read() for name, leaf in leaves.items()})
 
 
-def _unfold(name: str, entry: Entry, value: Any = None) -> dict[str, Any]:
+def _to_tensors(name: str, entry: Entry, value: Any = None) -> dict[str, Any]:
     """The tensors that hold an entry or, without its value, their shapes and dtypes."""
-    if entry.packed and comfy.can_hold(name, entry.spec):
-        return comfy.unfold(name, entry, value)
+    if entry.packed and comfy.can_hold(name, entry.packed_spec):
+        return comfy.to_tensors(name, entry, value)
     value = entry.spec if value is None else jax.device_get(value)
     if not entry.packed:
         return {name: value}
     return {f"{name}.{leaf}": array for leaf, array in reordered(value, TILE_LAYOUT).leaves.items()}
 
 
-def _specs(entries: Mapping[str, Entry]) -> dict[str, Any]:
-    specs: dict[str, Any] = {}
+def _tensor_specs(entries: Mapping[str, Entry]) -> dict[str, ShapeDtypeStruct]:
+    specs: dict[str, ShapeDtypeStruct] = {}
     for name, entry in entries.items():
-        for tensor_name, spec in _unfold(name, entry).items():
+        for tensor_name, spec in _to_tensors(name, entry).items():
             if tensor_name in specs or (tensor_name != name and tensor_name in entries):
                 raise GizquantError(
                     f"{tensor_name!r} names both a tensor and a part of one; rename it"
@@ -99,40 +131,49 @@ def _specs(entries: Mapping[str, Entry]) -> dict[str, Any]:
     return specs
 
 
-def _header(checkpoint: Checkpoint, entries: Mapping[str, Entry], first: bool) -> dict[str, str]:
-    description = manifest.describe(entries, checkpoint if first else None)
-    return {**checkpoint.metadata, **comfy.header(entries), manifest.KEY: description}
-
-
-def _write(path: Path, checkpoint: Checkpoint, entries: Mapping[str, Entry], first: bool) -> None:
+def _write_file(
+    path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str], description: str
+) -> None:
     def arrays() -> Iterator[tuple[str, Any]]:
         for name, entry in entries.items():
-            yield from _unfold(name, entry, entry.read()).items()
+            yield from _to_tensors(name, entry, entry.read()).items()
 
-    safetensors_file.write(path, _specs(entries), arrays(), _header(checkpoint, entries, first))
+    metadata = {**metadata, **comfy.header(entries), manifest.KEY: description}
+    safetensors_file.write(path, _tensor_specs(entries), arrays(), metadata)
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
-    _write(path, checkpoint, checkpoint.entries, first=True)
+    description = manifest.describe(checkpoint.entries, checkpoint)
+    _write_file(path, checkpoint.entries, checkpoint.metadata, description)
 
 
-def write_shards(folder: Path, checkpoint: Checkpoint, shard_size: int) -> None:
-    """Shards of up to `shard_size` bytes of data, or of one larger weight, and their index."""
+def _split(entries: Mapping[str, Entry], shard_size: int) -> list[dict[str, Entry]]:
     shards: list[dict[str, Entry]] = [{}]
-    room, specs = shard_size, _specs(checkpoint.entries)
-    for name, entry in checkpoint.entries.items():
+    room = shard_size
+    for name, entry in entries.items():
         if entry.nbytes > room and shards[-1]:
             shards.append({})
             room = shard_size
         shards[-1][name] = entry
         room -= entry.nbytes
-    if len(shards) == 1:
-        return write(folder / SINGLE, checkpoint)
-    homes: dict[str, str] = {}
+    return shards
+
+
+def write_shards(folder: Path, checkpoint: Checkpoint, shard_size: int) -> None:
+    """Shards of up to `shard_size` bytes of data, or of one larger weight, and their index."""
+    specs = _tensor_specs(checkpoint.entries)
+    shards = _split(checkpoint.entries, shard_size)
+    sidecar_names = [file.name for file in checkpoint.sidecar_files]
+    shard_of: dict[str, str] = {}
     for number, entries in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write(folder / file, checkpoint, entries, first=number == 1)
-        homes |= dict.fromkeys(_specs(entries), file)
-    total = sum(spec.size * spec.dtype.itemsize for spec in specs.values())
-    index = {"metadata": {"total_size": total}, "weight_map": homes}
-    (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+        file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        metadata = dict(checkpoint.metadata)
+        if number == 1:
+            metadata[_FOLDER_KEY] = json.dumps({"sidecar_files": sidecar_names})
+        description = manifest.describe(entries, checkpoint if number == 1 else None)
+        _write_file(folder / file, entries, metadata, description)
+        shard_of |= dict.fromkeys(_tensor_specs(entries), file)
+    if len(shards) > 1:
+        total_size = sum(spec.size * spec.dtype.itemsize for spec in specs.values())
+        index = {"metadata": {"total_size": total_size}, "weight_map": shard_of}
+        (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
