@@ -11,7 +11,7 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax import models
-from gizquant_jax.models import _sampling
+from gizquant_jax.models import _chat, _sampling
 from gizquant_jax.models._chat import ChatTemplate
 from tests import tiny
 from tests.helpers import COMMAND, ROOT, distance, refusal, run
@@ -43,9 +43,9 @@ def test_pieces_padding_and_a_growing_cache_change_no_logit(window, tmp_path):
     options = {"max_position_embeddings": 600, "sliding_window": window}
     model = models.load(tiny.llama(tmp_path, "mistral", **options))
     tokens = np.random.default_rng(0).integers(tiny.VOCABULARY, size=(2, 430))
-    wanted, decoder, start = model.logits(tokens), cached(model), 0
+    expected, decoder, start = model.logits(tokens), cached(model), 0
     for end in (21, 22, 128, 129, 429, 430):
-        assert distance(decoder.extend(tokens[:, start:end]), wanted[:, end - 1]) < 1e-5, end
+        assert distance(decoder.extend(tokens[:, start:end]), expected[:, end - 1]) < 1e-5, end
         start = end
 
 
@@ -57,7 +57,7 @@ def test_padding_may_pass_the_last_position(gpt2):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p", "wanted"),
+    ("temperature", "top_p", "expected"),
     [
         (1, 1, [0.15, 0.5, 0.05, 0.3]),
         (1, 0.7, [0, 0.625, 0, 0.375]),
@@ -65,13 +65,14 @@ def test_padding_may_pass_the_last_position(gpt2):
         (0.5, 0.9, [0, 25 / 34, 0, 9 / 34]),
     ],
 )
-def test_tokens_are_drawn_with_their_probabilities(temperature, top_p, wanted):
+def test_tokens_are_drawn_with_their_probabilities(temperature, top_p, expected):
     draws = (np.arange(1000)[:, None] + 0.5) / 1000
     logits = np.tile(np.log([0.15, 0.5, 0.05, 0.3]), (1000, 1))
     picked = _sampling.pick(logits, temperature, top_p, draws)
-    assert np.bincount(picked, minlength=4) / 1000 == pytest.approx(wanted, abs=1e-3)
+    assert np.bincount(picked, minlength=4) / 1000 == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.filterwarnings("default:--top-p")
 def test_the_command_takes_top_p_and_tells_its_speed(gpt2):
     words = "generate", gpt2, "-p", "the", "-n", 8
     greedy = run(*words)
@@ -105,10 +106,22 @@ def test_a_template_is_found_wherever_models_keep_it(chat_model, tmp_path):
 
     run("convert", chat_model, "-o", tmp_path / "m.gguf", "-f", "keep")
     assert rendered(chat_model) == rendered(tmp_path / "m.gguf") == RENDERED
-    (chat_model / "chat_template.jinja").write_bytes(
-        ("!" + TEMPLATE).replace("\n", "\r\n").encode("utf-8-sig")
-    )
-    assert rendered(chat_model) == "!" + RENDERED
+    templates = {"tool_use": "other", "default": "?" + TEMPLATE}
+    tiny.update_json(chat_model / "tokenizer_config.json", chat_template=templates)
+    assert rendered(chat_model) == "?" + RENDERED
+    for encoding in ("utf-8-sig", "utf-16"):
+        windows_text = ("!" + TEMPLATE).replace("\n", "\r\n").encode(encoding)
+        (chat_model / "chat_template.jinja").write_bytes(windows_text)
+        assert rendered(chat_model) == "!" + RENDERED
+
+
+@pytest.mark.parametrize("template", [3, [1], {"default": None}, [{"name": "default"}], "\ud800"])
+def test_a_template_of_no_known_form_spoils_only_chat(template, chat_model, tmp_path):
+    tiny.update_json(chat_model / "tokenizer_config.json", chat_template=template)
+    model = models.load(chat_model)
+    with pytest.raises(gq.GizquantError, match="chat_template in tokenizer_config"):
+        models.generate(model, "the", chat=True)
+    assert "chat_template" in refusal("convert", chat_model, "-o", tmp_path / "m.gguf")
 
 
 def test_chat_continues_the_template_and_stops_on_its_end_token(chat_model):
@@ -118,9 +131,7 @@ def test_chat_continues_the_template_and_stops_on_its_end_token(chat_model):
     words = "generate", chat_model, "--chat", "-p", "é <b>", "-n", 6
     assert f"prompt: {prompt.size} tokens" in run(*words).stderr
     assert "answer: 5 tokens" in run(*words).stderr
-    path = chat_model / "tokenizer_config.json"
-    end = {"eos_token": model.tokenizer.inner.id_to_token(tokens[2])}
-    path.write_text(json.dumps(json.loads(path.read_text()) | end))
+    tiny.update_json(chat_model / "generation_config.json", eos_token_id=[0, -1, tokens[2]])
     assert "answer: 2 tokens" in run(*words).stderr
 
 
@@ -137,7 +148,14 @@ def test_chat_continues_the_template_and_stops_on_its_end_token(chat_model):
 )
 def test_a_template_stays_in_its_sandbox(source, cause):
     with pytest.raises(gq.GizquantError, match=f"chat template failed .*{cause}"):
-        ChatTemplate(source, {}, ()).render("hello")
+        ChatTemplate(source, {}).render("hello")
+
+
+def test_a_template_cannot_run_for_ever(monkeypatch):
+    monkeypatch.setattr(_chat, "MAX_SECONDS", 0.5)
+    source = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    with pytest.raises(gq.GizquantError, match="takes over 0.5 seconds"):
+        ChatTemplate(source, {}).render("hello")
 
 
 def test_chat_needs_a_template(gpt2):

@@ -1,15 +1,15 @@
-"""The decoders on small random models. test_peers.py compares them with transformers."""
+"""The decoders on small random models. test_architectures.py compares them with transformers."""
 
 import json
-import shutil
 
+import gguf
 import numpy as np
 import pytest
 
 import gizquant_jax as gq
 from gizquant_jax import models
 from tests import tiny
-from tests.helpers import distance, refusal, run
+from tests.helpers import refusal, run
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -21,8 +21,8 @@ def test_the_cache_and_packed_weights_change_no_token(family, request, tmp_path)
     tokens = np.zeros((1, 16), int)
     prompt = model.tokenizer.encode("the Software")
     tokens[0, : len(prompt)] = prompt
-    for at in range(len(prompt), 16):
-        tokens[0, at] = model.logits(tokens)[0, at - 1].argmax()
+    for position in range(len(prompt), 16):
+        tokens[0, position] = model.logits(tokens)[0, position - 1].argmax()
     text = "".join(
         models.generate(models.load(tmp_path / "q4"), "the Software", max_tokens=16 - len(prompt))
     )
@@ -31,22 +31,12 @@ def test_the_cache_and_packed_weights_change_no_token(family, request, tmp_path)
     )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_a_gguf_is_the_same_model(family, request, tmp_path):
-    source = request.getfixturevalue(family)
-    run("convert", source, "-o", tmp_path / "m.gguf", "-f", "keep")
-    original, exported = models.load(source), models.load(tmp_path / "m.gguf")
-    sample = "Free of charge,  é 123<|endoftext|>\n"
-    assert (tokens := original.tokenizer.encode(sample)) == exported.tokenizer.encode(sample)
-    assert distance(exported.logits([tokens]), original.logits([tokens])) < 1e-5
-
-
 def test_scores_follow_their_definitions(gpt2, text, tmp_path):
     run("convert", gpt2, "-o", tmp_path / "q4")
     (windows := tmp_path / "windows.txt").write_bytes(
         tiny.TEXT.replace("\n", "\r\n").encode("utf-8-sig")
     )
-    found, again = (
+    scores, again = (
         json.loads(
             run(
                 "eval", tmp_path / "q4", "--against", gpt2, "--text", path, "--windows", 1, "--json"
@@ -60,12 +50,12 @@ def test_scores_follow_their_definitions(gpt2, text, tmp_path):
         for path in (tmp_path / "q4", gpt2)
     )
     packed, other = (odds / odds.sum(axis=1, keepdims=True) for odds in (packed, other))
-    assert found == again
-    assert found["kl"] == pytest.approx((other * np.log(other / packed)).sum(axis=1).mean(), 1e-3)
-    assert found["perplexity"] == pytest.approx(
+    assert scores == again
+    assert scores["kl"] == pytest.approx((other * np.log(other / packed)).sum(axis=1).mean(), 1e-3)
+    assert scores["perplexity"] == pytest.approx(
         np.exp(-np.log(packed[range(63), tokens[1:]]).mean()), 1e-3
     )
-    assert found["top1_agreement"] == np.mean(packed.argmax(axis=1) == other.argmax(axis=1))
+    assert scores["top1_agreement"] == np.mean(packed.argmax(axis=1) == other.argmax(axis=1))
 
 
 def test_sampling_follows_its_seed(gpt2):
@@ -77,26 +67,44 @@ def test_sampling_follows_its_seed(gpt2):
     assert "pass the model's 64" in refusal("generate", gpt2, "-p", "the", "-n", 64)
 
 
+def test_a_very_bad_model_still_gives_json(text, tmp_path):
+    folder = tiny.gpt2(tmp_path)
+    tiny.edit_tensors(folder, lambda tensors: tensors | {"ln_f.weight": np.full(256, 1e4, "f4")})
+    words = "eval", folder, "--against", folder, "--text", text, "--windows", 1
+    scores = json.loads(run(*words, "--json").stdout, parse_constant=pytest.fail)
+    assert scores["perplexity"] > 1e308 and scores["kl"] == 0
+    assert "inf" in run(*words).stdout
+
+
+def test_logits_that_overflow_are_no_score(gpt2):
+    model = models.load(gpt2)
+    huge = model.params | {"output_norm.weight": model.params["output_norm.weight"] * 2e38}
+    with pytest.raises(gq.GizquantError, match="not finite"):
+        models.evaluate(model.with_params(huge), tiny.TEXT, windows=1)
+
+
 @pytest.mark.parametrize(
-    "option",
-    [
-        {"hidden_act": "relu"},
-        {"rope_scaling": {"rope_type": "yarn"}},
-        {"model_type": "gemma"},
-        {"use_sliding_window": True},
-    ],
+    ("name", "value"), [("h.1.ln_2.weight", np.nan), ("wpe.weight", np.inf), ("ln_f.bias", np.nan)]
 )
-def test_an_unsupported_option_is_refused(option, tmp_path):
-    with pytest.raises(gq.GizquantError, match=f"{next(iter(option))} = .* is not supported"):
-        models.load(tiny.llama(tmp_path, **option))
+def test_a_tensor_that_is_not_finite_is_named(name, value, text, tmp_path):
+    def spoil(tensors):
+        tensors[name].flat[-1] = value
+        return tensors
 
-
-def test_a_tokenizer_that_gguf_would_change_is_refused(llama, tmp_path):
-    path = shutil.copytree(llama, tmp_path / "m") / "tokenizer.json"
-    path.write_text(
-        json.dumps(json.loads(path.read_text()) | {"normalizer": {"type": "Lowercase"}})
+    tiny.edit_tensors(folder := tiny.gpt2(tmp_path / "m"), spoil)
+    assert f"'{name}' has NaN" in refusal("generate", folder, "-p", "the")
+    assert f"'{name}' has NaN" in refusal("eval", folder, "--text", text, "--json")
+    assert f"'{name}' has NaN" in refusal(
+        "convert", folder, "-o", tmp_path / "m.gguf", "-f", "keep"
     )
-    assert "convert_hf_to_gguf.py" in refusal("convert", path.parent, "-o", tmp_path / "m.gguf")
+
+
+def test_a_nan_among_a_packed_weight_s_scales_is_named(llama, tmp_path):
+    run("convert", llama, "-o", path := tmp_path / "m.gguf", "-f", "q8_0")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
+    tensors["blk.1.attn_v.weight"].data[0, :2] = np.array([np.nan], "f2").view("u1")
+    with pytest.raises(gq.GizquantError, match="blk.1.attn_v.weight"):
+        models.load(path)
 
 
 def test_a_text_that_is_not_utf_8_is_named(gpt2, tmp_path):

@@ -4,7 +4,6 @@ import argparse
 import inspect
 import json
 
-import jax
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
@@ -13,27 +12,12 @@ import gizquant_jax as gq
 from benchmarks import peers
 from benchmarks.common import GPT2, SMOL
 from gizquant_jax import models
-from tests import tiny
 from tests.helpers import dense, distance, formats_in, gaussian, run, squared_error
+from tests.test_architectures import logits_by_transformers
 
 pytestmark = pytest.mark.peers
 PROMPT = "The capital of France is"
 AWKWARD = "It's 12345.6  naïve\n\n\tdef f(x): return x**2  # 日本語 🙂 I'LL "
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-
-
-def logits_by_transformers(source, tokens):
-    import torch
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    return model(torch.tensor([tokens])).logits.detach().numpy()
 
 
 def test_a_real_model_chats_as_it_does_in_transformers():
@@ -51,40 +35,11 @@ def test_a_real_model_chats_as_it_does_in_transformers():
     assert "".join(found) == tokenizer.decode(tokens[found.prompt_tokens :])
 
 
-def log_probabilities_by_llama_cpp(path, text, length):
-    """Those of a window's second half, which llama-perplexity saves in 16 bits."""
-    saved = path.with_suffix(".logits")
-    window = "-f", text, "-c", length, "--chunks", 1
-    peers.llama("perplexity", "-m", path, *window, "--kl-divergence-base", saved)
-    row = np.dtype([("step", "f4"), ("least", "f4"), ("steps", "u2", tiny.VOCABULARY)])
-    rows = np.fromfile(saved, row, offset=20 + 4 * length)
-    return rows["least"][:, None] + rows["step"][:, None] * rows["steps"]
-
-
 @pytest.mark.parametrize("source", [GPT2, SMOL])
 def test_real_logits_equal_transformers(source):
     model = models.load(source)
     tokens = model.tokenizer.encode(AWKWARD)
     assert distance(model.logits([tokens]), logits_by_transformers(source, tokens)) < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("llama", {"rope_scaling": LLAMA3}),
-        ("qwen2", {"rope_theta": 1e6}),
-        ("qwen3", {}),
-        ("mistral", {"sliding_window": 48}),
-    ],
-)
-def test_random_families_equal_transformers_and_run_in_llama_cpp(family, options, text, tmp_path):
-    source, tokens = tiny.llama(tmp_path / "m", family, **options), list(range(100, 160))
-    model = models.load(source)
-    assert distance(model.logits([tokens]), logits_by_transformers(source, tokens)) < 1e-4
-    run("convert", source, "-o", path := tmp_path / "m.gguf", "-f", "keep")
-    tokens = model.tokenizer.encode(tiny.TEXT)[:32]
-    ours = jax.nn.log_softmax(model.logits([tokens])[0, 16:31])
-    assert np.abs(log_probabilities_by_llama_cpp(path, text, 32) - ours).max() < 0.02
 
 
 def completion(path):

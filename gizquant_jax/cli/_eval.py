@@ -1,7 +1,7 @@
 """`gizquant eval`."""
 
-import dataclasses
 import json
+import sys
 from typing import Any
 
 import click
@@ -49,6 +49,15 @@ def evaluate(
         **settings,
         progress=lambda windows: Progress(as_json).over(windows, "scoring"),
     )
-    found = {key: value for key, value in dataclasses.asdict(scores).items() if value is not None}
-    rows = [(key.replace("_", " "), f"{value:.6g}") for key, value in found.items()]
-    click.echo(json.dumps(found) if as_json else table(rows))
+    measured = {key: value for key, value in vars(scores).items() if value is not None}
+    if as_json:
+        click.echo(_as_json(measured))
+    else:
+        rows = [(key.replace("_", " "), f"{value:.6g}") for key, value in measured.items()]
+        click.echo(table(rows))
+
+
+def _as_json(scores: dict[str, float]) -> str:
+    """JSON has no infinity, so a score that is too large for a float becomes the largest one."""
+    finite = {key: min(value, sys.float_info.max) for key, value in scores.items()}
+    return json.dumps(finite, allow_nan=False)

@@ -7,7 +7,6 @@ import click
 
 from gizquant_jax._core.display import printable
 from gizquant_jax.cli import _params
-from gizquant_jax.errors import GizquantError
 
 if TYPE_CHECKING:
     from gizquant_jax.models._generation import Generation
@@ -72,8 +71,6 @@ def generate(
     from gizquant_jax import models
     from gizquant_jax.cli import _compile_cache
 
-    if prompt != prompt.encode(errors="replace").decode():
-        raise GizquantError("the prompt is not UTF-8; check the terminal's encoding")
     if settings["top_p"] < 1 and settings["temperature"] == 0:
         warnings.warn("--top-p has no effect without a --temperature above 0", stacklevel=1)
     _compile_cache.enable()

@@ -11,6 +11,7 @@ GPT2 = Architecture(
         Sublayer(("attn_qkv.weight",), ("attn_output.weight",), _decoder.self_attention),
         Sublayer(("ffn_up.weight",), ("ffn_down.weight",), _decoder.feed_forward),
     ),
+    hf_modules=r"wte|wpe|ln_f|lm_head|h\.\d+\.(ln_[12]|(attn|mlp)\.c_\w+)",
     rms_norm=False,
     rope=False,
     fused_qkv=True,
@@ -28,13 +29,19 @@ LLAMA = Architecture(
         ),
         Sublayer(("ffn_gate.weight", "ffn_up.weight"), ("ffn_down.weight",), _decoder.feed_forward),
     ),
+    hf_modules=(
+        r"embed_tokens|norm|lm_head|layers\.\d+\."
+        r"((input|post_attention)_layernorm|self_attn\.([qkvo]_proj|[qk]_norm)|mlp\.\w+_proj)"
+    ),
     gguf_biases=("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"),
     gguf_rope_pairs=True,
     gguf_rope_divisors=True,
     gguf_free_head_size=True,
 )
 
-QWEN2 = Architecture("qwen2", LLAMA.sublayers, gguf_biases=("attn_q", "attn_k", "attn_v"))
+QWEN2 = Architecture(
+    "qwen2", LLAMA.sublayers, LLAMA.hf_modules, gguf_biases=("attn_q", "attn_k", "attn_v")
+)
 
 QWEN3 = dataclasses.replace(
     QWEN2, name="qwen3", qk_norm=True, gguf_biases=(), gguf_free_head_size=True

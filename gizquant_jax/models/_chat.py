@@ -1,53 +1,24 @@
-"""A model's chat template. It is code from a stranger, so it runs in Jinja's sandbox."""
+"""A model's chat template. It is code from a stranger, so it runs in a sandbox of its own."""
 
 import dataclasses
-import datetime
-import functools
 import json
+import subprocess
+import sys
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from pathlib import Path
 
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
+from gguf import Keys
 
-from gizquant_jax._io.checkpoint import Checkpoint, read_json
+from gizquant_jax._io.checkpoint import Checkpoint, read_json_bytes
 from gizquant_jax.errors import GizquantError
+from gizquant_jax.models import _special_tokens
+from gizquant_jax.models._settings import gguf_values
 
-GGUF_KEY = "tokenizer.chat_template"
 MAX_ADDED_CHARACTERS = 1_000_000
 """The most text that a template may put around a message."""
+MAX_SECONDS = 10.0
 
-# GGUF has keys for only three end tokens. Like llama.cpp, we know the usual ones by their text.
-_GGUF_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>")
-_GGUF_SPECIAL_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks an assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _sandbox() -> jinja2.Environment:
-    """The settings and functions that transformers gives to templates."""
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    # Jinja's own filter would escape for HTML.
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals["raise_exception"] = _raise_exception
-    sandbox.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
-    return sandbox
+_SCRIPT = Path(__file__).with_name("_template_process.py")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +26,6 @@ class ChatTemplate:
     source: str
     special_tokens: Mapping[str, str]
     """The template's variables, such as `bos_token`."""
-    end_tokens: tuple[str, ...]
-    """Those that end an answer, besides the ones that the model's config numbers."""
 
     def render(self, prompt: str) -> str:
         """A conversation of one message from the user, up to where the answer starts."""
@@ -67,74 +36,69 @@ class ChatTemplate:
             "tools": None,
             "documents": None,
         }
-        pieces, room = [], len(prompt) + MAX_ADDED_CHARACTERS
+        request = {
+            "source": self.source,
+            "variables": variables,
+            "max_added": MAX_ADDED_CHARACTERS,
+            "seconds": MAX_SECONDS,
+        }
         try:
-            for piece in _sandbox().from_string(self.source).generate(variables):
-                pieces.append(piece)
-                room -= len(piece)
-                if room < 0:
-                    _raise_exception(f"it adds over {MAX_ADDED_CHARACTERS:,} characters")
-        except Exception as error:  # A template can raise whatever Python's operators do.
-            raise GizquantError(
-                f"the model's chat template failed ({error}); mend it, or generate without chat"
-            ) from None
-        return "".join(pieces)
+            process = subprocess.run(
+                [sys.executable, "-P", _SCRIPT],
+                input=json.dumps(request).encode(),
+                capture_output=True,
+                timeout=MAX_SECONDS,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            cause = f"it takes over {MAX_SECONDS:g} seconds"
+        else:
+            if process.returncode == 0:
+                return process.stdout.decode()
+            cause = process.stderr.decode(errors="replace").strip()
+        raise GizquantError(
+            f"the model's chat template failed ({cause:.500}); mend it, or generate without chat"
+        )
 
 
-def _tokenizer_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    path = checkpoint.sidecar_file("tokenizer_config.json")
-    return read_json(path) if path else {}
+def _read_text(path: Path) -> str:
+    data = read_json_bytes(path)
+    try:
+        # Templates start with ASCII, as JSON does, so the same rule tells UTF-8 from UTF-16.
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise GizquantError(f"{path} is not UTF-8; save it as that") from None
+    return text.replace("\r\n", "\n")
 
 
 def sources_of(checkpoint: Checkpoint) -> dict[str, str]:
     """The text of each template of a Hugging Face model, by name. The usual one is "default"."""
     if path := checkpoint.sidecar_file("chat_template.jinja"):
-        try:
-            return {"default": path.read_text(encoding="utf-8-sig")}
-        except UnicodeDecodeError:
-            raise GizquantError(f"{path} is not UTF-8; save it as that") from None
-    templates = _tokenizer_config(checkpoint).get("chat_template") or []
-    if isinstance(templates, str):
-        return {"default": templates}
+        return {"default": _read_text(path)}
+    tokenizer_config = _special_tokens.sidecar_json(checkpoint, "tokenizer_config.json")
+    templates = tokenizer_config.get("chat_template") or {}
     try:
-        return {template["name"]: template["template"] for template in templates}
-    except (KeyError, TypeError):
+        if isinstance(templates, str):
+            templates = {"default": templates}
+        elif isinstance(templates, list):
+            templates = {template["name"]: template["template"] for template in templates}
+        for name, source in templates.items():
+            (name + source).encode()
+    except (AttributeError, KeyError, TypeError, UnicodeEncodeError):
         raise GizquantError(
-            "chat_template in tokenizer_config.json is neither a text nor a list of named "
-            "templates; download the file again"
+            "chat_template in tokenizer_config.json is neither a text nor named texts; "
+            "download the file again"
         ) from None
-
-
-def _from_gguf(checkpoint: Checkpoint) -> ChatTemplate:
-    keys = {key: value for key, (_, value) in checkpoint.gguf_keys.items()}
-    tokens = dict(enumerate(keys.get("tokenizer.ggml.tokens", ())))
-    special_tokens = {
-        f"{name}_token": token
-        for name, gguf_name in _GGUF_SPECIAL_TOKENS.items()
-        if (token := tokens.get(keys.get(f"tokenizer.ggml.{gguf_name}_token_id", -1)))
-    }
-    return ChatTemplate(keys[GGUF_KEY], special_tokens, _GGUF_END_TOKENS)
-
-
-def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
-    legacy = checkpoint.sidecar_file("special_tokens_map.json")
-    special_tokens = {}
-    for settings in (read_json(legacy) if legacy else {}, _tokenizer_config(checkpoint)):
-        for name, value in settings.items():
-            token = value.get("content") if isinstance(value, dict) else value
-            if name.endswith("_token") and isinstance(token, str):
-                special_tokens[name] = token
-    return special_tokens
+    return templates
 
 
 def template_of(checkpoint: Checkpoint) -> ChatTemplate:
-    if GGUF_KEY in checkpoint.gguf_keys:
-        return _from_gguf(checkpoint)
-    source = sources_of(checkpoint).get("default")
-    if source is None:
+    source = gguf_values(checkpoint).get(Keys.Tokenizer.CHAT_TEMPLATE)
+    if source is None and not _special_tokens.has_gguf_tokenizer(checkpoint):
+        source = sources_of(checkpoint).get("default")
+    if not source or not isinstance(source, str):
         raise GizquantError(
             "the model has no chat template; take its Instruct version, or generate without chat"
         )
-    special_tokens = _special_tokens(checkpoint)
-    end_tokens = (special_tokens["eos_token"],) if "eos_token" in special_tokens else ()
-    return ChatTemplate(source, special_tokens, end_tokens)
+    texts = _special_tokens.of_checkpoint(checkpoint).texts
+    return ChatTemplate(source, {f"{role}_token": text for role, text in texts.items()})

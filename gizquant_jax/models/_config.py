@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from gizquant_jax.errors import GizquantError
+from gizquant_jax.models._rope import UNSCALED, Scaling, frequencies
 
 Params = Mapping[str, Any]
 """Arrays and packed weights, by their names in GGUF."""
@@ -20,8 +21,6 @@ FAMILIES = {
     "qwen3": "qwen3",
 }
 """The GGUF architecture of each Hugging Face model type."""
-
-_COUNTS = ("layers", "width", "hidden", "heads", "kv_heads", "head_size", "context")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +42,8 @@ class Architecture:
     name: str
     """Its `general.architecture` in GGUF."""
     sublayers: tuple[Sublayer, ...] = dataclasses.field(repr=False)
+    hf_modules: str = dataclasses.field(repr=False)
+    """A pattern for the names of transformers' modules, without the base model's prefix."""
     rms_norm: bool = True
     """Whether norms are RMSNorm, rather than LayerNorm with a bias."""
     rope: bool = True
@@ -62,6 +63,12 @@ class Architecture:
     gguf_free_head_size: bool = False
     """Whether llama.cpp takes heads whose sizes do not add up to the width."""
 
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        """The matrices of a block, such as "attn_q"."""
+        weights = (name for layer in self.sublayers for name in (*layer.reads, *layer.writes))
+        return tuple(name.removesuffix(".weight") for name in weights)
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -79,11 +86,10 @@ class Config:
     epsilon: float
     tied: bool = True
     """Whether the embeddings serve as the head."""
+    biases: tuple[str, ...] = ()
+    """The matrices of a block that have a bias."""
     rope_base: float = 10000.0
-    rope_divisors: tuple[float, ...] | None = None
-    """What each rotary frequency is divided by."""
-    rope_magnitude: float = 1.0
-    """What queries and keys are each multiplied by as they are rotated."""
+    rope_scaling: Scaling = UNSCALED
     rope_pairs: bool = False
     """Whether neighbours rotate together, as in a llama GGUF, rather than the two halves."""
     window: int | None = None
@@ -92,12 +98,16 @@ class Config:
     """Whether the blocks' matrices are `[inputs, outputs]`."""
 
     def __post_init__(self) -> None:
-        for field in _COUNTS:
-            value = getattr(self, field)
-            if type(value) is not int or not 0 < value < 1 << 31:
-                raise GizquantError(f"the model's {field} is {value!r}, not a count")
         if self.heads % self.kv_heads:
-            raise GizquantError(f"{self.heads} heads cannot share {self.kv_heads} key heads")
+            raise GizquantError(
+                f"{self.heads} heads cannot share {self.kv_heads} key heads; correct the config"
+            )
+        if self.family.rope and self.head_size % 2:
+            raise GizquantError(f"heads of {self.head_size} are not pairs; correct the config")
+        if self.family.fused_qkv and self.heads * self.head_size != self.width:
+            raise GizquantError(
+                f"{self.heads} heads cannot share a width of {self.width}; correct the config"
+            )
 
     @property
     def architecture(self) -> str:
@@ -106,5 +116,4 @@ class Config:
     @property
     def frequencies(self) -> np.ndarray:
         """The angle per position of each rotary pair."""
-        plain = self.rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
-        return plain / np.array(self.rope_divisors or 1)
+        return frequencies(self.rope_base, self.head_size) / np.array(self.rope_scaling.divisors)

@@ -30,8 +30,8 @@ def _linear(config: Config, params: Params, name: str, x: Array) -> Array:
 def _rope(config: Config, x: Array, positions: Array) -> Array:
     """Rotary position embedding of `[batch, tokens, heads, head size]`."""
     angles = positions[:, None, None] * jnp.asarray(config.frequencies, jnp.float32)
-    cos = jnp.cos(angles) * config.rope_magnitude
-    sin = jnp.sin(angles) * config.rope_magnitude
+    cos = jnp.cos(angles) * config.rope_scaling.magnitude
+    sin = jnp.sin(angles) * config.rope_scaling.magnitude
     if config.rope_pairs:
         real, imag = x[..., 0::2], x[..., 1::2]
     else:

@@ -14,21 +14,19 @@ from gizquant_jax.models._model import Model, checked_tokens
 class Generation(Iterator[str]):
     """The text, piece by piece, and how long its tokens have taken so far, compiling included."""
 
-    def __init__(
-        self, model: Model, prompt: Sequence[int], steps: Iterator[np.ndarray], ends: set[int]
-    ) -> None:
+    def __init__(self, model: Model, prompt: Sequence[int], steps: Iterator[np.ndarray]) -> None:
         self.prompt_tokens = len(prompt)
         self.prompt_seconds = 0.0
         """Until the first token."""
         self.answer_tokens = 0
         """After the first, which comes with the prompt. An end token counts."""
         self.answer_seconds = 0.0
-        self._pieces = model.tokenizer.stream(prompt, self._until_end(steps, ends))
+        self._pieces = model.tokenizer.stream(prompt, self._until_end(steps, model.tokenizer.ends))
 
     def __next__(self) -> str:
         return next(self._pieces)
 
-    def _until_end(self, steps: Iterator[np.ndarray], ends: set[int]) -> Iterator[int]:
+    def _until_end(self, steps: Iterator[np.ndarray], ends: Sequence[int]) -> Iterator[int]:
         resumed = time.perf_counter()
         for index, [token] in enumerate(steps):
             seconds = time.perf_counter() - resumed
@@ -43,18 +41,17 @@ class Generation(Iterator[str]):
             resumed = time.perf_counter()
 
 
-def _prompt_and_ends(model: Model, prompt: str, chat: bool) -> tuple[list[int], set[int]]:
+def _prompt_tokens(model: Model, prompt: str, chat: bool) -> list[int]:
     tokenizer = model.tokenizer
+    if prompt != prompt.encode(errors="replace").decode():
+        raise GizquantError("the prompt is not UTF-8; check the terminal's encoding")
     if not chat:
         only_begin = [] if tokenizer.begin is None else [tokenizer.begin]
-        return tokenizer.encode(prompt) or only_begin, set(tokenizer.ends)
+        return tokenizer.encode(prompt) or only_begin
     if model.chat_template is None:
         raise GizquantError("this model has no chat template; open it with `models.load`")
-    template = model.chat_template()
-    named_ends = map(tokenizer.inner.token_to_id, template.end_tokens)
-    ends = {*tokenizer.ends, *(token for token in named_ends if token is not None)}
     # A template spells out the first token itself.
-    return tokenizer.encode(template.render(prompt), begin=False), ends
+    return tokenizer.encode(model.chat_template().render(prompt), begin=False)
 
 
 def generate(
@@ -68,15 +65,32 @@ def generate(
     chat: bool = False,
     activations: Literal["int8"] | None = None,
 ) -> Generation:
-    """The text that follows a prompt, piece by piece. A temperature of 0 takes the likeliest token.
+    """The text that follows a prompt, piece by piece, up to any of the model's end tokens.
 
-    Above 0, tokens are drawn from the likeliest ones whose probabilities add up to `top_p`. With
-    `chat`, the prompt is a user's message in the model's own template. `activations` is as for
-    `linear`.
+    Args:
+        model: As `load` gives it.
+        prompt: The text to go on from.
+        max_tokens: The most tokens to add.
+        temperature: 0 takes the likeliest token. Above 0, tokens are drawn at random.
+        seed: For those draws.
+        top_p: Draw only from the likeliest tokens whose probabilities add up to this.
+        chat: Take the prompt as a user's message, in the model's own chat template.
+        activations: `"int8"` rounds the inputs of packed products, as in `linear`.
 
-        print("".join(generate(load("gpt2-q4"), "The capital of France is")))
+    Returns:
+        An iterator of strings, which runs the model as it is read. It counts `prompt_tokens`,
+        `prompt_seconds`, `answer_tokens` and `answer_seconds`.
+
+    Raises:
+        GizquantError: If the prompt and `max_tokens` pass the model's context, the chat template
+            is missing or fails, or the logits are not finite.
+
+    Example:
+        >>> model = gq.models.load("openai-community/gpt2")
+        >>> pieces = gq.models.generate(model, "The capital of France is", max_tokens=1)
+        >>> text = "".join(pieces)
     """
-    tokens, ends = _prompt_and_ends(model, prompt, chat)
+    tokens = _prompt_tokens(model, prompt, chat)
     if not tokens or not temperature >= 0:
         raise GizquantError("generating needs a prompt, and a temperature of 0 or more")
     if not 0 < top_p <= 1:
@@ -87,7 +101,7 @@ def generate(
             f"the prompt's {len(tokens)} tokens and {max_tokens} more pass the model's {context}; "
             "shorten the prompt, or ask for fewer"
         )
-    prompts = checked_tokens(model.config, model.params["token_embd.weight"].shape[0], [tokens])
+    prompts = checked_tokens(model.config, model.vocabulary, [tokens])
     decoder = _sampling.CachedDecoder(model.config, model.outer, model.params["blk"], activations)
     steps = _sampling.sample(decoder, prompts, max_tokens, temperature, top_p, seed)
-    return Generation(model, tokens, steps, ends)
+    return Generation(model, tokens, steps)

@@ -1,83 +1,118 @@
 """A Hugging Face decoder as the checkpoint that llama.cpp expects."""
 
-import dataclasses
+import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from gguf import GGUFValueType
+from gguf import GGUFValueType, Keys
 
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax._ops import api as ops
-from gizquant_jax.errors import GizquantError
-from gizquant_jax.models import _chat, _tokenizer
+from gizquant_jax.models import _chat, _gguf_config, _gguf_vocabulary, _special_tokens, _tokenizer
 from gizquant_jax.models._config import Config
-from gizquant_jax.models._hf_config import GGUF_KEYS, epsilon_key
-from gizquant_jax.models._tensor_names import ROPE_DIVISORS, Roles, roles_of
+from gizquant_jax.models._model import check_finite
+from gizquant_jax.models._special_tokens import END_ROLES, GGUF_ID_KEYS, LLAMA_CPP_END_TOKENS
+from gizquant_jax.models._tensor_names import roles_of
+from gizquant_jax.models._tokenizer import Tokenizer
 
-
-def _typed(value: Any) -> tuple[list[int], Any]:
-    kinds = {bool: GGUFValueType.BOOL, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
-    if isinstance(value, list):
-        return [GGUFValueType.ARRAY, kinds.get(type(value[0]), GGUFValueType.INT32)], value
-    return [kinds.get(type(value), GGUFValueType.UINT32)], value
-
-
-def _model_values(config: Config, vocabulary: int) -> dict[str, Any]:
-    values = {key: getattr(config, field) for field, key in GGUF_KEYS.items()}
-    values[epsilon_key(config.architecture)] = config.epsilon
-    # llama.cpp has no window for this family, and up to its length none is needed.
-    values["context_length"] = min(config.context, config.window or config.context)
-    if config.architecture != "gpt2":
-        values |= dict.fromkeys(
-            ("attention.value_length", "rope.dimension_count"), config.head_size
-        )
-        values |= {"rope.freq_base": config.rope_base, "vocab_size": vocabulary}
-    named = {f"{config.architecture}.{key}": value for key, value in values.items()}
-    return {"general.architecture": config.architecture, **named}
-
-
-def _chat_template(checkpoint: Checkpoint) -> dict[str, str]:
-    keys = {f"{_chat.GGUF_KEY}.{name}": text for name, text in _chat.sources_of(checkpoint).items()}
-    return {key.removesuffix(".default"): text for key, text in keys.items()}
-
-
-def _entry(config: Config, part: str, entry: Entry) -> Entry:
-    spec, in_block = entry.spec, part.startswith("blk.")
-    turned = in_block and config.inputs_first and spec.ndim == 2
-    paired = config.architecture == "llama" and part.split(".")[-2] in ("attn_q", "attn_k")
-    wide = spec.ndim == 1 or part == "position_embd.weight" or entry.packed
-    dtype = np.dtype(np.float32) if wide else spec.dtype
-
-    def read() -> np.ndarray:
-        value = entry.read()
-        value = np.asarray(ops.decode(value, dtype) if entry.packed else value, dtype)
-        if paired:  # llama.cpp turns neighbours together, where transformers turns the halves.
-            value = value.reshape(-1, 2, config.head_size // 2, *spec.shape[1:]).swapaxes(1, 2)
-        return value.T if turned else value.reshape(spec.shape)
-
-    return Entry(jax.ShapeDtypeStruct(spec.shape[::-1] if turned else spec.shape, dtype), read)
-
-
-def _entries(checkpoint: Checkpoint, roles: Roles) -> dict[str, Entry]:
-    config = roles.config
-    entries = {k: _entry(config, k, checkpoint.entries[name]) for k, name in roles.names.items()}
-    if config.rope_divisors:
-        if config.architecture != "llama":
-            raise GizquantError(f"llama.cpp's {config.architecture} takes no such rope_scaling")
-        entries[ROPE_DIVISORS] = Entry.of(np.array(config.rope_divisors, np.float32))
-    return entries
+_VALUE_TYPES = {bool: GGUFValueType.BOOL, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
 
 
 def as_gguf(checkpoint: Checkpoint) -> Checkpoint:
     """The same model with GGUF's names, orientation and keys. Its weights are read dense."""
     roles = roles_of(checkpoint)
-    values = {
-        **_model_values(roles.config, roles.vocabulary),
-        **_tokenizer.gguf_values(_tokenizer.of_checkpoint(checkpoint), roles.vocabulary),
-        **_chat_template(checkpoint),
+    config = roles.config
+    values = _gguf_config.values_of(config, roles.vocabulary)
+    values |= _tokenizer_values(checkpoint, roles.vocabulary)
+    values |= _template_values(checkpoint)
+    entries = {
+        part: _entry(config, part, name, checkpoint.entries[name])
+        for part, name in roles.names.items()
     }
-    keys = {key: _typed(value) for key, value in values.items()}
-    return dataclasses.replace(
-        Checkpoint(_entries(checkpoint, roles)), files=checkpoint.files, gguf_keys=keys
-    )
+    if config.rope_scaling.gguf_type is None:
+        divisors = np.array(config.rope_scaling.divisors, np.float32)
+        entries[_gguf_config.ROPE_DIVISORS] = Entry.of(divisors)
+    keys = {key: (_types(value), value) for key, value in values.items()}
+    return Checkpoint(entries, files=checkpoint.files, gguf_keys=keys)
+
+
+def _types(value: Any) -> list[int]:
+    if isinstance(value, list):
+        return [GGUFValueType.ARRAY, _VALUE_TYPES.get(type(value[0]), GGUFValueType.INT32)]
+    return [_VALUE_TYPES.get(type(value), GGUFValueType.UINT32)]
+
+
+def _tokenizer_values(checkpoint: Checkpoint, vocabulary: int) -> dict[str, Any]:
+    tokenizer = _tokenizer.of_checkpoint(checkpoint)
+    special = _special_tokens.of_checkpoint(checkpoint)
+    values = _gguf_vocabulary.values_of(tokenizer.inner, vocabulary)
+    ids = {
+        role: _tokenizer.ids_of(tokenizer.inner, special, role)
+        for role in GGUF_ID_KEYS
+        if role not in END_ROLES
+    }
+    ids["bos"] = [] if tokenizer.begin is None else [tokenizer.begin]
+    for role, tokens in ids.items():
+        if tokens and tokens[0] < vocabulary:
+            values[GGUF_ID_KEYS[role]] = tokens[0]
+    for role, token in zip(END_ROLES, _ends(tokenizer, vocabulary), strict=False):
+        values[GGUF_ID_KEYS[role]] = token
+
+    adds_begin = special.adds.get("bos", tokenizer.adds_begin) and Keys.Tokenizer.BOS_ID in values
+    if adds_begin != tokenizer.adds_begin:
+        warnings.warn(
+            "add_bos_token in tokenizer_config.json contradicts tokenizer.json; the GGUF follows "
+            "the former, as llama.cpp's converter does",
+            stacklevel=1,
+        )
+    values[Keys.Tokenizer.ADD_BOS] = adds_begin
+    probe = tokenizer.inner.encode("a")
+    appends_end = probe.special_tokens_mask[-1:] == [1] and probe.ids[-1] in tokenizer.ends[:1]
+    if appends_end or "eos" in special.adds:
+        values[Keys.Tokenizer.ADD_EOS] = special.adds.get("eos", appends_end)
+    return values
+
+
+def _ends(tokenizer: Tokenizer, vocabulary: int) -> list[int]:
+    """The end tokens, with those that most need one of GGUF's three keys first."""
+    ends = [token for token in tokenizer.ends if token < vocabulary]
+    known = [end for end in ends[1:] if tokenizer.inner.id_to_token(end) in LLAMA_CPP_END_TOKENS]
+    need_key = [end for end in ends if end not in known]
+    if lost := need_key[len(END_ROLES) :]:
+        message = f"GGUF holds three end tokens, so generation will not stop on the ids {lost}"
+        warnings.warn(message, stacklevel=1)
+    return need_key + known
+
+
+def _template_values(checkpoint: Checkpoint) -> dict[str, Any]:
+    sources = _chat.sources_of(checkpoint)
+    values: dict[str, Any] = {}
+    if "default" in sources:
+        values[Keys.Tokenizer.CHAT_TEMPLATE] = sources.pop("default")
+    if sources:
+        values[Keys.Tokenizer.CHAT_TEMPLATES] = list(sources)
+    for name, source in sources.items():
+        values[Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)] = source
+    return values
+
+
+def _entry(config: Config, part: str, name: str, entry: Entry) -> Entry:
+    spec = entry.spec
+    transposed = part.startswith("blk.") and config.inputs_first and spec.ndim == 2
+    interleaved = config.family.gguf_rope_pairs and part.split(".")[-2] in ("attn_q", "attn_k")
+    # llama.cpp multiplies by 16-bit matrices, but adds only float32.
+    is_matrix = spec.ndim == 2 and part != "position_embd.weight"
+    stays_narrow = is_matrix and not entry.packed and spec.dtype in (jnp.float16, jnp.bfloat16)
+    dtype = spec.dtype if stays_narrow else np.dtype(np.float32)
+
+    def read() -> np.ndarray:
+        value = entry.read()
+        check_finite(name, value)
+        value = np.asarray(ops.decode(value, dtype) if entry.packed else value, dtype)
+        if interleaved:  # The two halves of each head's rows become its even and odd rows.
+            value = value.reshape(-1, 2, config.head_size // 2, *spec.shape[1:]).swapaxes(1, 2)
+        return value.T if transposed else value.reshape(spec.shape)
+
+    return Entry(jax.ShapeDtypeStruct(spec.shape[::-1] if transposed else spec.shape, dtype), read)

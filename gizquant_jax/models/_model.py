@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import os.path
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -19,10 +21,9 @@ from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax._io.save_load import placed
 from gizquant_jax._transforms.fuse import fuse
 from gizquant_jax.errors import GizquantError, error_context
-from gizquant_jax.models import _chat, _decoder
-from gizquant_jax.models import _tokenizer as tokenizers
-from gizquant_jax.models._config import Config
-from gizquant_jax.models._tensor_names import roles_of
+from gizquant_jax.models import _chat, _decoder, _tokenizer
+from gizquant_jax.models._config import Config, Params
+from gizquant_jax.models._tensor_names import EMBEDDINGS, roles_of
 from gizquant_jax.models._tokenizer import Tokenizer
 
 
@@ -54,20 +55,59 @@ def _compiled(
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+    """A decoder with its weights and its tokenizer, as `load` gives it.
+
+    Args:
+        config: Its family and sizes, such as `config.architecture` and `config.context`.
+        params: Arrays and packed weights, by their names in GGUF. `params["blk"]` lists the blocks.
+        tokenizer: Its `encode(text)` gives a list of tokens.
+        chat_template: Reads the chat template. It is called only when one is needed, so that a
+            broken one spoils nothing else.
+
+    Example:
+        >>> model = gq.models.load("openai-community/gpt2")
+        >>> model.config.architecture, model.params["blk"][0]["ffn_up.weight"].ndim
+        ('gpt2', 2)
+    """
+
     config: Config
     params: dict[str, Any] = dataclasses.field(repr=False)
-    """Arrays and packed weights, by their names in GGUF. `params["blk"]` lists the blocks."""
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     chat_template: Callable[[], _chat.ChatTemplate] | None = dataclasses.field(
         default=None, repr=False
     )
-    """Reads it only when it is needed, so that a broken one spoils nothing else."""
 
-    def apply(self, params: Any, tokens: Array) -> Array:
-        """The plain, dense function from `[batch, tokens]` to logits, to `fuse` or to calibrate."""
+    def apply(self, params: Params, tokens: Array) -> Array:
+        """The model as a plain function of dense weights, to `fuse`, calibrate or differentiate.
+
+        Args:
+            params: A tree like `self.params`.
+            tokens: Integers `[batch, tokens]`.
+
+        Returns:
+            float32 logits `[batch, tokens, vocabulary]`.
+
+        Example:
+            >>> model = gq.models.load("openai-community/gpt2")
+            >>> jax.eval_shape(model.apply, model.params, jnp.zeros((1, 4), int)).shape[:2]
+            (1, 4)
+        """
         return _decoder.logits(self.config, params, tokens)
 
     def with_params(self, params: dict[str, Any]) -> "Model":
+        """The same model with other weights, such as packed ones.
+
+        Args:
+            params: A tree like `self.params`.
+
+        Returns:
+            A new model. This one stays as it is.
+
+        Example:
+            >>> model = gq.models.load("openai-community/gpt2")
+            >>> model.with_params(dict(model.params)).config == model.config
+            True
+        """
         return dataclasses.replace(self, params=params)
 
     @property
@@ -75,49 +115,92 @@ class Model:
         """The parameters outside the blocks."""
         return {name: leaf for name, leaf in self.params.items() if name != "blk"}
 
+    @property
+    def vocabulary(self) -> int:
+        """How many tokens have an embedding."""
+        return self.params[EMBEDDINGS].shape[0]
+
     def logits(self, tokens: ArrayLike, *, activations: Literal["int8"] | None = None) -> Array:
-        """`[batch, tokens, vocabulary]`, compiled and run a block at a time."""
-        tokens = checked_tokens(self.config, self.params["token_embd.weight"].shape[0], tokens)
+        """Run the model, compiled a block at a time. Packed weights stay packed.
+
+        Args:
+            tokens: Integers `[batch, tokens]`.
+            activations: `"int8"` rounds the inputs of packed products, as in `linear`.
+
+        Returns:
+            float32 `[batch, tokens, vocabulary]`.
+
+        Raises:
+            GizquantError: If the tokens pass the model's context, or one is not in its vocabulary.
+
+        Example:
+            >>> model = gq.models.load("openai-community/gpt2")
+            >>> model.logits([[1, 2, 3]]).shape[:2]
+            (1, 3)
+        """
+        tokens = checked_tokens(self.config, self.vocabulary, tokens)
         x = compiled(_decoder.embed, self.config)(self.outer, tokens)
         for block in self.params["blk"]:
             x = compiled(_decoder.block, self.config, activations)(block, x)
         return compiled(_decoder.head, self.config, activations)(self.outer, x)
 
 
-def checked_tokens(config: Config, vocabulary: int, tokens: Any) -> np.ndarray:
-    tokens = np.asarray(tokens, np.int32)
+def checked_tokens(
+    config: Config, vocabulary: int, tokens: ArrayLike | list[list[int]]
+) -> np.ndarray:
+    """Tokens as int32 `[batch, tokens]`, once they are seen to fit the model."""
+    tokens = np.asarray(tokens)
+    if tokens.ndim != 2:
+        raise GizquantError(f"tokens are [batch, tokens], not {list(tokens.shape)}; reshape them")
     if tokens.shape[-1] > config.context:
         raise GizquantError(
             f"{tokens.shape[-1]} tokens pass the model's {config.context}; use fewer"
         )
     if tokens.size and not 0 <= tokens.min() <= tokens.max() < vocabulary:
         raise GizquantError(f"a token is not among the model's {vocabulary}; check the tokenizer")
-    return tokens
+    return tokens.astype(np.int32)
+
+
+def check_finite(name: str, tensor: Any) -> None:
+    """Refuse an array, or the scales of a packed weight, with a NaN or an infinity."""
+    for leaf in jax.tree.leaves(tensor):
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and not np.isfinite(leaf).all():
+            raise GizquantError(f"{name!r} has NaN or infinite values; mend the checkpoint")
 
 
 def tensor_of(checkpoint: Checkpoint, name: str) -> Any:
     """A tensor on the default device. A CPU gets float32, which it would make at every step."""
     tensor = checkpoint.entries[name].read()
-    widen = not _trees.is_packed(tensor) and jax.default_backend() == "cpu"
-    return placed(np.asarray(tensor, np.float32) if widen else tensor)
+    if not _trees.is_packed(tensor) and jax.default_backend() == "cpu":
+        tensor = np.asarray(tensor, np.float32)
+    check_finite(name, tensor)
+    return placed(tensor)
 
 
 def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> Model:
-    """The model in a folder, a GGUF file or a hub repository. Packed weights stay packed.
+    """Open a GPT-2 or Llama-family model. Packed weights stay packed.
 
-    `tokenizer` names a tokenizer.json to use in place of the model's own.
+    Args:
+        source: A folder, a GGUF file or a hub id. A GGUF's own keys rule over files beside it.
+        tokenizer: A tokenizer.json to use in place of the model's own.
+
+    Returns:
+        The model, with its weights on the default device.
+
+    Raises:
+        GizquantError: If a setting is not supported, the tensors disagree with the config, or a
+            tensor is not finite. The message names the setting or the tensor.
+
+    Example:
+        >>> gq.models.load("openai-community/gpt2").config.architecture
+        'gpt2'
     """
     checkpoint = reading.read(source)
+    # Unlike `Path.expanduser`, this leaves an unknown user to be reported as a missing file.
+    replacement = None if tokenizer is None else Path(os.path.expanduser(tokenizer))  # noqa: PTH111
     with error_context(str(source)):
         roles = roles_of(checkpoint)
-        model_tokenizer = tokenizers.of_checkpoint(checkpoint) if tokenizer is None else None
-    if tokenizer is not None:
-        keys = {k.rpartition(".")[2]: value for k, (_, value) in checkpoint.gguf_keys.items()}
-        model_tokenizer = tokenizers.from_file(
-            Path(tokenizer).expanduser(), checkpoint.config or keys
-        )
-    assert model_tokenizer is not None
-    params = roles.params(functools.cache(functools.partial(tensor_of, checkpoint)))
-    return Model(
-        roles.config, params, model_tokenizer, functools.partial(_chat.template_of, checkpoint)
-    )
+        model_tokenizer = _tokenizer.of_checkpoint(checkpoint, replacement)
+        params = roles.params(functools.cache(functools.partial(tensor_of, checkpoint)))
+    read_template = functools.partial(_chat.template_of, checkpoint)
+    return Model(roles.config, params, model_tokenizer, read_template)

@@ -1,8 +1,7 @@
 """Running a decoder token by token, with a key and value cache."""
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import jax
 import numpy as np
@@ -10,16 +9,24 @@ from jax import Array
 
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _decoder
-from gizquant_jax.models._config import Config
+from gizquant_jax.models._config import Config, Params
 from gizquant_jax.models._model import compiled
 
 # Each size of piece and of cache is compiled by itself, so there are few of them.
 _SHORT_PIECE, _LONG_PIECE = 16, 256
 _SHORTEST_CACHE = 128
 
+NOT_FINITE = "the model's logits are not finite; check its weights for NaN and for huge values"
 
-def _last_logits(config: Config, params: _decoder.Params, x: Array, last: Array) -> Array:
+
+def _last_logits(config: Config, params: Params, x: Array, last: Array) -> Array:
     return _decoder.head(config, params, jax.lax.dynamic_index_in_dim(x, last, 1, keepdims=False))
+
+
+def _piece_size(tokens: int) -> int:
+    if tokens == 1:
+        return 1
+    return _SHORT_PIECE if tokens <= _LONG_PIECE else _LONG_PIECE
 
 
 class CachedDecoder:
@@ -28,11 +35,13 @@ class CachedDecoder:
     def __init__(
         self,
         config: Config,
-        outer: Mapping[str, Any],
-        blocks: Sequence[_decoder.Params],
+        outer: Params,
+        blocks: Sequence[Params],
         activations: Literal["int8"] | None = None,
     ) -> None:
-        self._config, self._outer, self._blocks = config, outer, blocks
+        self._config = config
+        self._outer = outer
+        self._blocks = blocks
         self._embed = compiled(_decoder.embed, config)
         self._block = compiled(_decoder.cached_block, config, activations, donate=(3,))
         self._head = compiled(_last_logits, config, activations)
@@ -45,7 +54,7 @@ class CachedDecoder:
         Many tokens go through in pieces, so attention never holds a score for each pair of them.
         """
         batch, count = tokens.shape
-        size = 1 if count == 1 else _SHORT_PIECE if count <= _LONG_PIECE else _LONG_PIECE
+        size = _piece_size(count)
         # No real token attends to the padding, whose place in the cache later tokens take over.
         padded = np.pad(tokens.astype(np.int32), [(0, 0), (0, -count % size)])
         self._reserve(batch, self._position + padded.shape[1])
@@ -58,7 +67,8 @@ class CachedDecoder:
         return self._head(self._outer, x, np.int32((count - 1) % size))
 
     def _reserve(self, batch: int, positions: int) -> None:
-        length = max(_SHORTEST_CACHE, self._length, 1 << (positions - 1).bit_length())
+        power_of_two = 1 << (positions - 1).bit_length()
+        length = max(_SHORTEST_CACHE, self._length, power_of_two)
         if not self._caches:
             layers = range(self._config.layers)
             self._caches = [_decoder.empty_cache(self._config, batch, length) for _ in layers]
@@ -78,14 +88,16 @@ def _nucleus(probabilities: np.ndarray, top_p: float) -> np.ndarray:
 
 def pick(logits: np.ndarray, temperature: float, top_p: float, draws: np.ndarray) -> np.ndarray:
     """A token for each row of logits, given a uniform draw `[batch, 1]` for each."""
-    odds = np.exp((logits - logits.max(axis=-1, keepdims=True)).astype(np.float64) / temperature)
+    below_best = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    with np.errstate(over="ignore"):  # A tiny temperature sends all but the best to -inf.
+        odds = np.exp(below_best / temperature)
     if top_p < 1:
         odds = _nucleus(odds / odds.sum(axis=-1, keepdims=True), top_p)
     totals = np.cumsum(odds, axis=-1)
     return np.argmax(totals > draws * totals[:, -1:], axis=-1)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _draws(seed: int, step: int, batch: int) -> Array:
     return jax.random.uniform(jax.random.fold_in(jax.random.key(seed), step), (batch, 1))
 
@@ -103,7 +115,7 @@ def sample(
     for step in range(count):
         logits = np.asarray(model.extend(tokens))
         if not np.isfinite(logits).all():
-            raise GizquantError("the model's logits are not finite; check its weights for NaN")
+            raise GizquantError(NOT_FINITE)
         if temperature == 0:
             picked = logits.argmax(axis=-1)
         else:

@@ -5,44 +5,26 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gizquant_jax._io.checkpoint import Checkpoint
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gizquant_jax._io import manifest
+from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.models import _hf_config as configs
+from gizquant_jax.models import _gguf_config, _hf_config
 from gizquant_jax.models._config import Config
+from gizquant_jax.models._settings import gguf_values
 
-_PARTS = {
-    **{"wte": "token_embd", "wpe": "position_embd", "ln_f": "output_norm", "lm_head": "output"},
-    **{"ln_1": "attn_norm", "attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output"},
-    **{"ln_2": "ffn_norm", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"},
-    **{"embed_tokens": "token_embd", "norm": "output_norm", "self_attn.o_proj": "attn_output"},
-    **{"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"},
-    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
-    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
-    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("up", "gate", "down")},
-}
-_NAME = re.compile(r"(?:transformer\.|model\.)?(?:(?:h|layers|blk)\.(\d+)\.)?(.+)\.(weight|bias)")
-_BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
-"""Constants that some checkpoints carry, and that the decoder computes for itself."""
-ROPE_DIVISORS = "rope_freqs.weight"
+EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 
+_BASE_MODEL = re.compile(r"^(transformer|model)\.")
+_BUFFER = re.compile(r"(.*\.)?(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+"""Constants that some checkpoints carry, and that transformers too computes for itself."""
+_GGUF_ARCHITECTURES = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
 
-def _shapes(config: Config, vocabulary: int) -> dict[str, tuple[int, ...]]:
-    """The shape of every weight, with matrices as `[outputs, inputs]`."""
-    width, hidden, gpt2 = config.width, config.hidden, config.architecture == "gpt2"
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    block: dict[str, tuple[int, ...]] = {"attn_norm": (width,), "attn_output": (width, queries)}
-    block |= {"ffn_norm": (width,), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
-    if gpt2:
-        block["attn_qkv"] = (3 * width, width)
-    else:
-        block |= {"attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
-        block["ffn_gate"] = (hidden, width)
-    if config.architecture == "qwen3":
-        block |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (config.head_size,))
-    shapes = {"token_embd": (vocabulary, width), "output_norm": (width,)}
-    shapes |= {"position_embd": (config.context, width)} if gpt2 else {}
-    shapes |= {} if config.tied else {"output": (vocabulary, width)}
-    return shapes | {f"blk.{n}.{k}": v for n in range(config.layers) for k, v in block.items()}
+Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +37,10 @@ class Roles:
     def of_block(self, layer: int | None) -> dict[str, str]:
         """The names of one block's parts, or of those outside all blocks."""
         if layer is None:
-            return {k: name for k, name in self.names.items() if not k.startswith("blk.")}
+            return {part: name for part, name in self.names.items() if not part.startswith("blk.")}
         prefix = f"blk.{layer}."
-        return {k.removeprefix(prefix): v for k, v in self.names.items() if k.startswith(prefix)}
+        parts = (part for part in self.names if part.startswith(prefix))
+        return {part.removeprefix(prefix): self.names[part] for part in parts}
 
     def params(self, tensor: Callable[[str], Any]) -> dict[str, Any]:
         """The decoder's parameters, from a function that reads a tensor."""
@@ -70,49 +53,131 @@ class Roles:
 
 def roles_of(checkpoint: Checkpoint) -> Roles:
     """The decoder that a checkpoint holds, once every tensor is seen to fit."""
-    tensors = {**{name: name for name in checkpoint.entries}, **checkpoint.ties}
-    if "general.architecture" in checkpoint.gguf_keys and not checkpoint.config:
-        keys = {key: value for key, (_, value) in checkpoint.gguf_keys.items()}
-        config = configs.from_gguf(keys, tied="output.weight" not in tensors)
-        if tensors.pop(ROPE_DIVISORS, None):
-            divisors = tuple(checkpoint.entries[ROPE_DIVISORS].read().tolist())
-            config = dataclasses.replace(config, rope_divisors=divisors)
+    entry_names = {name: name for name in checkpoint.entries} | checkpoint.ties
+    keys = gguf_values(checkpoint)
+    # A GGUF file that describes a model rules over any config.json beside it.
+    described_by_gguf = keys.get(gguf.Keys.General.ARCHITECTURE, manifest.KEY) != manifest.KEY
+    if described_by_gguf:
+        divisors_name = entry_names.pop(_gguf_config.ROPE_DIVISORS, None)
+        divisors = np.asarray(checkpoint.entries[divisors_name].read()) if divisors_name else None
+        config = _gguf_config.read(keys, entry_names, divisors)
     else:
-        config = configs.from_json(checkpoint.config)
-    if config.layers > len(tensors):
-        raise GizquantError(f"its {len(tensors)} tensors are too few for {config.layers} layers")
-    names = {_part(name): tensor for name, tensor in tensors.items() if not _BUFFER.fullmatch(name)}
-    if config.tied:
-        names.pop("output.weight", None)
+        config = _hf_config.read(checkpoint.config)
+    if config.layers > len(entry_names):
+        raise GizquantError(
+            f"its {len(entry_names)} tensors are too few for {config.layers} layers; "
+            "download it again"
+        )
+    names = entry_names if described_by_gguf else _hf_parts(config, entry_names)
+    if config.tied and HEAD in names:
+        # As in transformers, either tensor stands in for the other, and two that differ both stay.
+        embeddings = names.setdefault(EMBEDDINGS, names[HEAD])
+        if _equal(checkpoint.entries[embeddings], checkpoint.entries[names[HEAD]]):
+            del names[HEAD]
+        else:
+            config = dataclasses.replace(config, tied=False)
     specs = {part: checkpoint.entries[name].spec for part, name in names.items()}
-    vocabulary = next(iter(getattr(specs.get("token_embd.weight"), "shape", ())), 0)
+    has_embeddings = EMBEDDINGS in specs and specs[EMBEDDINGS].ndim
+    vocabulary = specs[EMBEDDINGS].shape[0] if has_embeddings else 0
     _check(config, _shapes(config, vocabulary), specs, names)
     return Roles(config, names, vocabulary)
 
 
-def _part(name: str) -> str:
-    if not (match := _NAME.fullmatch(name)):
-        return name
-    layer, module, kind = match.groups()
-    return f"{f'blk.{layer}.' if layer else ''}{_PARTS.get(module, module)}.{kind}"
+def _hf_parts(config: Config, entry_names: Mapping[str, str]) -> dict[str, str]:
+    """The entry for each part, among tensors that are named as in transformers."""
+    name_map = gguf.get_tensor_name_map(_GGUF_ARCHITECTURES[config.architecture], config.layers)
+    names: dict[str, str] = {}
+    for name, entry_name in entry_names.items():
+        if _BUFFER.fullmatch(name):
+            continue
+        module, _, kind = _BASE_MODEL.sub("", name).rpartition(".")
+        gguf_module = name_map.get_name(module)
+        # The map also knows Meta's and GGUF's own names, whose rows are in another rotary order.
+        if gguf_module is None or not re.fullmatch(config.family.hf_modules, module):
+            raise GizquantError(
+                f"{name!r} has no place in transformers' {config.architecture} decoder of "
+                f"{config.layers} layers; take the weights that go with this config.json"
+            )
+        part = f"{gguf_module}.{kind}"
+        if names.setdefault(part, entry_name) != entry_name:
+            raise GizquantError(f"{name!r} and {names[part]!r} are both {part}; remove one")
+    return names
+
+
+def _equal(first: Entry, second: Entry) -> bool:
+    if first is second:
+        return True
+    if jax.tree.structure(first.spec) != jax.tree.structure(second.spec):
+        return False
+    leaves = (jax.tree.leaves(entry.read()) for entry in (first, second))
+    return all(map(np.array_equal, *leaves))
+
+
+def _block_shapes(config: Config) -> dict[str, Shape]:
+    width, hidden = config.width, config.hidden
+    queries = config.heads * config.head_size
+    keys = config.kv_heads * config.head_size
+    outputs_and_inputs = {
+        "attn_qkv": (queries + 2 * keys, width),
+        "attn_q": (queries, width),
+        "attn_k": (keys, width),
+        "attn_v": (keys, width),
+        "attn_output": (width, queries),
+        "ffn_gate": (hidden, width),
+        "ffn_up": (hidden, width),
+        "ffn_down": (width, hidden),
+    }
+    shapes = _norm_shapes(config, "attn_norm", width) | _norm_shapes(config, "ffn_norm", width)
+    if config.family.qk_norm:
+        shapes |= _norm_shapes(config, "attn_q_norm", config.head_size)
+        shapes |= _norm_shapes(config, "attn_k_norm", config.head_size)
+    for matrix in config.family.matrices:
+        outputs, inputs = outputs_and_inputs[matrix]
+        shapes[f"{matrix}.weight"] = (inputs, outputs) if config.inputs_first else (outputs, inputs)
+        if matrix in config.biases:
+            shapes[f"{matrix}.bias"] = (outputs,)
+    return shapes
+
+
+def _norm_shapes(config: Config, name: str, size: int) -> dict[str, Shape]:
+    kinds = ("weight",) if config.family.rms_norm else ("weight", "bias")
+    return {f"{name}.{kind}": (size,) for kind in kinds}
+
+
+def _shapes(config: Config, vocabulary: int) -> dict[str, Shape]:
+    """The shape of every part that the config calls for."""
+    shapes: dict[str, Shape] = {EMBEDDINGS: (vocabulary, config.width)}
+    shapes |= _norm_shapes(config, "output_norm", config.width)
+    if not config.family.rope:
+        shapes["position_embd.weight"] = (config.context, config.width)
+    if not config.tied:
+        shapes[HEAD] = (vocabulary, config.width)
+    for part, shape in _block_shapes(config).items():
+        shapes |= {f"blk.{layer}.{part}": shape for layer in range(config.layers)}
+    return shapes
 
 
 def _check(
-    config: Config,
-    shapes: Mapping[str, tuple[int, ...]],
-    specs: Mapping[str, Any],
-    names: Mapping[str, str],
+    config: Config, shapes: Mapping[str, Shape], specs: Mapping[str, Any], names: Mapping[str, str]
 ) -> None:
-    if missing := [part for part in shapes if f"{part}.weight" not in specs]:
-        raise GizquantError(f"it lacks the tensor for {missing[0]}, so it is no whole decoder")
-    for role, spec in specs.items():
-        part, _, kind = role.rpartition(".")
-        biased = part.startswith("blk.") or part == "output_norm"
-        if part not in shapes or kind not in (("weight", "bias") if biased else ("weight",)):
-            raise GizquantError(f"{names[role]!r} has no place in a {config.architecture} decoder")
-        wanted = shapes[part][:1] if kind == "bias" else shapes[part]
-        wanted = wanted[::-1] if config.inputs_first and part.startswith("blk.") else wanted
-        if spec.shape != wanted:
+    def remedy(part: str) -> str:
+        if part.endswith(".bias") and config.family.rms_norm:
+            return "make attention_bias and mlp_bias in the config agree with the tensors"
+        return "take the weights that go with this config"
+
+    for part, spec in specs.items():
+        name = names[part]
+        if part not in shapes:
             raise GizquantError(
-                f"{names[role]!r} is {list(spec.shape)}, where the config says {list(wanted)}"
+                f"{name!r} has no place in this {config.architecture} decoder; {remedy(part)}"
             )
+        if spec.shape != shapes[part]:
+            raise GizquantError(
+                f"{name!r} is {list(spec.shape)}, where the config says {list(shapes[part])}; "
+                f"{remedy(part)}"
+            )
+        if not jnp.issubdtype(spec.dtype, jnp.floating):
+            raise GizquantError(f"{name!r} is {spec.dtype}; take the model's float weights")
+    for part in shapes:
+        if part not in specs:
+            raise GizquantError(f"it lacks the tensor for {part}; {remedy(part)}")

@@ -1,0 +1,272 @@
+"""Each family with its config keys varied, against transformers and llama.cpp.
+
+`python -m tests.test_architectures` stores transformers' logits for the default suite.
+"""
+
+import json
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+import gguf
+import jax
+import numpy as np
+import pytest
+
+import gizquant_jax as gq
+from benchmarks import peers
+from gizquant_jax import models
+from gizquant_jax.models._config import FAMILIES
+from tests import tiny
+from tests.helpers import ROOT, distance, refusal, run
+
+STORED = ROOT / "tests/data/transformers_logits.json"
+TOKENS = list(range(100, 132))
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LINEAR = {"type": "linear", "factor": 2.0}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+OWN_RAMP = YARN | {"beta_fast": 2, "beta_slow": 0.25, "truncate": False}
+FULL, SLIDING = ["full_attention"] * 2, ["sliding_attention"] * 2
+
+CASES = {
+    "gpt2": ("gpt2", {}),
+    "llama": ("llama", {"rope_scaling": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "llama with two heads": ("llama", {"tie_word_embeddings": True, "rope_scaling": OWN_RAMP}),
+    "mistral": ("mistral", {"sliding_window": 8, "head_dim": 32}),
+    "mistral without its window": ("mistral", {"sliding_window": 8, "layer_types": FULL}),
+    "qwen2": ("qwen2", {"rope_theta": 1e6, "rope_scaling": YARN | {"attention_factor": 1.5}}),
+    "qwen3": ("qwen3", {"rope_parameters": LINEAR | {"rope_theta": 500}}),
+}
+
+
+def logits_by_transformers(source, tokens):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    return model(torch.tensor([tokens])).logits.detach().numpy()
+
+
+def to_gguf(folder):
+    run("convert", folder, "-o", path := folder.with_suffix(".gguf"), "-f", "keep")
+    return path
+
+
+def test_every_model_type_has_a_case():
+    assert {model_type for model_type, _ in CASES.values()} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_equal_those_stored_from_transformers(case, tmp_path):
+    model_type, options = CASES[case]
+    folder = tiny.model(tmp_path / "m", model_type, **options)
+    expected = json.loads(STORED.read_text())[case]
+    model = models.load(folder)
+    assert distance(model.logits([TOKENS])[0, -1, :8], expected) < 1e-4
+    if not model.config.window:
+        # Its own keys describe the GGUF, though a config.json lies beside it.
+        path = shutil.move(to_gguf(folder), folder)
+        assert distance(models.load(path).logits([TOKENS])[0, -1, :8], expected) < 1e-4
+
+
+def random_options(model_type, seed):
+    """A config with some of the keys that change the maths."""
+    choices = {"tie_word_embeddings": [True, False], "is_causal": [True]}
+    if model_type == "gpt2":
+        choices |= {
+            "layer_norm_epsilon": [1e-2, 1e-6],
+            "activation_function": ["gelu_pytorch_tanh", "gelu_fast"],
+            "reorder_and_upcast_attn": [True],
+        }
+    else:
+        mscales = YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}
+        choices |= {
+            "rms_norm_eps": [1e-2, 1e-6],
+            "rope_theta": [100, 1e6],
+            "head_dim": [32, 64, 64],
+            "num_key_value_heads": [1, 4],
+            "rope_scaling": [LINEAR, LLAMA3, YARN, OWN_RAMP, mscales],
+            "original_max_position_embeddings": [32],
+        }
+    if model_type in ("llama", "qwen3"):
+        choices["attention_bias"] = [True, False]
+    if model_type == "llama":
+        choices["mlp_bias"] = [True, False]
+    if model_type == "mistral":
+        choices |= {"sliding_window": [8, 40], "layer_types": [FULL, SLIDING]}
+    rng = random.Random(f"{model_type} {seed}")
+    options = {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.7}
+    if model_type.startswith("qwen") and rng.random() < 0.5:
+        options |= {"use_sliding_window": True, "sliding_window": 8}
+        options["max_window_layers"] = rng.choice([0, 2])
+    return options
+
+
+def log_probabilities_by_llama_cpp(path, text, length):
+    """Those of a window's second half, which llama-perplexity saves in 16 bits."""
+    saved = path.with_suffix(".logits")
+    window = "-f", text, "-c", length, "--chunks", 1
+    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1
+    peers.llama("perplexity", "-m", path, *window, *exact, "--kl-divergence-base", saved)
+    row = np.dtype([("step", "f4"), ("least", "f4"), ("steps", "u2", tiny.VOCABULARY)])
+    rows = np.fromfile(saved, row, offset=20 + 4 * length)
+    return rows["least"][:, None] + rows["step"][:, None] * rows["steps"]
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [*CASES.values(), *((name, random_options(name, n)) for name in FAMILIES for n in range(3))],
+)
+def test_varied_models_equal_transformers_and_llama_cpp(model_type, options, text, tmp_path):
+    folder = tiny.model(tmp_path / "m", model_type, **options)
+    model = models.load(folder)
+    tokens = model.tokenizer.encode(tiny.TEXT)[:32]
+    expected = logits_by_transformers(folder, tokens)
+    assert distance(model.logits([tokens]), expected) < 1e-4
+
+    qwen_rejects = options.get("attention_bias") or options.get("rope_scaling") in (
+        LLAMA3,
+        OWN_RAMP,
+    )
+    own_head_size = model_type == "qwen2" and options.get("head_dim") == 32
+    if own_head_size or (model_type.startswith("qwen") and qwen_rejects):
+        assert "llama.cpp's qwen" in refusal("convert", folder, "-o", tmp_path / "m.gguf")
+        return
+    exported = models.load(path := to_gguf(folder))
+    length = min(32, exported.config.context)
+    assert distance(exported.logits([tokens[:length]]), expected[:, :length]) < 1e-4
+    second_half = jax.nn.log_softmax(expected[0, length // 2 : length - 1])
+    assert np.abs(log_probabilities_by_llama_cpp(path, text, length) - second_half).max() < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("gpt2", {"is_causal": False}),
+        ("gpt2", {"scale_attn_weights": None}),
+        ("gpt2", {"activation_function": "relu"}),
+        ("gpt2", {"n_head": "4"}),
+        ("gpt2", {"position_embedding_type": "alibi"}),
+        ("llama", {"model_type": "gemma"}),
+        ("llama", {"hidden_act": ["silu"]}),
+        ("llama", {"rope_theta": "n/a"}),
+        ("llama", {"rope_theta": float("nan")}),
+        ("llama", {"rms_norm_eps": -1}),
+        ("llama", {"tie_word_embeddings": "false"}),
+        ("llama", {"rope_scaling": "yarn"}),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}),
+        ("llama", {"rope_scaling": LINEAR | {"factor": 0}}),
+        ("llama", {"rope_scaling": YARN | {"mrope_section": [8, 24]}}),
+        ("llama", {"per_layer_config": {"0": {"rms_norm_eps": 1}}}),
+        ("llama", {"final_logit_softcapping": 30}),
+        ("llama", {"eos_token_id": "2"}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("mistral", {"sliding_window": 0}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}),
+    ],
+    ids=str,
+)
+def test_a_key_that_is_not_understood_is_named(model_type, options, tmp_path):
+    key = next(iter(options))
+    folder = tiny.model(tmp_path, model_type)
+    tiny.update_json(folder / "config.json", **options)
+    with pytest.raises(gq.GizquantError, match=rf": {key}\S* = .* is not"):
+        models.load(folder)
+
+
+def test_keys_that_change_nothing_are_let_through(tmp_path):
+    plain = models.load(tiny.llama(tmp_path, "qwen2")).config
+    notes = {"unsloth_fixed": True, "unsloth_version": "2025.1", "_name_or_path": "a/b"}
+    usual = {"use_sliding_window": False, "sliding_window": 8, "max_window_layers": 1}
+    others = {"use_mrope": False, "attention_dropout": 0.1, "output_hidden_states": False}
+    tiny.update_json(tmp_path / "config.json", **notes, **usual, **others, rope_scaling=None)
+    assert models.load(tmp_path).config == plain
+    tiny.update_json(tmp_path / "config.json", trained_on="poems")
+    with pytest.warns(UserWarning, match="'trained_on'"):
+        assert models.load(tmp_path).config == plain
+
+
+@pytest.mark.parametrize("key", ["attention_bias", "mlp_bias"])
+@pytest.mark.parametrize("in_tensors", [True, False])
+def test_biases_must_agree_with_the_config(key, in_tensors, tmp_path):
+    tiny.llama(tmp_path, **{key: in_tensors})
+    tiny.update_json(tmp_path / "config.json", **{key: not in_tensors})
+    with pytest.raises(gq.GizquantError, match=rf"\.bias.*{key}"):
+        models.load(tmp_path)
+
+
+def test_a_tied_head_may_repeat_or_replace_the_embeddings(tmp_path):
+    embeddings = "model.embed_tokens.weight"
+    tiny.llama(tmp_path, tie_word_embeddings=True)
+    tiny.edit_tensors(tmp_path, lambda tensors: tensors | {embeddings: tensors["lm_head.weight"]})
+    repeated = models.load(tmp_path)
+    tiny.edit_tensors(
+        tmp_path, lambda tensors: {k: tensors[k] for k in tensors.keys() - {embeddings}}
+    )
+    replaced = models.load(tmp_path)
+    assert repeated.config.tied and replaced.config.tied
+    assert np.array_equal(*(model.params["token_embd.weight"] for model in (repeated, replaced)))
+
+
+@pytest.mark.parametrize("name", ["layers.0.attention.wq.weight", "blk.0.attn_q.weight"])
+def test_names_that_go_with_another_rotary_order_are_refused(name, tmp_path):
+    def rename(tensors):
+        tensors[name] = tensors.pop("model.layers.0.self_attn.q_proj.weight")
+        return tensors
+
+    tiny.edit_tensors(tiny.llama(tmp_path), rename)
+    with pytest.raises(gq.GizquantError, match=f"'{name}' has no place"):
+        models.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "cause"),
+    [
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen2", {"head_dim": 32}, "head_dim"),
+        ("qwen3", {"rope_scaling": LLAMA3}, "rope_scaling"),
+        ("qwen2", {"rope_scaling": OWN_RAMP}, "rope_scaling"),
+    ],
+)
+def test_what_llama_cpp_cannot_run_is_not_written(model_type, options, cause, tmp_path):
+    folder = tiny.llama(tmp_path / "m", model_type, **options)
+    assert cause in refusal("convert", folder, "-o", tmp_path / "m.gguf")
+    assert not (tmp_path / "m.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("llama.attention.sliding_window", 8),
+        ("llama.rope.dimension_count", 32),
+        ("llama.rope.scaling.type", "longrope"),
+        ("llama.rope.freq_base", "n/a"),
+        ("llama.attention.causal", False),
+        ("llama.attention.head_count_kv", [2, 1]),
+    ],
+)
+def test_a_gguf_key_that_is_not_understood_is_named(key, value, tmp_path):
+    sizes = {"embedding_length": 256, "block_count": 2, "feed_forward_length": 320}
+    sizes |= {"attention.head_count": 4, "context_length": 64}
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "llama")
+    for name, size in sizes.items():
+        writer.add_uint32(f"llama.{name}", size)
+    writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    writer.add_tensor("token_embd.weight", np.zeros((8, 256), "f4"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(gq.GizquantError, match=f"{key} = .* is not"):
+        models.load(path)
+
+
+if __name__ == "__main__":
+    lines = []
+    for case, (model_type, options) in CASES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            logits = logits_by_transformers(tiny.model(Path(folder), model_type, **options), TOKENS)
+        lines.append(f'  "{case}": {[round(logit, 6) for logit in logits[0, -1, :8].tolist()]}')
+    STORED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
