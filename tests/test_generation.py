@@ -154,7 +154,7 @@ def test_a_template_stays_in_its_sandbox(source, cause):
 def test_a_template_cannot_run_for_ever(monkeypatch):
     monkeypatch.setattr(_chat, "MAX_SECONDS", 0.5)
     source = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-    with pytest.raises(gq.GizquantError, match="takes over 0.5 seconds"):
+    with pytest.raises(gq.GizquantError, match=r"takes over 0\.5 seconds"):
         ChatTemplate(source, {}).render("hello")
 
 

@@ -103,7 +103,7 @@ def test_a_nan_among_a_packed_weight_s_scales_is_named(llama, tmp_path):
     run("convert", llama, "-o", path := tmp_path / "m.gguf", "-f", "q8_0")
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
     tensors["blk.1.attn_v.weight"].data[0, :2] = np.array([np.nan], "f2").view("u1")
-    with pytest.raises(gq.GizquantError, match="blk.1.attn_v.weight"):
+    with pytest.raises(gq.GizquantError, match=r"blk\.1\.attn_v\.weight"):
         models.load(path)
 
 

@@ -148,7 +148,8 @@ def _byte_level(kind):
 
 def _sentencepiece(kind):
     """As transformers converts one: each way to make a piece is a merge, in the pieces' order."""
-    pieces = ["▁t", "he", "▁the", "th", "re", "ar", "are", "wa", "ware", "of", "▁of", "ft", "oft", "So", "▁S", "▁So", "▁▁", "de", "ef"]
+    pieces = ["▁t", "he", "▁the", "th", "re", "ar", "are", "wa", "ware", "of", "▁of", "ft", "oft"]
+    pieces += ["So", "▁S", "▁So", "▁▁", "de", "ef"]
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     tokens += [*pieces, *"▁Sadefhnortw"]
     cuts = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece))]
