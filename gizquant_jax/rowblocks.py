@@ -24,8 +24,10 @@ from gizquant_jax._formats.registry import (
     is_k,
     parse_format,
 )
+from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax._formats.unpacked import from_rows
 from gizquant_jax._ops import api as ops
+from gizquant_jax.codebook import gaussian
 from gizquant_jax.errors import GizquantError
 
 __all__ = [
@@ -41,47 +43,127 @@ __all__ = [
 
 
 class Packed(NamedTuple):
-    """A row-block's codes in tile order, and its bfloat16 scales `[blocks, 16]` if it has any."""
+    """A row-block, as a file holds it. `packed` makes one.
+
+    Args:
+        codes: In tile order.
+        scales: bfloat16 `[blocks, 16]`, or empty for a format without scales.
+
+    Example:
+        >>> codes, scales = gq.rowblocks.packed(np.ones((16, 128)), "f8")
+        >>> len(codes), len(scales)
+        (2048, 32)
+    """
 
     codes: bytes
     scales: bytes
 
 
 class KPacked(NamedTuple):
-    """A row-block in k4 or k6. For k4, `scales` has all the scales and then all the minimums."""
+    """A row-block in k4 or k6, as a file holds it. `k_packed` makes one.
+
+    Args:
+        codes: In tile order.
+        scales: float16 `[superblocks, 16]`. For k4, as many minimums follow.
+        subs: The sub-scales, as the format's leaf `subs` has them.
+
+    Example:
+        >>> [len(part) for part in gq.rowblocks.k_packed(bytes(210), 1, "k6")]
+        [3072, 32, 256]
+    """
 
     codes: bytes
     scales: bytes
     subs: bytes
 
 
-def _check_count(count: int) -> None:
+def _check_row_count(count: int) -> None:
     if not 0 < count <= tiles.ROWS:
         raise GizquantError(f"a row-block has 1 to {tiles.ROWS} rows, not {count}")
 
 
-def _bytes(q: Quantized, *names: str) -> bytes:
+def _leaf_bytes(q: Quantized, *names: str) -> bytes:
     return b"".join(np.asarray(q.leaves[name]).tobytes() for name in names if name in q.leaves)
 
 
 def packed(rows: ArrayLike, format: FormatLike, codebook: ArrayLike | None = None) -> Packed:
-    """Up to 16 rows in q2 to q8, f8, bf16 or f16. Missing rows are zero."""
+    """Encode one row-block.
+
+    Args:
+        rows: `[count, inputs]`, with up to 16 rows. Missing rows are zero.
+        format: q2 to q8, f8, bf16 or f16.
+        codebook: For q2 to q8, `[2 ** bits]` sorted values. By default the Gaussian ones.
+
+    Returns:
+        Its codes and scales.
+
+    Raises:
+        GizquantError: For any other format, or more than 16 rows.
+
+    Example:
+        >>> len(gq.rowblocks.packed(np.ones((3, 128)), "q4").codes)
+        1024
+    """
     rows = jnp.atleast_2d(rows)
-    _check_count(rows.size // max(rows.shape[-1], 1))
-    if not isinstance(scheme := parse_format(format), Codebook | Float8 | Half):
+    _check_row_count(rows.size // max(rows.shape[-1], 1))
+    scheme = parse_format(format)
+    if not isinstance(scheme, Codebook | Float8 | Half):
         raise GizquantError(f"`packed` takes q2 to q8, f8, bf16 and f16, not {scheme.name}")
     q = ops.relayout(ops.encode(rows, scheme, codebook=codebook), TILE_LAYOUT)
-    return Packed(_bytes(q, "codes"), _bytes(q, "scales"))
+    return Packed(_leaf_bytes(q, "codes"), _leaf_bytes(q, "scales"))
 
 
 def host_value(
-    format: FormatLike, code: ArrayLike, codebook: ArrayLike | None = None
+    format: FormatLike,
+    code: ArrayLike,
+    codebook: ArrayLike | None = None,
+    *,
+    by_index: bool = False,
 ) -> np.ndarray:
-    """What a code stands for, before any scale. `codebook` is a whole sorted book."""
-    scheme, book = parse_format(format).with_codebook(codebook)
-    return np.asarray(
-        scheme.levels(book, jnp.asarray(code, jnp.uint32) << (32 - scheme.bits)), "f8"
-    )
+    """What a code stands for, before any scale.
+
+    Args:
+        format: Any format.
+        code: Unsigned integers of any shape.
+        codebook: `[2 ** bits]` sorted values, for a format that has a codebook.
+        by_index: Give `codebook[code]` exactly, as gizml:quant's `hostValue` does; a format
+            without a codebook then ignores it. By default a code is read as `packed` stores it:
+            q2 to q8 round their codebook to bfloat16, and if it is symmetric about 0, their codes
+            are a sign and a magnitude.
+
+    Returns:
+        float64, in the shape of `code`.
+
+    Raises:
+        GizquantError: If the codebook does not fit the format or, with `by_index`, a code does
+            not fit the codebook.
+
+    Example:
+        >>> gq.rowblocks.host_value("q2", [0, 1, 2, 3], [-2, -1, 1, 2]).tolist()
+        [1.0, 2.0, -1.0, -2.0]
+        >>> gq.rowblocks.host_value("q2", [0, 1, 2, 3], [-2, -1, 1, 2], by_index=True).tolist()
+        [-2.0, -1.0, 1.0, 2.0]
+    """
+    scheme = parse_format(format)
+    if by_index and scheme.codebook_spec is None:
+        codebook = None
+    elif by_index and (codebook is not None or isinstance(scheme, Codebook)):
+        return _indexed(gaussian(scheme.bits) if codebook is None else codebook, code, scheme.bits)
+    scheme, codebook_leaf = scheme.with_codebook(codebook)
+    if not isinstance(scheme, ScalarFormat):
+        raise GizquantError(f"a code of {scheme.name} has no value by itself; use `decode`")
+    msb_aligned_codes = jnp.asarray(code, jnp.uint32) << (32 - scheme.bits)
+    return np.asarray(scheme.levels(codebook_leaf, msb_aligned_codes), np.float64)
+
+
+def _indexed(codebook: ArrayLike, code: ArrayLike, bits: int) -> np.ndarray:
+    values, codes = np.asarray(codebook, np.float64), np.asarray(code)
+    count = 1 << bits
+    if values.shape != (count,):
+        raise GizquantError(f"a codebook of {bits} bits has {count} values, not {values.shape}")
+    if not np.issubdtype(codes.dtype, np.integer) or np.any((codes < 0) | (codes >= count)):
+        raise GizquantError(f"codes of {bits} bits are integers from 0 to {count - 1}")
+    return np.asarray(values[codes])
 
 
 def _k_format(format: FormatLike) -> GGML:
@@ -91,43 +173,116 @@ def _k_format(format: FormatLike) -> GGML:
 
 
 def k_sub(format: FormatLike) -> int:
-    """The inputs that share a sub-scale."""
+    """The number of inputs that share a sub-scale.
+
+    Args:
+        format: k4 or k6.
+
+    Returns:
+        32 for k4, and 16 for k6.
+
+    Raises:
+        GizquantError: For any other format.
+
+    Example:
+        >>> gq.rowblocks.k_sub("k4")
+        32
+    """
     return _k_format(format).group_size
 
 
 def k_packed(data: bytes, count: int, format: FormatLike) -> KPacked:
-    """The row-block of `count` rows of GGUF blocks. Missing rows are zero."""
+    """Rearrange rows of GGUF blocks into one row-block. Nothing is lost.
+
+    Args:
+        data: The Q4_K or Q6_K blocks of each row, row after row.
+        count: The number of rows, from 1 to 16. Missing rows are zero.
+        format: k4 or k6.
+
+    Returns:
+        The codes, scales and sub-scales.
+
+    Raises:
+        GizquantError: For any other format or count, or if `data` is not whole rows of blocks.
+
+    Example:
+        >>> len(gq.rowblocks.k_packed(bytes(2 * 144), 2, "k4").codes)
+        2048
+    """
     scheme = _k_format(format)
-    _check_count(count)
+    _check_row_count(count)
     if not data or len(data) % (count * scheme.block_bytes):
         raise GizquantError(f"{len(data)} bytes are not {count} rows of {scheme.kind} blocks")
-    codes, sides = scheme.split_blocks(jnp.frombuffer(data, jnp.uint8).reshape(count, -1))
-    q = ops.relayout(
-        from_rows(scheme, View(codes.shape, (1,)), np.dtype("f4"), codes, sides), TILE_LAYOUT
+    codes, scale_arrays = scheme.split_blocks(jnp.frombuffer(data, jnp.uint8).reshape(count, -1))
+    q = from_rows(scheme, View(codes.shape, (1,)), np.dtype(np.float32), codes, scale_arrays)
+    q = ops.relayout(q, TILE_LAYOUT)
+    return KPacked(
+        codes=_leaf_bytes(q, "codes"),
+        scales=_leaf_bytes(q, "scales", "mins"),
+        subs=_leaf_bytes(q, "subs"),
     )
-    return KPacked(_bytes(q, "codes"), _bytes(q, "scales", "mins"), _bytes(q, "subs"))
 
 
 def k_value(format: FormatLike, block: KPacked, row: int, col: int, code: int) -> float:
-    """The weight that GGUF's unsigned `code` would stand for at a place in a row-block."""
+    """The weight that a code would stand for at one place in a row-block.
+
+    Args:
+        format: k4 or k6.
+        block: As `k_packed` gives it.
+        row: From 0 to 15.
+        col: The input.
+        code: Unsigned, as GGUF stores it.
+
+    Returns:
+        The code's level, with the scales of that place applied.
+
+    Raises:
+        GizquantError: For any other format, or a place outside the row-block.
+
+    Example:
+        >>> data = bytes(192) + bytes([3] * 16) + np.float16(0.5).tobytes()  # One Q6_K block.
+        >>> gq.rowblocks.k_value("k6", gq.rowblocks.k_packed(data, 1, "k6"), 0, 7, code=34)
+        3.0
+    """
     scheme = _k_format(format)
-    halves = np.frombuffer(block.scales, np.float16).reshape(1 + scheme.has_mins, -1, tiles.ROWS)
+    float_arrays = 2 if scheme.has_mins else 1
+    floats = np.frombuffer(block.scales, np.float16).reshape(float_arrays, -1, tiles.ROWS)
     subs = np.frombuffer(block.subs, scheme.scale_specs["subs"].dtype).reshape(-1, tiles.ROWS)
-    sides = jax.device_put(dict(zip(scheme.scale_specs, [*halves, subs], strict=True)))
-    factors = xla.factors(scheme, sides, halves.shape[1] * scheme.superblock_size)
-    return float(
-        scheme.apply_factors(
-            jnp.float32(code - scheme.zero_code),
-            *(factor[col // scheme.group_size, row] for factor in factors),
-        )
-    )
+    inputs = floats.shape[1] * scheme.superblock_size
+    if not (-tiles.ROWS <= row < tiles.ROWS and -inputs <= col < inputs):
+        raise GizquantError(f"({row}, {col}) is outside a row-block of {tiles.ROWS} x {inputs}")
+    scale_arrays = dict(zip(scheme.scale_specs, [*floats, subs], strict=True))
+    all_factors = xla.factors(scheme, jax.device_put(scale_arrays), inputs)
+    factors = [factor[col // scheme.group_size, row] for factor in all_factors]
+    return float(scheme.apply_factors(jnp.float32(code - scheme.zero_code), *factors))
 
 
-def host_weights(q: Quantized) -> np.ndarray:
-    """A W4 weight's INT8 grid as float32, ordered and signed for `rotation.regular_rotation`."""
+def host_weights(q: Quantized, *, for_int8_rows: bool = False) -> np.ndarray:
+    """A W4 weight's INT8 grid, as floats on the host. Each output still lacks its `q.scale`.
+
+    Args:
+        q: A weight in w4 or one of its relatives.
+        for_int8_rows: Order the inputs as `int8_rows` gives them, which is the promise of
+            gizml:quant's `hostWeights`. By default they are ordered and signed for inputs that
+            `rotation.regular_rotation` has rotated.
+
+    Returns:
+        float32 `[..., outputs, inputs]`, with any inputs that were added to fill a rotation.
+
+    Raises:
+        GizquantError: If the format has no INT8 grid.
+
+    Example:
+        >>> q, x = gq.encode(jnp.ones((16, 256)), "w4"), jnp.ones(256)
+        >>> codes, scale = gq.int8_rows(x)
+        >>> y = gq.rowblocks.host_weights(q, for_int8_rows=True) @ codes * scale * q.scale
+        >>> round(float(y.mean()) / 256, 1)
+        1.0
+    """
     grid = np.asarray(ops.decode_int8(q), np.float32)
-    places = np.arange(1 if q.scheme.rotation is None else len(q.scheme.rotation))
-    blocks = grid.reshape(*grid.shape[:-1], -1, len(places)) * rotation.regular_sign(places).astype(
-        "f4"
-    )
-    return blocks[..., rotation.regular_source(places)].reshape(grid.shape)
+    if for_int8_rows or q.scheme.rotation is None:
+        return grid
+    indices = np.arange(len(q.scheme.rotation))
+    blocks = grid.reshape(*grid.shape[:-1], -1, len(indices))
+    signed = blocks * rotation.regular_sign(indices).astype(np.float32)
+    return signed[..., rotation.regular_source(indices)].reshape(grid.shape)

@@ -48,11 +48,11 @@ def test_a_lane_finds_all_its_values_in_its_own_words():
 @given(seeds)
 def test_rotate_is_the_butterfly_after_the_signs(seed):
     v = gaussian(128, seed=seed)
-    wanted = (v * rotation.signs()).reshape([2] * 7)
+    expected = (v * rotation.signs()).reshape([2] * 7)
     for axis in range(7):
-        low, high = np.split(wanted, 2, axis)
-        wanted = np.concatenate([low + high, low - high], axis)
-    assert distance(rotation.rotate(v), wanted.ravel() / np.sqrt(128)) < 1e-6
+        low, high = np.split(expected, 2, axis)
+        expected = np.concatenate([low + high, low - high], axis)
+    assert distance(rotation.rotate(v), expected.ravel() / np.sqrt(128)) < 1e-6
     assert distance(rotation.unrotate(rotation.rotate(v)), v) < 1e-6
 
 
@@ -65,6 +65,31 @@ def test_host_weights_take_inputs_in_the_regular_rotation():
     q, x = weight("w4"), gaussian(3, 256, seed=1)
     y = x @ rotation.regular_rotation().T @ rowblocks.host_weights(q).T * np.asarray(q.scale)
     assert distance(y, x @ dense(q).T) < 1e-5
+
+
+def test_host_weights_can_take_inputs_as_int8_rows_gives_them():
+    q, x = weight("w4"), gaussian(3, 256, seed=1)
+    codes, scales = map(np.asarray, gq.int8_rows(x))
+    y = codes @ rowblocks.host_weights(q, for_int8_rows=True).T * scales * np.asarray(q.scale)
+    assert distance(y, x @ dense(q).T) < 0.015
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_host_value_by_index_is_the_codebook_s_own_value(bits):
+    codes = np.arange(1 << bits)
+    for values in (codebook.gaussian(bits), np.sort(gaussian(1 << bits))):
+        assert np.array_equal(rowblocks.host_value(bits, codes, values, by_index=True), values)
+    assert rowblocks.host_value(bits, 0, by_index=True) == codebook.gaussian(bits)[0]
+    assert rowblocks.host_value("f8", 0x38, values, by_index=True) == 1
+    with pytest.raises(gq.GizquantError, match="integers from 0"):
+        rowblocks.host_value(bits, -1, by_index=True)
+
+
+def test_k_value_refuses_a_place_outside_the_row_block():
+    block = rowblocks.k_packed(bytes(144), 1, "k4")
+    for row, col in [(16, 0), (0, 256)]:
+        with pytest.raises(gq.GizquantError, match="outside"):
+            rowblocks.k_value("k4", block, row, col, 1)
 
 
 def test_the_gaussian_books_are_max_s():

@@ -34,12 +34,18 @@ def model_of(nodes, constants, x, opset=25):
     )
 
 
-def runtime(model, **inputs):
+def session(model):
     options = onnxruntime.SessionOptions()
     # Its fusions would quantize the activations too.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return onnxruntime.InferenceSession(source, options).run(None, inputs)[0]
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(source, options)
+
+
+def runtime(model, **inputs):
+    return session(model).run(None, inputs)[0]
 
 
 def integers(dtype, *shape):
@@ -109,7 +115,7 @@ def test_the_onnx_package_s_node_cases():
     assert len(cases) >= 30
     for case in cases:
         [node], [(inputs, outputs)] = case.model.graph.node, case.data_sets
-        *arrays, wanted = (
+        *arrays, expected = (
             gq.onnx.from_tensor_proto(a) if isinstance(a, TensorProto) else a
             for a in (*inputs, *outputs)
         )
@@ -119,29 +125,29 @@ def test_the_onnx_package_s_node_cases():
             if attribute.name in ("axis", "block_size")
         }
         if node.op_type == "QuantizeLinear":
-            found = gq.onnx.quantize_linear(*arrays, **options, dtype=wanted.dtype)
+            actual = gq.onnx.quantize_linear(*arrays, **options, dtype=expected.dtype)
         elif node.op_type == "DequantizeLinear":
-            found = gq.onnx.dequantize_linear(*arrays, **options)
-        elif wanted.dtype in TYPES:  # Out of range, these cases follow the installed ml_dtypes.
-            held = (arrays[0] >= jnp.iinfo(wanted.dtype).min) & (
-                arrays[0] <= jnp.iinfo(wanted.dtype).max
+            actual = gq.onnx.dequantize_linear(*arrays, **options)
+        elif expected.dtype in TYPES:  # Out of range, these cases follow the installed ml_dtypes.
+            held = (arrays[0] >= jnp.iinfo(expected.dtype).min) & (
+                arrays[0] <= jnp.iinfo(expected.dtype).max
             )
-            found, wanted = gq.onnx.cast(arrays[0][held], wanted.dtype), wanted[held]
+            actual, expected = gq.onnx.cast(arrays[0][held], expected.dtype), expected[held]
         else:
-            found = jnp.asarray(arrays[0]).astype(wanted.dtype)
-        assert_same(found, wanted)
+            actual = jnp.asarray(arrays[0]).astype(expected.dtype)
+        assert_same(actual, expected)
 
 
 GRANULARITIES = [((), {}), ((20,), {"axis": 1}), ((4, 20), {"axis": 0, "block_size": 32})]
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize(("sides", "options"), GRANULARITIES)
-def test_quantize_and_dequantize_equal_onnxruntime(dtype, sides, options):
+@pytest.mark.parametrize(("scale_shape", "options"), GRANULARITIES)
+def test_quantize_and_dequantize_equal_onnxruntime(dtype, scale_shape, options):
     x = np.round(gaussian(100, 20) * 16) / 8  # Many ties.
     constants = {
-        "s": np.asarray(np.round(np.abs(gaussian(*sides)) * 4 + 1) / 4, "f4"),
-        "z": np.asarray(integers(dtype, *sides)),
+        "s": np.asarray(np.round(np.abs(gaussian(*scale_shape)) * 4 + 1) / 4, "f4"),
+        "z": np.asarray(integers(dtype, *scale_shape)),
     }
     nodes = [
         helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"], **options),
@@ -149,19 +155,32 @@ def test_quantize_and_dequantize_equal_onnxruntime(dtype, sides, options):
     ]
 
     @jax.jit
-    def ours(x, *sides):
+    def ours(x, *parameters):
         return gq.onnx.dequantize_linear(
-            gq.onnx.quantize_linear(x, *sides, **options), *sides, **options
+            gq.onnx.quantize_linear(x, *parameters, **options), *parameters, **options
         )
 
     assert np.array_equal(ours(x, *constants.values()), runtime(model_of(nodes, constants, x), x=x))
 
 
+@pytest.mark.parametrize("scale_dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("wide_input", [False, True])
+def test_the_scale_s_type_is_the_precision_of_the_division(scale_dtype, wide_input):
+    x = 40 * gaussian(100, 20)
+    x = x if wide_input else x.astype(scale_dtype)
+    scale = np.linspace(0.7, 1.3, 20).astype(scale_dtype)
+    expected = np.rint((x.astype(scale_dtype) / scale).astype("f4")).clip(-128, 127)
+    in_float32 = np.rint(x.astype("f4") / scale.astype("f4")).clip(-128, 127)
+    assert (expected != in_float32).any()
+    quantize = jax.jit(gq.onnx.quantize_linear, static_argnames="dtype")
+    assert np.array_equal(quantize(x, scale, dtype=jnp.int8), expected)
+
+
 @pytest.mark.parametrize("dtype", TYPES[::3])
-@pytest.mark.parametrize(("sides", "options"), GRANULARITIES)
-def test_dequantize_linear_weights_load_packed(dtype, sides, options, tmp_path):
+@pytest.mark.parametrize(("scale_shape", "options"), GRANULARITIES)
+def test_dequantize_linear_weights_load_packed(dtype, scale_shape, options, tmp_path):
     constants, x = (
-        {"s": np.asarray(gaussian(*sides)), "z": np.asarray(integers(dtype, *sides))},
+        {"s": np.asarray(gaussian(*scale_shape)), "z": np.asarray(integers(dtype, *scale_shape))},
         np.eye(100, dtype="f4"),
     )
     nodes = [
@@ -218,7 +237,9 @@ def test_a_converted_model_runs_in_onnxruntime(format, dtype, tmp_path, monkeypa
     if format == "int2":
         monkeypatch.setattr("gizquant_jax._io.onnx.writer.EXTERNAL_FROM", 0)
     run("convert", tmp_path / "m.onnx", "-o", output := tmp_path / "out.onnx", "-f", format)
-    assert all(format.split(":")[0].strip("u") in stored for stored in formats_in(output).values())
+    assert [stored.split(":")[0] for stored in formats_in(output).values()] == 2 * [
+        format.split(":")[0]
+    ]
     a, b = (dense(gq.load(output)[name]) for name in "ab")
     assert distance(a, constants["a"]) < 0.4
     assert distance(runtime(output, x=x), x @ a @ b.T) < (1e-5 if dtype == "f4" else 5e-3)

@@ -1,173 +1,209 @@
-"""Finding the weights in an ONNX model."""
+"""Reading an ONNX model as a checkpoint."""
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from gizquant_jax import _trees
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io import manifest
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, check_count, require
-from gizquant_jax._io.onnx import weights as onnx_weights
-from gizquant_jax._io.onnx.tensor import entry_of, onnx
+from gizquant_jax._io.onnx import operators, scopes, weights
+from gizquant_jax._io.onnx import tensor as tensors
+from gizquant_jax._io.onnx.scopes import Names
+from gizquant_jax._io.onnx.tensor import onnx
+from gizquant_jax._io.onnx.weights import PackedWeight
 from gizquant_jax.errors import GizquantError, error_context
 
 MAX_MODEL = 2**31
 """Bytes in an .onnx file, as protobuf has it. External data is not counted."""
-NBITS = "MatMulNBits"
-
-
-def graphs_in(graph: Any) -> Iterator[Any]:
-    """The graph, and the bodies of its loops and branches."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from graphs_in(inner)
-
-
-def attributes_of(node: Any) -> dict[str, Any]:
-    """A node's whole-number attributes."""
-    return {
-        attribute.name: attribute.i
-        for attribute in node.attribute
-        if attribute.type == onnx.AttributeProto.INT
-    }
-
-
-def constants_in(graph: Any) -> Iterator[tuple[str, Any]]:
-    """The name and TensorProto of each of one graph's initializers and Constant nodes."""
-    yield from ((tensor.name, tensor) for tensor in graph.initializer)
-    for node in graph.node:
-        if node.op_type == "Constant" and node.output:
-            yield from (
-                (node.output[0], attribute.t)
-                for attribute in node.attribute
-                if attribute.name == "value"
-            )
-
-
-def consumers_in(model: Any) -> dict[str, list[Any]]:
-    consumers = defaultdict(list)
-    for graph in graphs_in(model.graph):
-        for node in graph.node:
-            for name in dict.fromkeys(node.input):
-                consumers[name].append(node)
-    return consumers
-
-
-def weight_of(node: Any) -> str | None:
-    """The name of the codes that a node decodes."""
-    place = {"DequantizeLinear": 0, NBITS: 1}.get(node.op_type)
-    return None if place is None or len(node.input) < place + 2 else node.input[place]
-
-
-def summed_axis(name: str, consumers: Mapping[str, list[Any]]) -> int | None:
-    """The axis over which all of a value's consumers multiply it as their weight."""
-
-    def axis(node: Any) -> int | None:
-        if list(node.input[1:2]) != [name] or node.op_type not in ("MatMul", "Gemm"):
-            return None
-        return -1 if attributes_of(node).get("transB") else -2
-
-    axes = {axis(node) for node in consumers.get(name, [])}
-    return axes.pop() if len(axes) == 1 else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
-    model: Any
-    """The ModelProto, without its external data."""
+    """What a writer needs to put other weights into a model that was read."""
+
+    model: onnx.ModelProto
+    """Without its external data, and with a name of its own for each value."""
     folder: Path
+    sealed: bool
+    """Whether the file is as we wrote it, so that its checksums hold."""
+    aliases: dict[str, str]
+    """Names that `model` uses and does not define, and the codes that they stand for."""
+    ambiguous: dict[str, str]
+    """Tensors that have to stay as they are. See `scopes.make_names_unique`."""
     entries: dict[str, Entry]
-    """As they were read. A writer leaves those alone that are still these."""
+    """As they were read. A writer leaves those alone that have not changed."""
+    dtypes: dict[str, np.dtype]
+    """In which the nodes take each entry."""
+    operands: dict[str, list[str]]
+    """The constants that each packed weight is made of."""
     input_axes: dict[str, int]
     """Of the dense weights of MatMul and Gemm."""
 
 
-def _parse(path: Path) -> Any:
+def _parse(path: Path) -> tuple[onnx.ModelProto, bool]:
+    """The model, and whether it is sealed."""
     from google.protobuf.message import DecodeError
 
     if path.stat().st_size > MAX_MODEL:
         raise GizquantError("it is over protobuf's limit of 2 GiB; save it with external data")
+    data = path.read_bytes()
     try:
-        model = onnx.load_model_from_string(path.read_bytes())
+        model = onnx.load_model_from_string(data)
     except DecodeError:
-        model = None
-    require(
-        model and model.HasField("graph") and model.opset_import, "it is cut off, or no ONNX model"
-    )
-    return model
+        model = onnx.ModelProto()
+    require(model.HasField("graph") and model.opset_import, "it is cut off, or no ONNX model")
+    if any(graph.sparse_initializer for graph in scopes.graphs_in(model.graph)):
+        raise GizquantError("sparse initializers are not supported; make them dense")
+    has_manifest = any(pair.key == manifest.KEY for pair in model.metadata_props)
+    return model, has_manifest and data.endswith(tensors.seal(model))
 
 
-def _packed(
-    node: Any, constants: Mapping[str, Entry], consumers: Mapping[str, list[Any]]
-) -> tuple[Entry, list[str]] | None:
-    """The weight that a node decodes and the constants that hold it, if all are constant."""
-    nbits = node.op_type == NBITS
-    names = [*node.input[nbits : nbits + 3], ""][:3]
-    if not all(name in constants for name in names[:2]) or (names[2] and names[2] not in constants):
-        return None
-    codes, scales, zero = constants[names[0]], constants[names[1]], constants.get(names[2])
-    if nbits:
-        if any(node.input[4:5]):
-            raise GizquantError("MatMulNBits with g_idx is not supported; export it without")
-        return onnx_weights.from_matmul_nbits(codes, scales, zero, attributes_of(node)), names
-    if (
-        codes.spec.ndim < 2
-        or not codes.spec.size
-        or codes.spec.dtype.name not in onnx_weights.CODE_TYPES
-    ):
-        return None
-    axis = summed_axis(next(iter(node.output), ""), consumers) or -1
-    return onnx_weights.from_dequantize(codes, scales, zero, attributes_of(node), axis), names
+def _constants(model: onnx.ModelProto, path: Path, sealed: bool) -> dict[str, Entry]:
+    protos: dict[str, onnx.TensorProto] = {}
+    for name, tensor in scopes.all_constants(model.graph):
+        first = protos.setdefault(name, tensor)
+        require(first is tensor or first == tensor, f"two tensors are named {name!r}")
+    check_count(len(protos))
+    return {
+        name: _naming(path, tensors.entry_of(tensor, path.parent, verify=sealed))
+        for name, tensor in protos.items()
+        if tensors.is_numeric(tensor)
+    }
+
+
+def _naming(path: Path, entry: Entry) -> Entry:
+    """An entry whose errors name the model, though it is read later."""
+    return Entry(entry.spec, error_context(str(path))(entry.read))
+
+
+def _absorbed(packed: Mapping[str, PackedWeight], names: Names) -> set[str]:
+    """The scales and zero points that have no use outside the packed weights."""
+    slots = {
+        (id(node), operators.codes_slot(node) + offset)
+        for weight in packed.values()
+        for node in weight.nodes
+        for offset in (1, 2)
+    }
+    candidates = {name for weight in packed.values() for name in weight.decoding.operands[1:]}
+    return {
+        name
+        for name in candidates - names.outputs
+        if all(
+            (id(node), slot) in slots
+            for node in names.consumers[name]
+            for slot, input_name in enumerate(node.input)
+            if input_name == name
+        )
+    }
+
+
+def _entries(
+    model: onnx.ModelProto,
+    constants: Mapping[str, Entry],
+    aliases: Mapping[str, str],
+    packed: Mapping[str, PackedWeight],
+    saved: Mapping[str, Quantized],
+) -> dict[str, Entry]:
+    names = Names(model.graph)
+    absorbed = _absorbed(packed, names)
+    initializers = {
+        tensor.name for graph in scopes.graphs_in(model.graph) for tensor in graph.initializer
+    }
+    entries = {}
+    for name in [*constants, *aliases]:
+        source = aliases.get(name, name)
+        if name in packed:
+            with error_context(repr(source)):
+                entries[name] = weights.entry_of(packed[name], constants, names, saved.get(name))
+            continue
+        # Most Constant nodes hold shapes and indices, which are no weights.
+        is_listed = source in initializers or _trees.is_matrix(constants[source].spec)
+        if is_listed and name not in absorbed:
+            entries[name] = constants[source]
+    return entries
+
+
+def _as_saved(entry: Entry, saved: Quantized | None, sealed: bool) -> Entry:
+    """A weight in the types that the manifest gives, unless another tool has changed them."""
+    if saved is None or not entry.packed:
+        return entry
+    if sealed:
+        return weights.with_saved_dtypes(entry, saved)
+    scale_dtype = entry.spec.scheme.scale_dtype
+    if getattr(saved.scheme, "scale_dtype", None) != scale_dtype or entry.spec.dtype != scale_dtype:
+        return entry
+    dtype = saved.dtype
+    return Entry(entry.spec.replace(dtype=dtype), lambda: entry.read().replace(dtype=dtype))
 
 
 def read(path: Path) -> Checkpoint:
     """The initializers, and the matrices in Constant nodes. Scales fold into their weights."""
     with error_context(str(path)):
-        model = _parse(path)
-        graphs, consumers = list(graphs_in(model.graph)), consumers_in(model)
-        tensors: dict[str, Any] = {}
-        for graph in graphs:
-            if graph.sparse_initializer:
-                raise GizquantError("sparse initializers are not supported; make them dense")
-            for name, tensor in constants_in(graph):
-                require(isinstance(name, str), "a name is not UTF-8")
-                if (
-                    tensors.setdefault(name, tensor) is not tensor
-                    and tensors[name] != tensor
-                    and len(tensor.dims) > 1
-                ):
-                    raise GizquantError(f"two different tensors are named {name!r}; rename one")
-        check_count(len(tensors))
-        numeric = {
-            k: tensor
-            for k, tensor in tensors.items()
-            if tensor.data_type != onnx.TensorProto.STRING
-        }
-        constants = {name: entry_of(tensor, path.parent) for name, tensor in numeric.items()}
-        listed = {tensor.name for graph in graphs for tensor in graph.initializer}
-        packed, parts = {}, set()
-        for node in (node for graph in graphs for node in graph.node):
-            with error_context(repr(name := weight_of(node) or "")):
-                if name and (found := _packed(node, constants, consumers)):
-                    packed[name] = found[0]
-                    parts.update(found[1])
-        entries = {
-            name: packed.get(name, entry)
-            for name, entry in constants.items()
-            if name in packed
-            or (name not in parts and (name in listed or _trees.is_matrix(entry.spec)))
-        }
-        described, metadata = (
-            manifest.Description(),
-            {prop.key: prop.value for prop in model.metadata_props},
+        model, sealed = _parse(path)
+        metadata = {pair.key: pair.value for pair in model.metadata_props}
+        description = manifest.Description()
+        description.add(metadata.pop(manifest.KEY, None))
+        saved = description.weights
+
+        ambiguous = scopes.make_names_unique(model.graph)
+        pinned = {*ambiguous, *ambiguous.values()}
+        constants = _constants(model, path, sealed)
+        replaceable = {name: constants[name] for name in constants if name not in pinned}
+        packed, aliases = weights.find(model, replaceable)
+        stored = _entries(model, constants, aliases, packed, saved)
+        entries = {name: _as_saved(stored[name], saved.get(name), sealed) for name in stored}
+        _keep_what_applies(description, entries, sealed)
+        files = (path, *_external_files(model, path.parent))
+        checkpoint = description.applied(Checkpoint(entries, "onnx", files, metadata=metadata))
+        graph = Graph(
+            model,
+            folder=path.parent,
+            sealed=sealed,
+            aliases=aliases,
+            ambiguous=ambiguous,
+            entries=checkpoint.entries,
+            dtypes={name: entry.spec.dtype for name, entry in stored.items()},
+            operands={name: weight.decoding.operands for name, weight in packed.items()},
+            input_axes=_input_axes(model, entries, pinned),
         )
-        described.add(metadata.pop(manifest.KEY, None))
-        checkpoint = described.applied(Checkpoint(entries, "onnx", (path,), metadata=metadata))
-    axes = {name: axis for name in entries if (axis := summed_axis(name, consumers))}
-    return dataclasses.replace(
-        checkpoint, graph=Graph(model, path.parent, checkpoint.entries, axes)
-    )
+    return dataclasses.replace(checkpoint, graph=graph)
+
+
+def _keep_what_applies(
+    description: manifest.Description, entries: Mapping[str, Entry], sealed: bool
+) -> None:
+    """Trim the manifest. The graph rules, since an optimizer may rename or remove weights."""
+    if sealed:
+        for name, saved in description.weights.items():
+            is_there = name in entries and entries[name].spec.shape == saved.shape
+            require(is_there, f"the weight {name!r} is missing, or has another shape")
+    else:
+        description.ties = {
+            name: other
+            for name, other in description.ties.items()
+            if str(other) in entries and name not in entries
+        }
+    description.weights = {}  # The entries already have their views and types.
+
+
+def _external_files(model: onnx.ModelProto, folder: Path) -> list[Path]:
+    external = filter(tensors.is_external, scopes.tensors_in(model))
+    return sorted({tensors.external_file(tensor, folder) for tensor in external})
+
+
+def _input_axes(
+    model: onnx.ModelProto, entries: Mapping[str, Entry], pinned: set[str]
+) -> dict[str, int]:
+    names = Names(model.graph)
+    axes = {}
+    for name, entry in entries.items():
+        if _trees.is_matrix(entry.spec) and name not in pinned:
+            with error_context(repr(name)):
+                axis = operators.summed_axis([name], names)
+            if axis is not None:
+                axes[name] = axis
+    return axes

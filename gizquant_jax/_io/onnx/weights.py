@@ -1,206 +1,146 @@
-"""Packed weights to and from the inputs of DequantizeLinear and MatMulNBits."""
+"""Finding the packed weights of a model, which are spread over constants and nodes."""
 
-import functools
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from gizquant_jax._core import byte_packing
-from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.unpacked import from_rows, to_rows
-from gizquant_jax._io.checkpoint import Entry, require
-from gizquant_jax.errors import GizquantError
-
-CODE_TYPES = {f"{sign}int{bits}" for sign in ("", "u") for bits in (2, 4, 8)}
-
-
-def _as_matrix(array: Array, view: View) -> Array:
-    """`[*stack, outputs, values]` for an array like the weight, but for the sizes of its inputs."""
-    stack = array.shape[: array.ndim - len(view.shape)]
-    order = [len(stack) + axis for axis in view.output_axes + view.input_axes]
-    return array.transpose(*range(len(stack)), *order).reshape(*stack, view.outputs, -1)
+from gizquant_jax._io.checkpoint import Entry
+from gizquant_jax._io.onnx import dequantize_linear, matmul_nbits, operators, scopes
+from gizquant_jax._io.onnx.operators import NBITS, Decoding
+from gizquant_jax._io.onnx.scopes import Names
+from gizquant_jax._io.onnx.tensor import onnx
+from gizquant_jax.errors import GizquantError, error_context
 
 
-def _as_tensor(array: Array, view: View, input_shape: Sequence[int]) -> Array:
-    """The inverse of `_as_matrix`."""
-    stack = array.shape[:-2]
-    order = len(stack) + np.argsort(view.output_axes + view.input_axes)
-    return array.reshape(*stack, *view.output_shape, *input_shape).transpose(
-        *range(len(stack)), *order
-    )
+class PackedWeight(NamedTuple):
+    """Codes, with the nodes that all decode them in the same way. Nothing else takes them."""
+
+    decoding: Decoding
+    nodes: list[onnx.NodeProto]
 
 
-def from_dequantize(
-    x: Entry, scale: Entry, zero: Entry | None, attributes: Mapping[str, Any], summed_axis: int
-) -> Entry:
-    """The weight that DequantizeLinear gives. `summed_axis` is how its consumer multiplies it."""
-    shape, info, block = x.spec.shape, jnp.iinfo(x.spec.dtype), attributes.get("block_size", 0)
-    rank, axis, whole = len(shape), attributes.get("axis", 1), scale.spec.size == 1 and not block
-    require(type(block) is type(axis) is int and block >= 0, "its attributes are malformed")
-    require(whole or -rank <= axis < rank, f"it has no axis {axis}")
-    axis %= rank
-    if block:
-        view, wanted = (
-            View.of(shape, axis),
-            (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :]),
-        )
-    elif whole:
-        view, wanted = View.of(shape, summed_axis), scale.spec.shape
-    else:
-        view, wanted = (
-            View.of(shape, [other for other in range(rank) if other != axis], 0),
-            (shape[axis],),
-        )
-    require(scale.spec.shape == wanted, f"its scales are not of the shape {list(wanted)}")
-    if zero is not None:
-        alike = zero.spec.shape == wanted or (whole and zero.spec.size == 1)
-        require(alike and zero.spec.dtype == x.spec.dtype, "its zero points do not fit it")
-    scheme = Integer(
-        bits=info.bits,
-        signed=info.min < 0,
-        block_size=block if 0 < block <= max(view.inputs, 256) else None,
-        zero_points=None if zero is None and info.min < 0 else "integer",
-        scale_dtype=scale.spec.dtype.name,
-    )
-    stack, dtype = shape[: rank - len(view.shape)], scale.spec.dtype
-
-    def side(values: Any) -> Array:
-        if block:
-            return _as_matrix(values, view)
-        return jnp.broadcast_to(values.reshape(-1, 1), (*stack, view.outputs, 1))
-
-    def read() -> Quantized:
-        sides = {"scales": side(scale.read())}
-        if scheme.zero_points:
-            points = np.zeros(wanted) if zero is None else zero.read()
-            sides["zero_points"] = side(points.astype(scheme.scale_specs["zero_points"].dtype))
-        codes = x.read().astype(np.int8).view(np.uint8) & np.uint8((1 << info.bits) - 1)
-        return from_rows(scheme, view, dtype, _as_matrix(codes, view), sides)
-
-    return Entry(scheme.abstract(view, dtype, stack), read)
+def _decoders(
+    model: onnx.ModelProto, constants: Mapping[str, Entry]
+) -> Iterator[tuple[Decoding, onnx.NodeProto]]:
+    functions = {(function.domain, function.name) for function in model.functions}
+    for node in scopes.nodes_in(model.graph):
+        if node.op_type in (operators.DEQUANTIZE, NBITS):
+            if (node.domain, node.op_type) in functions:
+                continue
+            codes = [*node.input, "", ""][operators.codes_slot(node)]
+            with error_context(repr(codes)):
+                decoding = operators.decoding_of(node, constants)
+            if decoding is None or not constants[codes].spec.size:
+                continue
+            if node.op_type == NBITS or dequantize_linear.can_pack(constants[codes]):
+                yield decoding, node
 
 
-def _integer(q: Quantized) -> Integer:
-    if not isinstance(q.scheme, Integer):
-        raise GizquantError(
-            f"ONNX cannot hold {q.format}; use int4, uint4 or another integer format"
-        )
-    return q.scheme
+def find(
+    model: onnx.ModelProto, constants: Mapping[str, Entry]
+) -> tuple[dict[str, PackedWeight], dict[str, str]]:
+    """The packed weights by the name of their codes, and the codes that each alias stands for.
 
+    One tensor of codes may be decoded in several ways, or also be used as plain integers. Each use
+    but the first is then given an alias in the graph, so that it can be replaced by itself.
+    """
+    uses: defaultdict[str, dict[Decoding, list[onnx.NodeProto]]] = defaultdict(dict)
+    for decoding, node in _decoders(model, constants):
+        uses[decoding.codes].setdefault(decoding, []).append(node)
+    names = Names(model.graph)
+    weights: dict[str, PackedWeight] = {}
+    aliases: dict[str, str] = {}
 
-def to_dequantize(q: Quantized) -> tuple[list[np.ndarray], dict[str, int]]:
-    """DequantizeLinear's inputs and attributes."""
-    scheme, view = _integer(q), q.view
-    if scheme.zero_points == "float":
-        raise GizquantError("DequantizeLinear has no fractional zero points; encode it again")
-    blocks, code_type = (
-        -(-view.inputs // (scheme.block_size or view.inputs)),
-        jnp.dtype(scheme.name),
-    )
-    codes, sides = jax.device_get(to_rows(q))
-    if not scheme.signed:
-        sides.setdefault(
-            "zero_points", np.full(sides["scales"].shape, scheme.default_zero_point, np.uint8)
-        )
-    operands: list[Any] = [side[..., :blocks] for side in sides.values()]
-    if not scheme.block_size and not q.stack and len(view.output_axes) == 1:
-        operands, attributes = (
-            [side.reshape(-1) for side in operands],
-            {"axis": view.output_axes[0]},
-        )
-    elif len(view.input_axes) == 1:
-        operands = [_as_tensor(side, view, [blocks]) for side in operands]
-        attributes = {"axis": q.input_axes[0], "block_size": scheme.block_size or view.inputs}
-    else:
-        raise GizquantError(
-            f"ONNX's blocks run along one axis, not {q.input_axes}; reshape it first"
-        )
-    levels = _as_tensor(codes, view, view.input_shape).astype(np.int16)
-    levels = (levels ^ -scheme.limits[0]) + scheme.limits[0]
-    return [
-        np.asarray(levels, code_type),
-        operands[0],
-        *(zero.astype(code_type) for zero in operands[1:]),
-    ], attributes
+    def alias_of(codes: str, stem: str) -> str:
+        alias = names.fresh(stem)
+        aliases[alias] = codes
+        return alias
 
-
-def from_matmul_nbits(
-    b: Entry, scales: Entry, zero: Entry | None, attributes: Mapping[str, Any]
-) -> Entry:
-    """The `[N, K]` weight of a MatMulNBits. Without zero points, its codes are read as signed."""
-    numbers = [
-        attributes.get(key, 4 if key == "bits" else 0) for key in ("N", "K", "bits", "block_size")
-    ]
-    require(all(type(number) is int and number > 0 for number in numbers), "it lacks an attribute")
-    (outputs, inputs, bits, block), dtype = numbers, scales.spec.dtype
-    blocks, view = -(-inputs // block), View((outputs, inputs), (1,))
-    kind = None if zero is None else "integer" if zero.spec.dtype == np.uint8 else "float"
-    scheme = Integer(bits, zero is None, block, kind, dtype.name)
-    sound = b.spec.dtype == np.uint8 and 8 * b.spec.size == outputs * blocks * block * bits
-    require(sound and block % 8 == 0, "its codes do not fit its attributes")
-    require(scales.spec.size == outputs * blocks, "its scales do not fit its attributes")
-    if zero is not None:
-        wanted = (
-            (dtype, blocks) if kind == "float" else (np.dtype(np.uint8), -(-blocks * bits // 8))
-        )
-        require(
-            (zero.spec.dtype, zero.spec.size / outputs) == wanted, "its zero points do not fit it"
-        )
-
-    def read() -> Quantized:
-        given = [
-            None if entry is None else entry.read().reshape(outputs, -1)
-            for entry in (b, scales, zero)
+    for codes, nodes_by_decoding in uses.items():
+        slots = {
+            (id(node), operators.codes_slot(node))
+            for nodes in nodes_by_decoding.values()
+            for node in nodes
+        }
+        plain_uses = [
+            (node, slot)
+            for node in names.consumers[codes]
+            for slot, name in enumerate(node.input)
+            if name == codes and (id(node), slot) not in slots
         ]
-        return _from_nbits(scheme, view, *given)
-
-    return Entry(scheme.abstract(view, dtype), read)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _from_nbits(scheme: Integer, view: View, data: Array, scales: Array, zero: Any) -> Quantized:
-    codes, sides = byte_packing.unpack(data, scheme.bits)[:, : view.inputs], {"scales": scales}
-    if scheme.zero_points == "integer":
-        zero = byte_packing.unpack(zero, scheme.bits)[:, : scales.shape[1]]
-    sides |= {} if zero is None else {"zero_points": zero}
-    return from_rows(scheme, view, scales.dtype, codes ^ -scheme.limits[0], sides)
-
-
-def suits_matmul_nbits(q: Quantized) -> bool:
-    return (
-        q.ndim == 2
-        and len(q.view.input_axes) == 1
-        and not q.stack
-        and _integer(q).block_size in (16, 32, 64, 128, 256)
-    )
+        is_output = codes in names.outputs  # Then the plain integers have to keep the name.
+        if plain_uses and not is_output:
+            alias = alias_of(codes, f"{codes}_codes")
+            for node, slot in plain_uses:
+                node.input[slot] = alias
+        for decoding, nodes in nodes_by_decoding.items():
+            name = alias_of(codes, codes) if is_output or codes in weights else codes
+            for node in nodes:
+                node.input[operators.codes_slot(node)] = name
+            weights[name] = PackedWeight(decoding, nodes)
+    return weights, aliases
 
 
-def to_matmul_nbits(q: Quantized) -> tuple[list[np.ndarray], dict[str, int]]:
-    """MatMulNBits' inputs after the first, and its attributes."""
-    scheme, view = _integer(q), q.view
-    blocks, offset = math.ceil(view.inputs / scheme.group_size), -scheme.limits[0]
-    codes, sides = to_rows(q)
-    codes = jnp.pad(codes, [(0, 0), (0, blocks * scheme.group_size - view.inputs)]) ^ offset
-    inputs = [
-        byte_packing.pack(codes, scheme.bits).reshape(view.outputs, blocks, -1),
-        sides["scales"][:, :blocks],
-    ]
-    if scheme.zero_points:
-        zero = sides["zero_points"][:, :blocks]
-        whole = scheme.zero_points == "integer"
-        inputs.append(
-            byte_packing.pack(zero.astype(int) + offset, scheme.bits) if whole else zero + offset
+def entry_of(
+    weight: PackedWeight, constants: Mapping[str, Entry], names: Names, saved: Quantized | None
+) -> Entry:
+    """A weight in the dtype that the graph gives it. `saved` is what the manifest says of it."""
+    decoding = weight.decoding
+    codes, scales = constants[decoding.codes], constants[decoding.scales]
+    zero_points = constants[decoding.zero_points] if decoding.zero_points else None
+    attributes = dict(decoding.attributes)
+    if decoding.op_type == NBITS:
+        entry = matmul_nbits.from_operands(codes, scales, zero_points, attributes)
+        can_be_reshaped = saved is not None and saved.ndim == 2
+    else:
+        outputs = [node.output[0] for node in weight.nodes]
+        summed_axis = operators.summed_axis(outputs, names)
+        entry = dequantize_linear.from_operands(
+            codes, scales, zero_points, attributes, summed_axis, saved
         )
-    return jax.device_get(inputs), {
-        "K": view.inputs,
-        "N": view.outputs,
-        "bits": scheme.bits,
-        "block_size": scheme.group_size,
-    }
+        can_be_reshaped = saved is not None and _is_merged(entry.spec, saved, outputs, names)
+    if entry.spec.dtype.name not in FLOAT_DTYPES:
+        raise GizquantError(f"its output_dtype is {entry.spec.dtype}; export it in a wider float")
+    if saved is None or not can_be_reshaped or _matrix_shape(saved) != _matrix_shape(entry.spec):
+        return entry
+    view = saved.view
+    return Entry(entry.spec.with_view(view), lambda: entry.read().with_view(view))
+
+
+def _matrix_shape(q: Quantized) -> tuple[int, ...]:
+    return (*q.stack, q.view.outputs, q.view.inputs)
+
+
+def _is_merged(stored: Quantized, saved: Quantized, outputs: list[str], names: Names) -> bool:
+    """Whether the writer merged a weight's input axes, and a Reshape gives them back."""
+    consumers = [node for name in outputs for node in names.consumers[name]]
+    only_reshaped = all(scopes.is_standard(node, "Reshape") for node in consumers)
+    is_hidden = only_reshaped and not names.outputs.intersection(outputs)
+    same_order = dequantize_linear.inputs_are_last(saved) and stored.shape == _matrix_shape(saved)
+    return is_hidden and same_order and dequantize_linear.inputs_are_last(stored)
+
+
+def with_saved_dtypes(entry: Entry, saved: Quantized) -> Entry:
+    """Undo the exact changes of type that the writer makes for onnxruntime's sake."""
+    scheme, saved_scheme = entry.spec.scheme, saved.scheme
+    if not isinstance(saved_scheme, Integer):
+        return entry
+    scheme = dataclasses.replace(scheme, scale_dtype=saved_scheme.scale_dtype)
+    if scheme.zero_points and saved_scheme.zero_points == "float":
+        scheme = dataclasses.replace(scheme, zero_points="float")
+
+    def read() -> Quantized:
+        q = entry.read()
+        scale_arrays = {
+            name: np.asarray(array).astype(scheme.scale_specs[name].dtype)
+            for name, array in q.scale_arrays.items()
+        }
+        return q.replace(scheme=scheme, dtype=saved.dtype, **scale_arrays)
+
+    return Entry(scheme.abstract(entry.spec.view, saved.dtype, entry.spec.stack), read)
