@@ -78,6 +78,9 @@ def read(keys: Mapping[str, Any]) -> tuple[tokenizers.Tokenizer, bool]:
         raise GizquantError(
             f"its tokenizer ({kind}, {rule_name}) is not built in; name a tokenizer.json"
         )
+    if kind == _BYTE_LEVEL and Keys.Tokenizer.PRE not in keys:
+        message = f"the GGUF lacks {Keys.Tokenizer.PRE}, so words are cut as in GPT-2"
+        warnings.warn(f"{message}; if that is wrong, name a tokenizer.json", stacklevel=1)
     try:
         tokens = keys[Keys.Tokenizer.LIST]
         ids = {token: index for index, token in enumerate(tokens)}
