@@ -154,7 +154,7 @@ def _llama_family(
 
 
 def _llama(settings: Settings, family: Architecture) -> Config:
-    biases = _ATTENTION if settings.flag("attention_bias", False) else ()
+    biases: tuple[str, ...] = _ATTENTION if settings.flag("attention_bias", False) else ()
     if settings.flag("mlp_bias", False):
         biases += _FEED_FORWARD
     if _all_layers_slide(settings, default=False):

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import os.path
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -196,8 +194,7 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
         'gpt2'
     """
     checkpoint = reading.read(source)
-    # Unlike `Path.expanduser`, this leaves an unknown user to be reported as a missing file.
-    replacement = None if tokenizer is None else Path(os.path.expanduser(tokenizer))  # noqa: PTH111
+    replacement = None if tokenizer is None else reading.expanded(tokenizer)
     with error_context(str(source)):
         roles = roles_of(checkpoint)
         model_tokenizer = _tokenizer.of_checkpoint(checkpoint, replacement)

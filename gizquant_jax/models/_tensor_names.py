@@ -107,7 +107,8 @@ def _hf_parts(config: Config, entry_names: Mapping[str, str]) -> dict[str, str]:
 def _equal(first: Entry, second: Entry) -> bool:
     if first is second:
         return True
-    if jax.tree.structure(first.spec) != jax.tree.structure(second.spec):
+    structures = {jax.tree.structure(entry.spec) for entry in (first, second)}
+    if len(structures) > 1:
         return False
     leaves = (jax.tree.leaves(entry.read()) for entry in (first, second))
     return all(map(np.array_equal, *leaves))
