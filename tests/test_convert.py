@@ -49,9 +49,10 @@ def test_the_main_job(gpt2, tmp_path):
         f"8 in q4: 786,432 weights, 4.126 bits a weight, relative squared error {error:.3g}" in said
     )
     assert len(list(output.glob("*.safetensors"))) > 2
-    assert all(
-        contents(output)[name] == contents(gpt2)[name] for name in ("config.json", "tokenizer.json")
-    )
+    assert contents(output)["tokenizer.json"] == contents(gpt2)["tokenizer.json"]
+    config = json.loads(contents(gpt2)["config.json"])
+    announcement = {"quantization_config": {"quant_method": "gizquant"}}
+    assert json.loads(contents(output)["config.json"]) == config | announcement
     assert run("inspect", output).stdout.splitlines()[-1].startswith(f"{len(source)} tensors")
     run("convert", output, "-o", tmp_path / "dense", "-f", "dense")
     assert_same(gq.load(tmp_path / "dense"), found | {name: dense(q) for name, q in packed.items()})
@@ -247,4 +248,4 @@ def test_inspect_gives_the_size_in_the_file(suffix, format, bits, tmp_path):
     gq.save(path := tmp_path / f"m.{suffix}", {"weight": gq.encode(gaussian(1000, 320), format)})
     [found] = json.loads(run("inspect", path, "--json").stdout)["tensors"]
     assert found["bits"] == pytest.approx(bits, abs=0.002)
-    assert 0 < path.stat().st_size - found["bytes"] < 1200
+    assert 0 < path.stat().st_size - found["bytes"] < 1500

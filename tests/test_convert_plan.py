@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import gizquant_jax as gq
 from gizquant_jax._core.tensor_kinds import Kind, kinds_of
+from tests import tiny
 from tests.helpers import formats_in, gaussian, refusal, run
 
 SQUARE, WIDE, NARROW, VOCABULARY = (768, 768), (3072, 768), (8, 768), (32000, 768)
@@ -161,6 +162,13 @@ def test_a_dry_run_foretells_the_output_from_headers_alone(name, gpt2, tmp_path,
     written = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
     foretold = float(re.search(r"would take about (\S+) kB", last_line)[1])
     assert 1000 * foretold == pytest.approx(written, rel=0.01)
+
+
+def test_a_dry_run_does_not_compare_a_tied_head(tmp_path, monkeypatch):
+    source = tiny.llama(tmp_path / "in", tie_word_embeddings=True)
+    monkeypatch.delattr(np, "fromfile")
+    table = planned("convert", source, "-o", tmp_path / "out.gguf", "--embeddings")
+    assert table["token_embd.weight"] == ("k4",) and "output.weight" not in table
 
 
 def test_a_dry_run_leaves_a_budget_open(gpt2, tmp_path):

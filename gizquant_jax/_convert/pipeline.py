@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -14,7 +15,7 @@ from gizquant_jax._convert import finite, notes, recode, workers
 from gizquant_jax._convert import plan as planning
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
-from gizquant_jax._convert.plan import ConversionPlan, Spec
+from gizquant_jax._convert.plan import ConversionPlan
 from gizquant_jax._convert.prepare import prepare
 from gizquant_jax._convert.progress import Progress
 from gizquant_jax._convert.recode import Result
@@ -23,8 +24,8 @@ from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._core import display
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io import atomic, reading, writing
-from gizquant_jax._io.checkpoint import Checkpoint, Entry
-from gizquant_jax.errors import GizquantError, error_context
+from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec
+from gizquant_jax.errors import GizquantError
 
 _NOT_IN_IMATRIX = Note(
     "is not in the importance matrix, and is rounded without it",
@@ -35,6 +36,12 @@ _NOT_IN_IMATRIX = Note(
 def dry_run(source: str, output: Path, options: Options, progress: Progress) -> str:
     """Say what `convert` would do. No tensor is read, and nothing is written."""
     checkpoint = reading.read(source, headers_only=True)
+    # Without values, a head that the config ties to the embeddings is taken to equal them.
+    entries = {
+        name: dataclasses.replace(entry, read=functools.partial(np.zeros, 0))
+        for name, entry in checkpoint.entries.items()
+    }
+    checkpoint = dataclasses.replace(checkpoint, entries=entries)
     checkpoint, plan = _plan(source, checkpoint, output, options, progress)
     for note in plan.notes:
         progress.note(note)
@@ -57,12 +64,22 @@ def convert(source: str, output: Path, options: Options, progress: Progress) -> 
     return None
 
 
+@contextmanager
+def _naming(source: str) -> Iterator[None]:
+    """Put the source's name in front of an error, unless its reader has done so already."""
+    try:
+        yield
+    except GizquantError as error:
+        message = str(error).removeprefix(f"{source}: ")
+        raise GizquantError(f"{source}: {message}") from error.__cause__
+
+
 def _plan(
     source: str, checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
 ) -> tuple[Checkpoint, ConversionPlan]:
     """The checkpoint as the output's container needs it, and what becomes of its tensors."""
     container = writing.container_of(output)
-    with error_context(source):
+    with _naming(source):
         checkpoint, aliases = prepare(checkpoint, output, progress)
         plan = planning.make(checkpoint, container, options, aliases)
     planned = {name: planning.abstract_entry(spec) for name, spec in plan.specs.items()}
@@ -129,7 +146,8 @@ class _Job:
     def run_as_worker(self) -> None:
         """Put this process's share into the store, for the leader to write."""
         is_folder = writing.is_folder(self.output)
-        atomic.check_target(self.output, is_folder, self.options.overwrite, self.checkpoint.files)
+        sources = _source_files(self.checkpoint)
+        atomic.check_target(self.output, is_folder, self.options.overwrite, sources)
 
         def work() -> None:
             convert_tensor = functools.partial(self._convert_tensor, self.plan.specs)
@@ -144,12 +162,13 @@ class _Job:
         for note in self.plan.notes:
             self.progress.note(note)
         options, is_folder = self.options, writing.is_folder(self.output)
-        source_bytes = sum(file.stat().st_size for file in _source_files(self.checkpoint))
+        sources = _source_files(self.checkpoint)
+        source_bytes = sum(file.stat().st_size for file in sources)
         with (
-            atomic.staged(self.output, is_folder, options.overwrite, self.checkpoint.files) as path,
+            atomic.staged(self.output, is_folder, options.overwrite, sources) as path,
             self.store.as_leader(num_workers=jax.process_count() - 1),
         ):
-            with error_context(self.source):
+            with _naming(self.source):
                 needs_model = options.calibrate or options.budgeted
                 specs = self._run_model() if needs_model else self.plan.specs
                 error = self._convert_and_write(path, specs)
@@ -245,10 +264,5 @@ class _Job:
         if specs:
             gguf_keys.pop("general.file_type", None)  # The writer names the new commonest type.
         converted = dataclasses.replace(self.checkpoint, entries=entries, gguf_keys=gguf_keys)
-        # If the output is a link, `path` has its target's name, but the given one decides the form.
-        named_as_given = path.with_name(self.output.name) if self.output.is_symlink() else path
-        if path.is_dir():
-            path.rename(named_as_given)
-        writing.write(named_as_given, converted, self.options.shard_size)
-        named_as_given.rename(path)
+        writing.write(path, converted, self.options.shard_size)
         return notes.counted(copy_notes.items())

@@ -20,11 +20,8 @@ from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import spell
-from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
+from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry, Spec
 from gizquant_jax.errors import GizquantError, error_context
-
-Spec = Quantized | jax.ShapeDtypeStruct
-"""A tensor without its values. The leaves of a packed one are `ShapeDtypeStruct`s."""
 
 DEFAULT_FORMATS = {"safetensors": "q4", "gguf": "k4", "onnx": "int4"}
 

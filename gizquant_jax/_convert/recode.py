@@ -9,9 +9,8 @@ from jax import Array
 
 from gizquant_jax import _trees
 from gizquant_jax._convert import finite
-from gizquant_jax._convert.plan import Spec
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io.checkpoint import Entry
+from gizquant_jax._io.checkpoint import Entry, Spec
 from gizquant_jax._io.save_load import placed
 from gizquant_jax._ops import api as ops
 from gizquant_jax.errors import GizquantError, error_context

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gizquant_jax._convert.options import Options
-from gizquant_jax._convert.plan import ConversionPlan, Spec, abstract_entry
+from gizquant_jax._convert.plan import ConversionPlan, abstract_entry
 from gizquant_jax._core import display
 from gizquant_jax._core.display import TensorRecord
 from gizquant_jax._io import writing
-from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
+from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry, Spec
 from gizquant_jax._transforms.summary import record_of
 
 # Rough sizes of what a header holds beside the name, for the estimate of a dry run.
@@ -109,7 +109,7 @@ class Report:
         has_array_per_leaf = writing.container_of(self.output) != "gguf"
         for name, entry in self._entries().items():
             # A packed weight also has a record of its format.
-            arrays = len(entry.spec.leaves) + 1 if entry.packed and has_array_per_leaf else 1
+            arrays = len(entry.packed_spec.leaves) + 1 if entry.packed and has_array_per_leaf else 1
             total += arrays * (len(name) + _HEADER_BYTES_PER_ARRAY)
         if writing.is_folder(self.output):
             total += sum(file.stat().st_size for file in self.source.sidecar_files)
