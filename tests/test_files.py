@@ -11,9 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors
+from flax import nnx
 from safetensors.numpy import save_file
 
 import gizquant_jax as gq
+from gizquant_jax._io import reading
+from gizquant_jax._io.checkpoint import Entry
+from gizquant_jax._io.safetensors import importers
 from tests import oracle
 from tests.helpers import OWN, assert_same, dense, distance, gaussian, join_file, split_file, weight
 
@@ -28,8 +32,8 @@ def test_numpy_alone_decodes_a_file(format, tmp_path):
 
 
 def test_numpy_alone_decodes_stacks_views_and_padding(tmp_path):
-    book = np.linspace(-2, 2.2, 8)
-    q = gq.encode(gaussian(2, 10, 7, 13), "q3", (3, 1), codebook=book)
+    codebook = np.linspace(-2, 2.2, 8)
+    q = gq.encode(gaussian(2, 10, 7, 13), "q3", (3, 1), codebook=codebook)
     gq.save(path := tmp_path / "m.safetensors", {"w": q})
     assert distance(oracle.decode(path, "w"), dense(q)) < 1e-6
 
@@ -84,12 +88,12 @@ def shards(tmp_path):
     save_file({"stray": gaussian(2)}, folder / "stray.safetensors")
 
     def indexed(**more):
-        homes = {
+        shard_of = {
             "w.codes": "a.safetensors",
             "w.scales": "b.safetensors",
             "w.codebook": "b.safetensors",
         }
-        text = json.dumps({"weight_map": homes | more}, indent=1).replace("\n", "\r\n")
+        text = json.dumps({"weight_map": shard_of | more}, indent=1).replace("\n", "\r\n")
         (folder / INDEX).write_bytes(text.encode("utf-8-sig"))
         return folder
 
@@ -153,6 +157,152 @@ def test_limits(tmp_path, monkeypatch):
 def test_a_fresh_process_loads_narrow_floats_first(tmp_path):
     gq.save(tmp_path / "m", {"a": jnp.ones(2, jnp.float8_e4m3fn), "b": jnp.ones(2, jnp.bfloat16)})
     program = """import sys, gizquant_jax as gq
-print(*(own.dtype for own in gq.load(sys.argv[1]).values()), "torch" in sys.modules)"""
+print(*(leaf.dtype for leaf in gq.load(sys.argv[1]).values()), "torch" in sys.modules)"""
     said = subprocess.check_output([sys.executable, "-c", program, tmp_path / "m"], text=True)
     assert set(said.split()) == {"bfloat16", "float8_e4m3fn", "False"}
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.gguf"])
+def test_leaves_of_another_dtype_are_saved_only_unchanged(name, tmp_path):
+    q = weight("k4")
+    widened = q.replace(scales=np.asarray(q.scales, np.float32))
+    gq.save(tmp_path / name, {"w": widened})
+    assert_same(gq.load(tmp_path / name), {"w": q})
+    trained = widened.replace(scales=widened.scales * 1.0001)
+    with pytest.raises(gq.GizquantError, match=r"'w': its scales are float32.*astype\('float16'"):
+        gq.save(tmp_path / name, {"w": trained}, overwrite=True)
+
+
+def test_rng_keys_come_back_as_keys(tmp_path):
+    def make():
+        rngs = nnx.Rngs(0, dropout=jax.random.key(1, impl="rbg"))
+        return nnx.state((nnx.Dropout(0.5, rngs=rngs), rngs))
+
+    gq.save(tmp_path / "m", state := make())
+    for tree in (gq.load(tmp_path / "m", like=jax.eval_shape(make)), gq.load(tmp_path / "m")):
+        pairs = list(zip(jax.tree.leaves(tree), jax.tree.leaves(state), strict=True))
+        assert all(loaded.dtype == saved.dtype and loaded == saved for loaded, saved in pairs)
+    assert {str(leaf.dtype) for leaf in jax.tree.leaves(state)} >= {"key<fry>", "key<rbg>"}
+
+
+def write_layer(folder, tensors, config=None):
+    save_file(
+        {f"fc.{name}": array for name, array in tensors.items()}, folder / "model.safetensors"
+    )
+    if config is not None:
+        (folder / "config.json").write_text(json.dumps(config))
+
+
+def zeros(dtype, *shape):
+    return np.zeros(shape or (8, 8), jnp.dtype(dtype))
+
+
+FLOATS = zeros("float16")
+FP8 = zeros("float8_e4m3fn")
+
+
+@pytest.mark.parametrize(
+    ("method", "tensors"),
+    [
+        ("GPTQ", {"qweight": zeros("int32", 1, 8), "scales": FLOATS}),
+        ("AWQ", {"qweight": zeros("int32", 8, 1), "scales": FLOATS}),
+        ("compressed-tensors", {"weight_packed": zeros("int32"), "weight_scale": FLOATS}),
+        ("compressed-tensors", {"weight": zeros("int8"), "weight_scale": FLOATS}),
+        ("scaled FP8", {"weight": FP8, "scale_weight": FLOATS}),
+        ("scaled FP8", {"in_proj_weight": FP8, "in_proj_weight_scale": FLOATS}),
+        ("block FP8", {"weight": FP8, "weight_scale_inv": FLOATS}),
+        ("MXFP4", {"up_blocks": zeros("uint8"), "up_scales": zeros("uint8")}),
+        ("NVFP4", {"weight": zeros("uint8"), "weight_scale": FP8, "weight_scale_2": FLOATS}),
+        ("bitsandbytes", {"weight": FLOATS, "weight.quant_state.bitsandbytes__nf4": FLOATS}),
+        ("bitsandbytes", {"weight": zeros("int8"), "SCB": FLOATS}),
+        ("MLX", {"weight": zeros("uint32"), "scales": FLOATS, "biases": FLOATS}),
+        ("EXL3", {"trellis": zeros("int16")}),
+        ("nvfp4", {"weight": FP8, "comfy_quant": np.frombuffer(b'{"format": "nvfp4"}', "u1")}),
+    ],
+)
+def test_quantized_tensors_are_refused_by_name(method, tensors, tmp_path):
+    write_layer(tmp_path, tensors)
+    with pytest.raises(gq.GizquantError, match=f"already quantized.*{method}"):
+        gq.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("method", "config"),
+    [
+        ("novel", {"quantization_config": {"quant_method": "novel"}}),
+        ("fp8", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}),
+        ("bitsandbytes", {"quantization_config": {"load_in_8bit": True}}),
+        ("MLX", {"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}),
+    ],
+)
+def test_a_quantized_config_is_refused_by_name(method, config, tmp_path):
+    write_layer(tmp_path, {"weight": FLOATS}, config)
+    with pytest.raises(gq.GizquantError, match=f"already quantized with {method}"):
+        gq.load(tmp_path)
+
+
+def test_what_only_looks_quantized_loads(tmp_path):
+    plain = {"position_ids": zeros("int32"), "logit_scale": FLOATS, "up.weight": FP8}
+    write_layer(tmp_path, plain, {"quantization_config": None})
+    assert len(gq.load(tmp_path)) == 3
+    gq.save(tmp_path / "ours", tree := {"weight": FP8, "weight_scale_inv": FLOATS})
+    assert_same(gq.load(tmp_path / "ours"), tree)
+
+
+def test_an_importer_sees_the_config_and_the_tensors(tmp_path, monkeypatch):
+    class Scaled:
+        def detect(self, config, tensors):
+            return "gain" in config and "fc.weight_scale" in tensors
+
+        def from_tensors(self, config, tensors):
+            return {"fc.weight": Entry.of(tensors["fc.weight_scale"].read() + config["gain"])}
+
+    write_layer(tmp_path, {"weight": FP8, "weight_scale": FLOATS}, {"gain": 2})
+    monkeypatch.setattr(importers, "IMPORTERS", [*importers.IMPORTERS, Scaled()])
+    assert_same(gq.load(tmp_path), {"fc.weight": FLOATS + 2})
+
+
+def test_a_stale_index_loses_as_in_transformers(shards):
+    folder = shards()
+    save_file({"new": gaussian(2)}, folder / "model.safetensors")
+    assert list(gq.load(folder)) == ["new"]
+    assert list(gq.load(folder / INDEX)) == ["w"]
+    (folder / "config.json").write_text('{"transformers_weights": "stray.safetensors"}')
+    assert list(gq.load(folder)) == ["stray"]
+    gq.save(folder / "copy", gq.load(folder), metadata_from=folder)
+    assert list(gq.load(folder / "copy")) == ["stray"]
+
+
+def test_odd_paths_get_our_own_error(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(gq.GizquantError, match="no such file"):
+        gq.load("~nobody_here/x")
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(gq.GizquantError, match="loop of links"):
+        gq.load("loop")
+    for output in ("loop", "loop/m.gguf"):
+        with pytest.raises(gq.GizquantError, match="loop of links"):
+            gq.save(output, {"a": gaussian(2)}, overwrite=True)
+    (tmp_path / INDEX).write_text('{"weight_map": {"a": "loop"}}')
+    with pytest.raises(gq.GizquantError, match="loop is missing"):
+        gq.load(tmp_path)
+
+
+def test_only_a_packed_folder_announces_our_format(tmp_path):
+    write_layer(tmp_path, {"weight": FLOATS}, config := {"model_type": "gpt2"})
+    gq.save(packed := tmp_path / "packed", {"w": weight("q4")}, metadata_from=tmp_path)
+    announced = json.loads((packed / "config.json").read_text())
+    assert announced == config | {"quantization_config": {"quant_method": "gizquant"}}
+    assert reading.read(packed).config == config
+    gq.save(packed, {"w": FLOATS}, metadata_from=packed, overwrite=True)
+    assert json.loads((packed / "config.json").read_text()) == config
+
+
+@pytest.mark.peers
+def test_transformers_says_that_it_cannot_read_a_packed_folder(gpt2, tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    gq.save(tmp_path / "m", {"w": weight("q4")}, metadata_from=gpt2)
+    said = []
+    monkeypatch.setattr(transformers.quantizers.auto.logger, "warning", said.append)
+    transformers.AutoModel.from_pretrained(tmp_path / "m")
+    assert any("Unknown quantization type, got gizquant" in message for message in said)

@@ -5,6 +5,7 @@ import json
 import tracemalloc
 import warnings
 
+import jax
 import numpy as np
 import onnx
 import pytest
@@ -14,6 +15,7 @@ from gizquant_jax._io import reading
 from tests.helpers import gaussian, join_file, split_file, weight
 from tests.test_onnx import model_of
 
+MEMORY_LIMIT = 50_000_000
 ODD_VALUES = [
     None,
     True,
@@ -39,14 +41,22 @@ def survives(path):
     try:
         with warnings.catch_warnings(action="ignore"):
             for entry in reading.read(path).entries.values():
-                assert entry.read().shape == entry.spec.shape
+                # tracemalloc does not see XLA's buffers, so their sizes are bounded here.
+                assert sum(map(nbytes, jax.tree.leaves(entry.spec))) < MEMORY_LIMIT
+                value = entry.read()
+                assert value.shape == entry.spec.shape
+                assert sum(map(nbytes, jax.tree.leaves(value))) < MEMORY_LIMIT
         return True
     except gq.GizquantError:
         return False
     finally:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < 50_000_000
+        assert peak < MEMORY_LIMIT
+
+
+def nbytes(leaf):
+    return leaf.size * leaf.dtype.itemsize
 
 
 def sample(name, folder):
@@ -66,12 +76,13 @@ def sample(name, folder):
 )
 def test_mutated_bytes(name, tmp_path):
     path, rng, outcomes = sample(name, tmp_path), np.random.default_rng(0), set()
-    whole = path.read_bytes()
+    original = path.read_bytes()
     assert survives(path)
     for trial in range(300):
-        data = bytearray(whole)
-        for at in rng.integers(-400 if name.endswith("onnx") else 0, 900, rng.integers(1, 4)):
-            data[at] = rng.choice([0, 255, data[at] ^ 1 << rng.integers(8), rng.integers(256)])
+        data = bytearray(original)
+        for index in rng.integers(-400 if name.endswith("onnx") else 0, 900, rng.integers(1, 4)):
+            flipped = data[index] ^ 1 << rng.integers(8)
+            data[index] = rng.choice([0, 255, flipped, rng.integers(256)])
         path.write_bytes(data[: rng.integers(len(data))] if trial % 10 == 0 else data)
         outcomes.add(survives(path))
     assert outcomes == {True, False}

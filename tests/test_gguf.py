@@ -1,5 +1,9 @@
 """GGUF against gguf-py."""
 
+import inspect
+import shutil
+import subprocess
+
 import gguf
 import numpy as np
 import pytest
@@ -7,9 +11,12 @@ from gguf import GGMLQuantizationType as Type
 
 import gizquant_jax as gq
 from gizquant_jax import rowblocks
+from gizquant_jax._io import gguf_container, reading
 from tests.helpers import dense, formats_in, gaussian, refusal, run, weight
 
-PACKED = ["Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS"]
+PACKED = [
+    scheme.kind for scheme in gq.formats.FORMATS.values() if isinstance(scheme, gq.formats.GGML)
+]
 
 
 def random_blocks(kind, *shape):
@@ -23,7 +30,10 @@ def random_blocks(kind, *shape):
 
 
 def write(path, tensors, **options):
-    writer = gguf.GGUFWriter(path, "llama", **options)
+    """`path` may also be a writer that has some keys already."""
+    writer = (
+        path if isinstance(path, gguf.GGUFWriter) else gguf.GGUFWriter(path, "llama", **options)
+    )
     writer.add_array("tokenizer.ggml.tokens", ["a", "é"])
     writer.add_float64("some.number", 0.1)
     writer.add_key_value("some.bytes", [1, 2], gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT8)
@@ -140,3 +150,64 @@ def test_an_importance_matrix_is_followed(legacy, tmp_path):
     assert "knows none" in refusal(
         "convert", source, "-o", tmp_path / "b.gguf", "--imatrix", source
     )
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (gguf_container.Reader, gguf.GGUFReader),
+        (gguf_container.HeaderReader, gguf.GGUFReader),
+        (gguf_container.Writer, gguf.GGUFWriter),
+    ],
+)
+def test_the_package_still_calls_what_we_override(ours, theirs):
+    """After a rename, our bounds checks would be skipped without a word."""
+    overrides = {name: value for name, value in vars(ours).items() if inspect.isfunction(value)}
+    assert overrides
+    for name, method in overrides.items():
+        parameters = inspect.signature(getattr(theirs, name)).parameters
+        assert list(inspect.signature(method).parameters) == list(parameters)
+        assert f"self.{name}(" in inspect.getsource(theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "words"),
+    [("n" * 64, (2,), "64 bytes"), ("é" * 32, (2,), "64 bytes"), ("w", (2,) * 5, "5 axes")],
+)
+def test_what_ggml_rejects_is_not_written(name, shape, words, tmp_path):
+    with pytest.raises(gq.GizquantError, match=words):
+        gq.save(tmp_path / "m.gguf", {name: gaussian(*shape)})
+    assert not list(tmp_path.iterdir())
+    gq.save(tmp_path / "m.gguf", {name[1:] + "w" * (len(name) == 1): gaussian(*shape[:4])})
+
+
+def test_its_own_keys_rule_over_the_files_beside_it(tmp_path):
+    write(tmp_path / "m.gguf", {"w": ("F32", gaussian(2))})
+    for name in ("config.json", "generation_config.json", "tokenizer.json", "LICENSE"):
+        (tmp_path / name).write_text('{"model_type": "gpt2"}')
+    checkpoint = reading.read(tmp_path)
+    assert checkpoint.config == {}
+    assert checkpoint.sidecar_files == (tmp_path / "LICENSE",)
+
+
+def test_nvfp4_is_not_decoded_without_its_scale_tensor(tmp_path):
+    tensors = {
+        "a.weight": ("NVFP4", random_blocks("NVFP4", 2, 64)),
+        "a.scale": ("F32", gaussian(1)),
+    }
+    with pytest.raises(gq.GizquantError, match=r"'a\.weight' is in NVFP4 with a separate"):
+        gq.load(write(tmp_path / "m.gguf", tensors))
+
+
+@pytest.mark.peers
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
+def test_llama_cpp_s_tools_copy_our_checksums(llama, tmp_path):
+    ours, q8, back = (tmp_path / f"{name}.gguf" for name in ("ours", "q8", "back"))
+    run("convert", llama, "-o", ours, "-f", "dense:float16")
+    # After the round trip, the tensors have their first types again, and other values.
+    for source, target, kind in ((ours, q8, "Q8_0"), (q8, back, "F16")):
+        command = ["llama-quantize", "--allow-requantize", source, target, kind, "1"]
+        subprocess.run(command, check=True, capture_output=True)
+        assert "gizquant.checksums" in keys_of(target)
+        entries = reading.read(target).entries
+        assert all(entry.read().shape == entry.spec.shape for entry in entries.values())

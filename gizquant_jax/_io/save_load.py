@@ -13,7 +13,7 @@ from jax.sharding import Sharding
 from gizquant_jax import _trees
 from gizquant_jax._backends.dispatch import Chip
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io import atomic, manifest, reading, writing
+from gizquant_jax._io import atomic, checksums, manifest, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec, parse_json
 from gizquant_jax._io.reading import Source
 from gizquant_jax._ops.definitions import reordered
@@ -168,42 +168,48 @@ def load(
     stored_names = {name: name for name in checkpoint.entries} | checkpoint.ties
     if isinstance(sharding, Mapping) and (unknown := sorted(set(sharding) - set(stored_names))):
         raise GizquantError(f"{source} has no {unknown[0]!r}, which `sharding` names")
-    specs = {name: entry.spec for name, entry in checkpoint.entries.items()}
     with error_context(str(source)):
         generators = parse_json(checkpoint.metadata.get(_RNG_KEYS, "{}"), _RNG_KEYS)
+        specs = {name: entry.spec for name, entry in checkpoint.entries.items()}
         for name in generators.keys() & specs.keys():
             specs[name] = _key_spec(name, specs[name], generators[name])
+        if like is not None:
+            _check_like(like, {name: specs[stored] for name, stored in stored_names.items()})
 
-    @functools.cache  # Tied names get the same array.
-    def tensor(name: str) -> Any:
-        value = checkpoint.entries[name].read()
-        placement = sharding.get(name) if isinstance(sharding, Mapping) else sharding
-        with error_context(repr(name)):
-            value = placed(
-                value, placement(name, specs[name]) if callable(placement) else placement
-            )
-        if name in generators:
-            return jax.random.wrap_key_data(value, impl=generators[name])
-        return value
+    tensors = {}
+    with checksums.in_background():
+        for name, entry in checkpoint.entries.items():
+            value = entry.read()
+            with error_context(repr(name)):
+                tensors[name] = placed(value, _sharding_of(name, specs[name], sharding))
+            if name in generators:
+                tensors[name] = jax.random.wrap_key_data(tensors[name], impl=generators[name])
+    leaves = {name: tensors[stored] for name, stored in stored_names.items()}
+    if like is not None:
+        return _fill(like, leaves)
+    return _trees.nest(leaves, checkpoint.paths) if nested else leaves
 
-    if like is None:
-        leaves = {name: tensor(stored_name) for name, stored_name in stored_names.items()}
-        return _trees.nest(leaves, checkpoint.paths) if nested else leaves
+
+def _sharding_of(name: str, spec: Spec, placement: Placement) -> Sharding | None:
+    if isinstance(placement, Mapping):
+        return placement.get(name)
+    return placement(name, spec) if callable(placement) else placement
+
+
+def _fill(like: Any, tensors: Mapping[str, Any]) -> Any:
     leaves, structure = _trees.flatten(like)
+    for name, tensor in tensors.items():
+        leaves[name] = tensor.item() if isinstance(leaves[name], _NUMBERS) else tensor
+    return structure.unflatten(leaves.values())
+
+
+def _check_like(like: Any, specs: Mapping[str, Spec]) -> None:
+    leaves, _ = _trees.flatten(like)
     templates = {
         name: leaf
         for name, leaf in leaves.items()
         if _trees.is_tensor(leaf) or isinstance(leaf, _NUMBERS)
     }
-    with error_context(str(source)):
-        _check_like(templates, {name: specs[stored] for name, stored in stored_names.items()})
-    for name, template in templates.items():
-        value = tensor(stored_names[name])
-        leaves[name] = value.item() if isinstance(template, _NUMBERS) else value
-    return structure.unflatten(leaves.values())
-
-
-def _check_like(templates: Mapping[str, Any], specs: Mapping[str, Spec]) -> None:
     if missing := sorted(templates.keys() - specs.keys()):
         raise GizquantError(f"it lacks {len(missing)} leaves of `like`, such as {missing[0]!r}")
     if extra := sorted(specs.keys() - templates.keys()):
