@@ -25,6 +25,7 @@ _PAGE_BYTES = 8 * _PAGE_WORDS
 _MULTIPLIERS = np.cumprod(np.full(_PAGE_WORDS, 0x9E3779B97F4A7C15, np.uint64))
 
 _MIN_BACKGROUND_BYTES = 1 << 20
+_MAX_PENDING = 2
 _defer: contextvars.ContextVar[Callable[[Callable[[], None]], None] | None] = (
     contextvars.ContextVar("defer", default=None)
 )
@@ -99,9 +100,12 @@ def in_background() -> Iterator[None]:
     pending: list[Future[None]] = []
 
     def defer(verify: Callable[[], None]) -> None:
-        pending.append(pool.submit(verify))
-        if len(pending) > 2:  # Each holds its tensor's memory.
+        while pending and pending[0].done():
             pending.pop(0).result()
+        if len(pending) < _MAX_PENDING:
+            pending.append(pool.submit(verify))
+        else:  # No core is free for the thread, and each waiting tensor holds memory.
+            verify()
 
     with ThreadPoolExecutor(1) as pool:
         token = _defer.set(defer)

@@ -119,7 +119,8 @@ def placed(value: Any, sharding: Sharding | None = None) -> Any:
     value = jax.device_get(value)
     if not isinstance(value, Quantized):
         return _put(value, sharding)
-    chip = Chip.default() if sharding is None else Chip(next(iter(sharding.device_set)).platform)
+    device: Any = None if sharding is None else next(iter(sharding.device_set))
+    chip = Chip.default() if device is None else Chip(device.platform)
     weight = reordered(value, chip.layout)
     if isinstance(sharding, jax.NamedSharding):
         return jax.tree.map(_put, weight, partition_specs(weight, sharding))

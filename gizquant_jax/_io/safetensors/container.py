@@ -115,8 +115,6 @@ def write(
     metadata: Mapping[str, str],
 ) -> None:
     """Write the arrays as they come. `specs` has all their shapes and dtypes beforehand."""
-    import chex  # Slow to import, and reading does without it.
-
     records = _lay_out(specs)
     sums = {name: checksums.record(record["dtype"]) for name, record in records.items()}
 
@@ -131,8 +129,12 @@ def write(
     data_start = len(header())
     with path.open("wb") as file:
         for name, array in arrays:
-            chex.assert_equal((name, array.shape), (name, specs[name].shape))
-            chex.assert_equal((name, array.dtype), (name, specs[name].dtype))
+            spec = specs[name]
+            if array.shape != spec.shape or array.dtype != spec.dtype:
+                raise GizquantError(
+                    f"{name!r} came as {array.dtype}{list(array.shape)}, where "
+                    f"{spec.dtype}{list(spec.shape)} was planned; please report this"
+                )
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             sums[name] = checksums.record(records[name]["dtype"], data)
             file.seek(data_start + records[name]["data_offsets"][0])
