@@ -26,9 +26,10 @@ if TYPE_CHECKING:
         rotate,
     )
     from gizquant_jax._ops.sharding import partition_specs
+    from gizquant_jax._transforms.calibrate import calibrate
     from gizquant_jax._transforms.choose_formats import choose_formats
+    from gizquant_jax._transforms.find_linears import Linear, find_linears
     from gizquant_jax._transforms.fuse import fuse
-    from gizquant_jax._transforms.linears import Linear, calibrate, find_linears
     from gizquant_jax._transforms.quantize import quantize
     from gizquant_jax._transforms.summary import summary
     from gizquant_jax.errors import DenseWarning, GizquantError
@@ -40,7 +41,8 @@ _HOMES = {
     "formats": ["Format", "Quantized"],
     "_transforms.fuse": ["fuse"],
     "_io.save_load": ["load", "save"],
-    "_transforms.linears": ["Linear", "calibrate", "find_linears"],
+    "_transforms.calibrate": ["calibrate"],
+    "_transforms.find_linears": ["Linear", "find_linears"],
     "_ops.api": [
         *("decode", "decode_int8", "encode", "fake_quantize", "int8_rows"),
         *("linear", "plan", "relayout", "rotate"),

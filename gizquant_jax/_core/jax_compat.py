@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
 VERSION: tuple[int, ...] = jax.version.__version_info__
 
@@ -88,3 +88,39 @@ def scan_operand_counts(equation: JaxprEqn) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carry, _ = params["ft_in"].unpack()
     return len(constants.vals), len(carry.vals)
+
+
+# JAX does not export these primitives, so their names stand for them. A test traces each one.
+SHARD_MAP = "shard_map"
+RESHARD = "reshard"
+PVARY = "pvary"
+RAGGED_DOT = "ragged_dot_general"
+FFI_CALL = "ffi_call"
+PURE_CALLBACK = "pure_callback"
+# With `jax_remat3`, these two are classes whose instances ride on one shared primitive.
+REMAT3 = "RematTraced"
+REMAT3_NAME = "CheckpointName"
+
+_UNEXPORTED = (SHARD_MAP, RESHARD, PVARY, RAGGED_DOT, FFI_CALL, PURE_CALLBACK)
+
+
+def is_high_level(equation: JaxprEqn) -> bool:
+    """Whether an equation applies a `hijax` primitive, which may expand to anything."""
+    return "_prim" in equation.params
+
+
+def primitive_of(equation: JaxprEqn) -> Primitive | str:
+    """An equation's primitive, or its name if JAX does not export it."""
+    if is_high_level(equation):
+        return type(equation.params["_prim"]).__name__
+    name = equation.primitive.name
+    return name if name in _UNEXPORTED else equation.primitive
+
+
+def params_of(equation: JaxprEqn) -> dict[str, Any]:
+    """The parameters of `primitive_of(equation)`."""
+    return equation.params["_prim"].params if is_high_level(equation) else equation.params
+
+
+SCAN_OPERAND_PARAMS = "num_consts num_carry ft_in ft_out"
+"""The parameters, in one version or another, that `scan_operand_counts` accounts for."""

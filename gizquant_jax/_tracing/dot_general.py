@@ -2,95 +2,148 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gizquant_jax._backends.dispatch import Implementation
 from gizquant_jax._ops import api as ops
-from gizquant_jax._tracing.lazy_weight import Atom, Lazy, sizes
+from gizquant_jax._tracing.explicit_axes import reshape
+from gizquant_jax._tracing.lazy_weight import AxisFactor, LazyWeight, NeedsDense, sizes
+
+_TOKENS = AxisFactor(-1, 1, 1)
+"""Among a weight's factors, the label of the axis into which all free dims of `x` are merged."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Product:
+class DimPairs(NamedTuple):
+    """Dims of `x`, and the dims of the weight that they are paired with."""
+
+    x: tuple[int, ...]
+    weight: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DotGeneral:
     x: Array
-    weight: Lazy
-    summed: tuple[Sequence[int], Sequence[int]]
-    """The contracted axes of `x` and of the weight."""
-    batch: tuple[Sequence[int], Sequence[int]]
+    x_operand: Array | LazyWeight
+    """`x` as the program holds it: the same object for all products with the same input."""
+    weight: LazyWeight
+    contracting: DimPairs
+    batch: DimPairs
     weight_first: bool
-    precision: Any
+    precision: lax.PrecisionLike
 
     @property
-    def summed_axes(self) -> tuple[int, ...] | None:
-        """The contracted axes of the weight's source, unless one is contracted only in part."""
-        summed = self.weight.atoms(self.summed[1])
-        axes = {atom.axis for atom in summed}
-        whole = all(atom in summed for atom in self.weight.atoms() if atom.axis in axes)
-        return tuple(sorted(axes)) if whole else None
+    def contracted_factors(self) -> list[AxisFactor]:
+        return self.weight.factors(self.contracting.weight)
 
     @property
-    def batch_axes(self) -> set[int]:
-        return {atom.axis for atom in self.weight.atoms(self.batch[1])}
+    def batch_factors(self) -> list[AxisFactor]:
+        return self.weight.factors(self.batch.weight)
 
     @property
-    def _token_dims(self) -> list[int]:
-        return [dim for dim in range(self.x.ndim) if dim not in (*self.summed[0], *self.batch[0])]
+    def contracted_axes(self) -> tuple[int, ...]:
+        """The contracted axes of the weight's source, or none if one is contracted in part."""
+        axes = sorted({factor.axis for factor in self.contracted_factors})
+        in_full = set(self._factors_of(axes)) == set(self.contracted_factors)
+        return tuple(axes) if in_full else ()
 
-    def _of_axes(self, axes: Sequence[int]) -> list[Atom]:
-        return [atom for axis in axes for atom in sorted(self.weight.atoms()) if atom.axis == axis]
+    @property
+    def is_transposed(self) -> bool:
+        """Whether a packed weight is contracted over anything but its input axes."""
+        q = self.weight.source
+        return not self.contracts(len(q.stack), q.input_axes)
 
-    def rows(self, stack_dims: int, input_axes: Sequence[int]) -> Array | None:
-        """`x` as `[*stack, tokens, inputs]`, if the product sums over just these inputs."""
-        weight, tokens = self.weight, self._token_dims
-        stack, inputs = self._of_axes(range(stack_dims)), self._of_axes(input_axes)
-        batch, summed = weight.atoms(self.batch[1]), weight.atoms(self.summed[1])
-        if not set(batch) <= set(stack) or set(summed) - set(stack) != set(inputs):
-            return None
-        missing = [atom for atom in stack if atom not in batch + summed]
-        count = math.prod(self.x.shape[dim] for dim in tokens)
-        labels = [*batch, None, *summed, *missing]
-        x = self.x.transpose([*self.batch[0], *tokens, *self.summed[0]])
-        x = x.reshape(*sizes(batch), count, *sizes(summed), *[1] * len(missing))
-        x = x.transpose([labels.index(label) for label in [*stack, None, *inputs]])
-        x = jnp.broadcast_to(x, (*sizes(stack), count, *sizes(inputs)))
-        return x.reshape(*weight.source.shape[:stack_dims], count, math.prod(sizes(inputs)))
+    def contracts(self, stack_dims: int, axes: Sequence[int]) -> bool:
+        """Whether each matrix of the stack is contracted over just these axes of the source."""
+        stack = set(self._factors_of(range(stack_dims)))
+        within_matrix = set(self.contracted_factors) - stack
+        return set(self.batch_factors) <= stack and within_matrix == set(self._factors_of(axes))
+
+    def rows(self, stack_dims: int, axes: Sequence[int]) -> Array:
+        """`x` as `[*stack, tokens, inputs]`, given that it `contracts` these axes."""
+        stack = self._factors_of(range(stack_dims))
+        inputs = self._factors_of(axes)
+        batch, contracted = self.batch_factors, self.contracted_factors
+        broadcast = [factor for factor in stack if factor not in batch + contracted]
+        tokens = math.prod(self._token_shape)
+
+        x = self.x.transpose([*self.batch.x, *self._token_dims, *self.contracting.x])
+        x = reshape(x, [*sizes(batch), tokens, *sizes(contracted), *[1] * len(broadcast)])
+        labels = [*batch, _TOKENS, *contracted, *broadcast]
+        x = x.transpose([labels.index(label) for label in [*stack, _TOKENS, *inputs]])
+        x = jnp.broadcast_to(x, (*sizes(stack), tokens, *sizes(inputs)))
+        return reshape(
+            x, [*self.weight.source.shape[:stack_dims], tokens, math.prod(sizes(inputs))]
+        )
 
     def packed(
         self, implementation: Implementation = None, activations: Literal["int8"] | None = None
-    ) -> Array | None:
-        """The result, from the packed weight. It may be summed over its inputs or its outputs."""
-        q, weight = self.weight.source, self.weight
-        outputs = [len(q.stack) + axis for axis in q.view.output_axes]
-        for contracted, other in ((q.input_axes, outputs), (outputs, q.input_axes)):
-            if (rows := self.rows(len(q.stack), contracted)) is not None:
-                y = ops.multiply(
-                    rows,
-                    q,
-                    transposed=contracted is outputs,
-                    precision=self.precision,
-                    implementation=implementation,
-                    activations=activations,
-                )
-                return self._arranged(
-                    y, self._of_axes(range(len(q.stack))), self._of_axes(other), weight
-                )
-        return None
+    ) -> Array:
+        """The float32 result, from a packed weight that is contracted over inputs or outputs."""
+        q, fill = self.weight.source, self.weight.fill
+        stack_dims = len(q.stack)
+        output_axes = [stack_dims + axis for axis in q.view.output_axes]
+        if self.is_transposed:
+            contracted_axes, kept_axes = output_axes, q.input_axes
+        else:
+            contracted_axes, kept_axes = q.input_axes, output_axes
+        if not self.contracts(stack_dims, contracted_axes):
+            raise NeedsDense(
+                f"a product that does not sum over its `input_axes` {q.input_axes} alone"
+            )
+        if fill is not None and math.prod(fill.mask.shape[stack_dims:]) > 1:
+            raise NeedsDense("a product with rows that may be out of range")
+        rows = self.rows(stack_dims, contracted_axes)
+        y = ops.multiply(
+            rows,
+            q,
+            transposed=self.is_transposed,
+            precision=self.precision,
+            implementation=implementation,
+            activations=activations,
+        )
+        if fill is not None:
+            # A matrix that was read out of range is a constant.
+            per_matrix = (*fill.mask.shape[:stack_dims], 1, 1)
+            mask = fill.mask.reshape(per_matrix)
+            constants = jnp.where(mask, fill.values.reshape(per_matrix), 0)
+            filled = (rows.astype(jnp.float32) * constants).sum(-1, keepdims=True)
+            y = jnp.where(mask, filled, y)
+        return self._as_result(y, self._factors_of(range(stack_dims)), self._factors_of(kept_axes))
 
-    def _arranged(self, y: Array, stack: list[Atom], kept: list[Atom], weight: Lazy) -> Array:
-        y = y.reshape(*sizes(stack), y.shape[-2], *sizes(kept))
-        summed = weight.atoms(self.summed[1])
-        if over := [place for place, atom in enumerate(stack) if atom in summed]:
-            y = y.sum(axis=over)
-        labels = [label for label in [*stack, None, *kept] if label not in summed]
-        free = [d for d in range(len(weight.dims)) if d not in (*self.summed[1], *self.batch[1])]
-        parts: list[tuple[list[Any], list[int]]] = [
-            ([None], [self.x.shape[dim] for dim in self._token_dims]),
-            (weight.atoms(free), [weight.shape[dim] for dim in free]),
-        ]
-        first, second = parts[::-1] if self.weight_first else parts
-        order = [*weight.atoms(self.batch[1]), *first[0], *second[0]]
-        shape = [*(weight.shape[dim] for dim in self.batch[1]), *first[1], *second[1]]
-        return y.transpose([labels.index(label) for label in order]).reshape(shape)
+    @property
+    def _token_dims(self) -> list[int]:
+        paired = (*self.contracting.x, *self.batch.x)
+        return [dim for dim in range(self.x.ndim) if dim not in paired]
+
+    @property
+    def _token_shape(self) -> list[int]:
+        return [self.x.shape[dim] for dim in self._token_dims]
+
+    def _factors_of(self, axes: Iterable[int]) -> list[AxisFactor]:
+        """The factors of some axes of the source."""
+        factors = sorted(self.weight.factors())
+        return [factor for axis in axes for factor in factors if factor.axis == axis]
+
+    def _as_result(self, y: Array, stack: list[AxisFactor], kept: list[AxisFactor]) -> Array:
+        """`[*stack, tokens, kept]` in the order of `dot_general`: batch, left and right dims."""
+        weight, contracted = self.weight, self.contracted_factors
+        y = reshape(y, [*sizes(stack), y.shape[-2], *sizes(kept)])
+        if contracted_stack := [dim for dim, factor in enumerate(stack) if factor in contracted]:
+            y = y.sum(axis=contracted_stack)
+        labels = [label for label in [*stack, _TOKENS, *kept] if label not in contracted]
+
+        paired = (*self.contracting.weight, *self.batch.weight)
+        free_dims = [dim for dim in range(len(weight.dims)) if dim not in paired]
+        free_shape = [weight.shape[dim] for dim in free_dims]
+        batch_shape = [weight.shape[dim] for dim in self.batch.weight]
+        if self.weight_first:
+            order = [*self.batch_factors, *weight.factors(free_dims), _TOKENS]
+            shape = [*batch_shape, *free_shape, *self._token_shape]
+        else:
+            order = [*self.batch_factors, _TOKENS, *weight.factors(free_dims)]
+            shape = [*batch_shape, *self._token_shape, *free_shape]
+        return reshape(y.transpose([labels.index(label) for label in order]), shape)

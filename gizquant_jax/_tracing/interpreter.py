@@ -1,320 +1,129 @@
-"""The one module that reads jaxprs. It runs them with some operands lazy.
+"""Evaluating a jaxpr with some operands lazy.
 
-Lazy weights are never operands of the loops and branches that it builds: the bodies close over
-them, and index a stack of layers where a `scan` would have sliced it.
+An equation without a lazy operand is bound as it is. For the others, a rule gives the results
+without decoding the weight. Where no rule applies, the weight is made dense.
 """
 
 import abc
-import functools
-import itertools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
+from jax import Array
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, Primitive
 
-from gizquant_jax._tracing.dot_general import Product
-from gizquant_jax._tracing.lazy_weight import Lazy
+from gizquant_jax._core import jax_compat
+from gizquant_jax._tracing.dot_general import DotGeneral
+from gizquant_jax._tracing.lazy_weight import LazyWeight, NeedsDense
 
 Values = Sequence[Any]
+"""Arrays and lazy weights."""
 
-_UNCHANGED = ("copy", "copy_p", "name", "sharding_constraint", "reshard", "pvary", "device_put")
+
+class Rule(NamedTuple):
+    """How one primitive acts on lazy weights."""
+
+    apply: Callable[..., Any]
+    """`(interpreter, equation, *operands)` to the result or results. It may raise `NeedsDense`."""
+    understood: str = ""
+    """The parameters that `apply` honours or that cannot change a result, separated by spaces."""
 
 
-class _Changes(Exception):
-    """A loop's body changed a weight in its carry."""
+Rules = Mapping[Primitive | str, Rule]
+
+
+def is_lazy(value: object) -> bool:
+    return isinstance(value, LazyWeight)
+
+
+def operation_name(equation: JaxprEqn) -> str:
+    return str(jax_compat.primitive_of(equation))
 
 
 class Interpreter(abc.ABC):
-    faithful = True
+    computes_result = True
     """Whether the caller wants the function's results and gradients, or only watches it run."""
 
-    @abc.abstractmethod
-    def multiply(self, product: Product) -> Array | None:
-        """The product, or None to leave it to the dense weight."""
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
 
-    def densify(self, weight: Lazy, cause: str) -> Array:
+    @abc.abstractmethod
+    def multiply(self, product: DotGeneral) -> Array:
+        """The product's result. It raises `NeedsDense` to leave it to the dense weight."""
+
+    def densify(self, weight: LazyWeight, cause: str) -> Array:
+        """The array that a weight stands for. `cause` describes the operation that needs it."""
         return weight.dense()
 
-    def array(self, value: Any, cause: str) -> Any:
-        return self.densify(value, cause) if isinstance(value, Lazy) else value
+    def warn(self, message: str) -> None:  # noqa: B027
+        """Hear of something that leaves the results right, but that the user may not expect."""
 
-    def run(self, closed: Any, values: Values) -> list[Any]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        known = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
-        known.update(zip(jaxpr.invars, values, strict=True))
-        last_use = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.invars}
+    def after_equation(
+        self, equation: JaxprEqn, operands: Values, results: Values, by_rule: bool
+    ) -> Values:
+        """See, and maybe replace, the results of an equation that had lazy operands."""
+        return results
+
+    def run_on_shard(
+        self, jaxpr: Any, operands: Values, manual_axes: tuple[str, ...]
+    ) -> tuple[list[Array], Any]:
+        """The results of a `shard_map`'s body, and a replicated pytree for `after_shard_map`."""
+        return self.run_to_arrays(jaxpr, operands, "a result of shard_map"), None
+
+    def after_shard_map(self, collected: Any) -> None:  # noqa: B027
+        """Receive what `run_on_shard` collected."""
+
+    def as_array(self, value: Any, cause: str) -> Any:
+        return self.densify(value, cause) if is_lazy(value) else value
+
+    def run_to_arrays(self, jaxpr: Any, operands: Values, cause: str) -> list[Array]:
+        return [self.as_array(result, cause) for result in self.run(jaxpr, operands)]
+
+    def run(self, closed_jaxpr: Any, operands: Values) -> list[Any]:
+        """The results of a jaxpr, of which some may be lazy."""
+        jaxpr, constants = jax_compat.open_jaxpr(closed_jaxpr)
+        environment = dict(zip(jaxpr.constvars, constants, strict=True))
+        last_use = {id(var): equation for equation in jaxpr.eqns for var in equation.invars}
         last_use.update({id(var): None for var in jaxpr.outvars})
 
         def read(var: Any) -> Any:
-            return var.val if isinstance(var, Literal) else known[var]
+            return var.val if isinstance(var, Literal) else environment[var]
 
-        for eqn in jaxpr.eqns:
-            with eqn.ctx.manager:
-                results = self._equation(eqn, [read(var) for var in eqn.invars])
-            known.update(zip(eqn.outvars, results, strict=True))
-            for var in eqn.invars:  # Outside `jit`, this is what frees activations.
-                if last_use[id(var)] is eqn and not isinstance(var, Literal):
-                    known.pop(var, None)
+        def write(variables: Sequence[Any], values: Values) -> None:
+            for var, value in zip(variables, values, strict=True):
+                environment[var] = value.with_sharding_of(var.aval) if is_lazy(value) else value
+
+        write(jaxpr.invars, operands)
+        for equation in jaxpr.eqns:
+            source = equation.source_info
+            name_stack = source_info_util.current_name_stack() + source.name_stack
+            source_context = source_info_util.user_context(source.traceback, name_stack=name_stack)
+            with source_context, equation.ctx.manager:
+                results = self._evaluate(equation, [read(var) for var in equation.invars])
+            write(equation.outvars, results)
+            for var in equation.invars:  # Outside `jit`, this is what frees activations.
+                if last_use[id(var)] is equation and not isinstance(var, Literal):
+                    environment.pop(var, None)
         return [read(var) for var in jaxpr.outvars]
 
-    def _equation(self, eqn: JaxprEqn, values: Values) -> Values:
-        name = eqn.primitive.name
-        if any(isinstance(value, Lazy) for value in values):
-            if name in _UNCHANGED:
-                return values
-            if name in _RULES and (results := _RULES[name](self, eqn, *values)) is not None:
-                return results if eqn.primitive.multiple_results else [results]
-            values = [self.array(value, name) for value in values]
-        results = eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(eqn.params))
-        return results if eqn.primitive.multiple_results else [results]
+    def _evaluate(self, equation: JaxprEqn, operands: Values) -> Values:
+        if not any(map(is_lazy, operands)):
+            return jax_compat.bind(equation, operands)
+        try:
+            results = self._apply_rule(equation, operands)
+        except NeedsDense as obstacle:
+            cause = str(obstacle) or operation_name(equation)
+        else:
+            return self.after_equation(equation, operands, results, by_rule=True)
+        results = jax_compat.bind(equation, [self.as_array(value, cause) for value in operands])
+        return self.after_equation(equation, operands, results, by_rule=False)
 
-
-def _dot(self: Interpreter, eqn: JaxprEqn, left: Any, right: Any) -> Array | None:
-    summed, batch = eqn.params["dimension_numbers"]
-    first = isinstance(left, Lazy) and not (
-        isinstance(right, Lazy) and not right.looked_up and (right.packed or not left.packed)
-    )
-    if first:
-        left, right, summed, batch = right, left, summed[::-1], batch[::-1]
-    x, wanted = self.array(left, "a product with another weight"), _result(eqn)
-    y = self.multiply(Product(x, right, summed, batch, first, eqn.params["precision"]))
-    if y is not None and wanted.sharding.spec != jax.typeof(y).sharding.spec:
-        y = jax.sharding.reshard(y, wanted.sharding)
-    return None if y is None else y.astype(wanted.dtype)
-
-
-def _result(eqn: JaxprEqn, number: int = 0) -> Any:
-    return eqn.outvars[number].aval
-
-
-def _cast(_: Interpreter, eqn: JaxprEqn, weight: Lazy) -> Lazy | None:
-    dtype = eqn.params["new_dtype"]
-    return (
-        weight.replace(dtype=dtype)
-        if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
-        else None
-    )
-
-
-def _reshape(_: Interpreter, eqn: JaxprEqn, weight: Lazy) -> Lazy | None:
-    if eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None:
-        weight = weight.transpose(eqn.params["dimensions"])
-    return weight.reshape(_result(eqn).shape)
-
-
-def _take_each(weight: Any, places: dict[int, Any]) -> Lazy | None:
-    for dim, indices in places.items():
-        weight = weight and weight.take(dim, indices)
-    return weight
-
-
-def _slice(_: Interpreter, eqn: JaxprEqn, weight: Lazy) -> Lazy | None:
-    steps = eqn.params["strides"] or [1] * len(weight.shape)
-    places = enumerate(
-        map(np.arange, eqn.params["start_indices"], eqn.params["limit_indices"], steps)
-    )
-    return _take_each(
-        weight, {dim: indices for dim, indices in places if len(indices) < weight.shape[dim]}
-    )
-
-
-def _dynamic_slice(_: Interpreter, eqn: JaxprEqn, weight: Lazy, *starts: Array) -> Lazy | None:
-    axes = enumerate(zip(starts, eqn.params["slice_sizes"], weight.shape, strict=True))
-    places = {
-        dim: jnp.clip(start, 0, size - count).astype(int) + np.arange(count)
-        for dim, (start, count, size) in axes
-        if count < size
-    }
-    return _take_each(weight, places)
-
-
-def _split(_: Interpreter, eqn: JaxprEqn, weight: Lazy) -> list[Lazy] | None:
-    axis, shapes = eqn.params["axis"], [_result(eqn, n).shape for n in range(len(eqn.outvars))]
-    edges = np.cumsum([0, *eqn.params.get("sizes", [1] * len(shapes))])
-    parts: list[Any] = []
-    for (start, stop), shape in zip(itertools.pairwise(edges), shapes, strict=True):
-        part = weight if len(shapes) == 1 else weight.take(axis, np.arange(start, stop))
-        parts.append(part and part.replace(looked_up=weight.looked_up).reshape(shape))
-    return parts if all(parts) else None
-
-
-def _gather(self: Interpreter, eqn: JaxprEqn, weight: Lazy, indices: Array) -> Any:
-    """Gather from the numbers of one axis' places, and then take those places."""
-    numbers, counts = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
-    cut = [dim for dim, size in enumerate(weight.shape) if counts[dim] < size]
-    if len(cut) != 1 or numbers.operand_batching_dims:
-        return None
-    [dim], shape = cut, _result(eqn).shape
-    fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    alone = [weight.shape[dim] if axis == dim else 1 for axis in range(len(counts))]
-    places = lax.gather(
-        jnp.arange(weight.shape[dim]).reshape(alone),
-        indices,
-        numbers,
-        [min(pair) for pair in zip(alone, counts, strict=True)],
-        mode="fill" if fills else "clip",
-        fill_value=-1,
-    )
-    if not places.size:
-        return jnp.zeros(shape, weight.dtype)
-    sliced = [axis for axis in range(len(counts)) if axis not in numbers.collapsed_slice_dims]
-    whole = [at for axis, at in zip(sliced, numbers.offset_dims, strict=True) if axis != dim]
-    order = [at for at in range(len(shape)) if at not in whole] + whole
-    taken = weight.take(dim, places.reshape(-1))
-    taken = taken and taken.transpose([dim, *(axis for axis in range(len(counts)) if axis != dim)])
-    taken = taken and taken.reshape([shape[at] for at in order])
-    taken = taken and taken.transpose(np.argsort(order).tolist())
-    if not (taken and fills and taken.looked_up):
-        return taken
-    fill = eqn.params["fill_value"]
-    fill = jnp.array(math.nan if fill is None else fill, weight.dtype)
-    return jnp.where(places < 0, fill, self.densify(taken, "gather"))
-
-
-def _stop_gradient(_: Interpreter, eqn: JaxprEqn, weight: Lazy) -> Lazy:
-    return weight.replace(source=lax.stop_gradient(weight.source))
-
-
-def _call(self: Interpreter, eqn: JaxprEqn, *values: Any) -> Values:
-    return self.run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], values)
-
-
-def _without_forwarded(
-    self: Interpreter, results: Values, given: Values, found: dict[int, int]
-) -> list[Any]:
-    """Arrays, with None for each result that is one of `given`. `found` learns which."""
-    places = {id(value): place for place, value in enumerate(given)}
-    found.update({at: places[id(y)] for at, y in enumerate(results) if id(y) in places})
-    cause = "a result of a loop or of remat"
-    return [None if at in found else self.array(y, cause) for at, y in enumerate(results)]
-
-
-def _remat(self: Interpreter, eqn: JaxprEqn, *values: Any) -> Values:
-    if not self.faithful:
-        return _call(self, eqn, *values)
-    found: dict[int, int] = {}
-
-    def body(*arrays: Any) -> list[Any]:
-        given = _merged(values, arrays)
-        return _without_forwarded(self, self.run(eqn.params["jaxpr"], given), given, found)
-
-    prevent_cse = bool(np.any(eqn.params["prevent_cse"]))
-    results = jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])(
-        *_arrays(values)
-    )
-    return [values[found[at]] if at in found else y for at, y in enumerate(results)]
-
-
-def _arrays(values: Values) -> list[Any]:
-    return [None if isinstance(value, Lazy) else value for value in values]
-
-
-def _merged(values: Values, arrays: Values) -> list[Any]:
-    """The inverse of `_arrays`."""
-    return [value if array is None else array for value, array in zip(values, arrays, strict=True)]
-
-
-def _cond(self: Interpreter, eqn: JaxprEqn, index: Array, *values: Any) -> Values:
-    def branch(jaxpr: Any) -> list[Array]:
-        return [self.array(y, "a result of cond") for y in self.run(jaxpr, values)]
-
-    return lax.switch(index, [functools.partial(branch, jaxpr) for jaxpr in eqn.params["branches"]])
-
-
-def _next_carry(self: Interpreter, carry: Values, results: Values) -> list[Any]:
-    if any(
-        isinstance(old, Lazy) and old is not new for old, new in zip(carry, results, strict=True)
-    ):
-        raise _Changes
-    pairs = zip(carry, results, strict=True)
-    return [
-        None if isinstance(old, Lazy) else self.array(new, "a loop's carry") for old, new in pairs
-    ]
-
-
-def _looped(self: Interpreter, loop: Callable[[Values], Values], carry: Values) -> Values:
-    try:
-        return loop(carry)
-    except _Changes:
-        return loop([self.array(value, "a loop that changes it") for value in carry])
-
-
-def _while(self: Interpreter, eqn: JaxprEqn, *values: Any) -> Values:
-    params = eqn.params
-    cond_end, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-
-    def loop(carry: Values) -> Values:
-        def test(arrays: Values) -> Array:
-            return self.run(params["cond_jaxpr"], [*values[:cond_end], *_merged(carry, arrays)])[0]
-
-        def body(arrays: Values) -> list[Any]:
-            results = self.run(
-                params["body_jaxpr"], [*values[cond_end:end], *_merged(carry, arrays)]
-            )
-            return _next_carry(self, carry, results)
-
-        return _merged(carry, lax.while_loop(test, body, _arrays(carry)))
-
-    return _looped(self, loop, values[end:])
-
-
-def _scan(self: Interpreter, eqn: JaxprEqn, *values: Any) -> Values:
-    params = eqn.params
-    if "ft_in" in params:
-        consts, carried = (len(part.vals) for part in params["ft_in"].unpack()[:2])
-    else:
-        consts, carried = params["num_consts"], params["num_carry"]
-    xs = values[consts + carried :]
-
-    def layer(stacked: Lazy, step: Array) -> Any:
-        taken = stacked if stacked.shape[0] == 1 else stacked.take(0, step)
-        if taken is None:
-            return self.densify(stacked, "a scan over its inputs")[step[0]]
-        return taken.reshape(stacked.shape[1:])
-
-    def loop(carry: Values) -> Values:
-        found: dict[int, int] = {}
-
-        def body(arrays: Values, sliced: Any) -> tuple[list[Any], list[Any]]:
-            step, slices = sliced
-            slices = [
-                layer(x, step) if isinstance(x, Lazy) else y
-                for x, y in zip(xs, slices, strict=True)
-            ]
-            results = self.run(
-                params["jaxpr"], [*values[:consts], *_merged(carry, arrays), *slices]
-            )
-            ys = _without_forwarded(self, results[carried:], slices, found)
-            return _next_carry(self, carry, results[:carried]), ys
-
-        steps = jnp.arange(params["length"])[:, None]
-        options = {"reverse": params["reverse"], "unroll": params["unroll"]}
-        last, ys = lax.scan(body, _arrays(carry), (steps, _arrays(xs)), **options)
-        return _merged(carry, last) + [
-            xs[found[at]] if at in found else y for at, y in enumerate(ys)
-        ]
-
-    return _looped(self, loop, values[consts : consts + carried])
-
-
-_RULES: dict[str, Callable[..., Any]] = {
-    "dot_general": _dot,
-    "convert_element_type": _cast,
-    "transpose": lambda _, eqn, weight: weight.transpose(eqn.params["permutation"]),
-    **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim"), _reshape),
-    "slice": _slice,
-    "dynamic_slice": _dynamic_slice,
-    **dict.fromkeys(("split", "unstack"), _split),
-    "gather": _gather,
-    "stop_gradient": _stop_gradient,
-    **dict.fromkeys(("jit", "closed_call"), _call),
-    **dict.fromkeys(("remat2", "checkpoint"), _remat),
-    "cond": _cond,
-    "while": _while,
-    "scan": _scan,
-}
+    def _apply_rule(self, equation: JaxprEqn, operands: Values) -> Values:
+        rule = self.rules.get(jax_compat.primitive_of(equation))
+        if rule is None:
+            raise NeedsDense
+        for name, value in jax_compat.params_of(equation).items():
+            if value is not None and name not in rule.understood.split():
+                raise NeedsDense(f"{operation_name(equation)} with the parameter `{name}`")
+        results = rule.apply(self, equation, *operands)
+        return results if equation.primitive.multiple_results else [results]

@@ -12,9 +12,10 @@ from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Implementation
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing import trace
-from gizquant_jax._tracing.dot_general import Product
+from gizquant_jax._tracing.dot_general import DotGeneral
 from gizquant_jax._tracing.interpreter import Interpreter
-from gizquant_jax._tracing.lazy_weight import Lazy
+from gizquant_jax._tracing.lazy_weight import LazyWeight
+from gizquant_jax._tracing.rules import RULES
 from gizquant_jax.errors import DenseWarning, GizquantError
 
 
@@ -22,27 +23,59 @@ class _Fuser(Interpreter):
     def __init__(
         self, strict: bool, implementation: Implementation, activations: Literal["int8"] | None
     ) -> None:
+        super().__init__(RULES)
         self.strict = strict
         self.implementation = implementation
         self.activations = activations
-        self.complaints: dict[str, None] = {}
+        self.messages: list[str] = []
+        self.finished = False
+        self.used_as_packed: set[str] = set()
+        """The weights that were summed over their input axes, or whose rows were looked up."""
+        self.transposed_axes: dict[str, tuple[int, ...]] = {}
+        """The weights that were summed over their output axes, with those axes."""
 
-    def multiply(self, product: Product) -> Array | None:
-        return product.packed(self.implementation, self.activations)
+    def multiply(self, product: DotGeneral) -> Array:
+        y = product.packed(self.implementation, self.activations)
+        weight = product.weight
+        if not product.is_transposed:
+            self.used_as_packed.add(weight.name)
+        elif not weight.rows_selected:
+            self.transposed_axes[weight.name] = product.contracted_axes
+        return y
 
-    def densify(self, weight: Lazy, cause: str) -> Array:
-        if not weight.looked_up:
-            other_axes = f"a product that does not sum over its axes {weight.source.input_axes}"
-            complaint = (
-                f"{weight.name!r} is needed whole and dense by "
-                f"{other_axes if cause == 'dot_general' else cause}; leave it unpacked"
-                f"{', or encode it with other `input_axes`' if cause == 'dot_general' else ''}"
+    def densify(self, weight: LazyWeight, cause: str) -> Array:
+        if weight.rows_selected:
+            self.used_as_packed.add(weight.name)
+        else:
+            remedy = ", or encode it with other `input_axes`" if "input" in cause else ""
+            message = (
+                f"{weight.name!r} is needed whole and dense by {cause}; leave it unpacked{remedy}"
             )
             if self.strict:
-                raise GizquantError(complaint)
-            self.complaints[complaint] = None
+                raise GizquantError(message)
+            self.warn(message)
         # The native library does not decode, which should not stop a model with a lookup.
         return weight.dense(None if self.implementation == "native" else self.implementation)
+
+    def warn(self, message: str) -> None:
+        if message in self.messages:
+            return
+        self.messages.append(message)
+        if self.finished:  # JAX may trace a custom derivative after the call has returned.
+            warnings.warn(message, DenseWarning, stacklevel=2)
+
+    def finish(self) -> None:
+        """Give the warnings, at the line that called the fused function."""
+        for name, axes in self.transposed_axes.items():
+            if name not in self.used_as_packed:  # A tied weight has to serve both directions.
+                self.warn(
+                    f"{name!r} is only summed over the axes {axes}, which were packed as its "
+                    "outputs, so it takes a slow path; pass `find_linears(apply, params, x)` to "
+                    f"`quantize` as `linears`, or encode it with `input_axes={axes}`"
+                )
+        self.finished = True
+        for message in self.messages:
+            warnings.warn(message, DenseWarning, stacklevel=3)
 
 
 def fuse(
@@ -52,14 +85,31 @@ def fuse(
     implementation: Implementation = None,
     activations: Literal["int8"] | None = None,
 ) -> Callable[..., Any]:
-    """`apply`, for arguments in which any weight may be packed. `apply` may be a module too.
+    """Make a function of dense weights accept packed ones.
 
     Products with a packed weight go through `linear`, and a lookup decodes only its rows. Any other
-    use decodes the weight and gives a `DenseWarning`, or with `strict` an error. The function is
-    traced at each call, so put `jax.jit` around the result. `implementation` and `activations`
-    are as for `linear`, and hold for every packed product.
+    use decodes the weight and gives a `DenseWarning`. So does a weight that was packed along the
+    wrong axes. The function is traced at each call, so put `jax.jit` around the result.
 
-        y = jax.jit(fuse(model.apply))(quantize(params, "q4", linears), x)
+    Args:
+        apply: Any function that JAX can trace, or a module that holds packed weights.
+        strict: Whether decoding a whole weight is an error, in place of a warning.
+        implementation: As for `linear`, for every packed product.
+        activations: As for `linear`, for every packed product.
+
+    Returns:
+        A function like `apply`, in whose arguments any weight may be packed.
+
+    Raises:
+        GizquantError: If an option is unknown. The returned function raises it if `strict` forbids
+            a use, or if `apply` changes a module in place and does not return it.
+
+    Example:
+        >>> def apply(params, x):
+        ...     return jnp.tanh(x @ params["w"])
+        >>> packed = {"w": gq.encode(jnp.ones((128, 16)), "q4", input_axes=0)}
+        >>> jax.jit(gq.fuse(apply, strict=True))(packed, jnp.ones((2, 128))).shape
+        (2, 16)
     """
     dispatch.choose(implementation)
     ops.check_activations(activations)
@@ -67,9 +117,9 @@ def fuse(
     @functools.wraps(apply, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         fuser = _Fuser(strict, implementation, activations)
-        result = trace.call(fuser, apply, args, kwargs, lambda _, leaf: _trees.is_packed(leaf))
-        for complaint in fuser.complaints:
-            warnings.warn(complaint, DenseWarning, stacklevel=2)
+        call = trace.Call(apply, args, kwargs)
+        result = trace.run(fuser, call, lambda _, leaf: _trees.is_packed(leaf))
+        fuser.finish()
         return result
 
     return fused

@@ -1,0 +1,177 @@
+"""Measuring the hessian of each weight's inputs on a model's own batches."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, P, lax
+
+from gizquant_jax import _trees
+from gizquant_jax._encoding.hessian import OuterProducts
+from gizquant_jax._tracing import explicit_axes
+from gizquant_jax._tracing.dot_general import DotGeneral
+from gizquant_jax._tracing.interpreter import Values, is_lazy
+from gizquant_jax._tracing.lazy_weight import AxisFactor
+from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
+from gizquant_jax._transforms.watcher import Watcher, split_off_static
+from gizquant_jax.errors import GizquantError
+
+Sums = dict[str, OuterProducts]
+
+
+class _Accumulator(Watcher):
+    """Adds each product's inputs to its weight's sums. Those are refs, which loops can update."""
+
+    def __init__(self, linears: Mapping[str, Linear], sums: Sums) -> None:
+        super().__init__()
+        self.linears = linears
+        self.refs = jax.tree.map(jax.new_ref, sums)
+
+    def sums(self) -> Sums:
+        return jax.tree.map(lambda ref: ref[...], self.refs)
+
+    def see(self, product: DotGeneral) -> None:
+        weight = product.weight
+        if weight.name not in self.refs:
+            return
+        linear = self.linears[weight.name]
+        inputs_sliced = set(linear.input_axes) & weight.indexed_axes
+        if inputs_sliced or not product.contracts(linear.stack_dims, linear.input_axes):
+            return
+        rows = _rows_of_all_inputs(product, linear)
+        update = explicit_axes.partitioned_by_compiler(OuterProducts.of, P(), rows)
+        stack_indices = [
+            jnp.asarray(weight.indices.get(axis, np.arange(size)))
+            for axis, size in enumerate(rows.shape[:-2])
+        ]
+        for ref, term in zip(self.refs[weight.name], update, strict=True):
+            ref[...] = ref[...].at[jnp.ix_(*stack_indices)].add(term, mode="drop")
+
+    def run_on_shard(
+        self, jaxpr: Any, operands: Values, manual_axes: tuple[str, ...]
+    ) -> tuple[list[Array], Sums]:
+        """Each shard starts sums of its own, and those are added up over the mesh."""
+        all_manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+
+        def zeros(ref: Any) -> Array:
+            return lax.pcast(jnp.zeros(ref.shape, ref.dtype), all_manual_axes, to="varying")
+
+        names = {operand.name for operand in operands if is_lazy(operand)}
+        refs = {name: self.refs[name] for name in names & set(self.refs)}
+        local = _Accumulator(self.linears, jax.tree.map(zeros, refs))
+        results = local.run_to_arrays(jaxpr, operands, "a result of shard_map")
+        return results, lax.psum(local.sums(), manual_axes)
+
+    def after_shard_map(self, collected: Sums) -> None:
+        for name, update in collected.items():
+            for ref, term in zip(self.refs[name], update, strict=True):
+                ref[...] += term
+
+
+def _rows_of_all_inputs(product: DotGeneral, linear: Linear) -> Array:
+    """`[*stack, tokens, inputs]`, with the inputs that `shard_map` gave to other shards."""
+    rows = product.rows(linear.stack_dims, linear.input_axes)
+    splits = dict(product.weight.manual_splits)
+    if not set(splits) & set(linear.input_axes):
+        return rows
+    leading_shape = rows.shape[:-1]
+    input_shape = [product.weight.source.shape[axis] for axis in linear.input_axes]
+    rows = rows.reshape(*leading_shape, *input_shape)
+    for dim, axis in enumerate(linear.input_axes, start=len(leading_shape)):
+        if axis in splits:
+            rows = lax.all_gather(rows, splits[axis], axis=dim, tiled=True)
+    return rows.reshape(*leading_shape, -1)
+
+
+def _input_key(product: DotGeneral, linear: Linear) -> Hashable:
+    """Equal for products that add the same terms to their weights' sums."""
+    weight = product.weight
+    roles = [*range(linear.stack_dims), *linear.input_axes]
+
+    def by_role(factors: Sequence[AxisFactor]) -> Hashable:
+        return tuple(factor._replace(axis=roles.index(factor.axis)) for factor in factors)
+
+    def indices_key(axis: int) -> Hashable:
+        indices = weight.indices.get(axis)
+        return indices.tobytes() if isinstance(indices, np.ndarray) else id(indices)
+
+    return (
+        id(product.x_operand),
+        (product.batch.x, by_role(product.batch_factors)),
+        (product.contracting.x, by_role(product.contracted_factors)),
+        tuple(indices_key(axis) for axis in range(linear.stack_dims)),
+        tuple(dict(weight.manual_splits).get(axis) for axis in linear.input_axes),
+    )
+
+
+def _hessian_owners(finder: Finder, weights: Mapping[str, Any]) -> dict[str, str]:
+    """For each weight, the first that sees the very same inputs, as queries do for keys."""
+    first_with_key: dict[Hashable, str] = {}
+    owners = {}
+    for name, linear in finder.linears.items():
+        stack = weights[name].shape[: linear.stack_dims]
+        input_keys = tuple(_input_key(product, linear) for product in finder.products[name])
+        owners[name] = first_with_key.setdefault((stack, input_keys), name)
+    return owners
+
+
+def _zero_sums(shape: Sequence[int], linear: Linear) -> OuterProducts:
+    inputs = math.prod(shape[axis] for axis in linear.input_axes)
+    return OuterProducts.zeros(shape[: linear.stack_dims], inputs)
+
+
+def calibrate(apply: Callable[..., Any], params: Any, batches: Iterable[Any]) -> dict[str, Linear]:
+    """Do as `find_linears` does, and measure each weight's hessian over some batches.
+
+    Every position of a batch counts, so leave padding out.
+
+    Args:
+        apply: The model, called as `apply(params, batch)`.
+        params: A pytree of weights, or a module.
+        batches: One or more batches, each an array or a pytree of arrays.
+
+    Returns:
+        A `Linear` for each weight by name, with a float32 `hessian` of `[*stack, inputs, inputs]`.
+        Weights with the same input share one array.
+
+    Raises:
+        GizquantError: If `batches` is empty, or is one array.
+
+    Example:
+        >>> params = {"w": jnp.ones((2, 16))}
+        >>> linears = gq.calibrate(lambda p, x: x @ p["w"], params, [jnp.array([[1.0, 2.0]])])
+        >>> linears["w"].hessian.tolist()
+        [[1.0, 2.0], [2.0, 4.0]]
+    """
+    if _trees.is_tensor(batches):
+        raise GizquantError("`batches` is one array; pass a list of batches, such as `[x]`")
+    remaining = iter(batches)
+    first = list(itertools.islice(remaining, 1))
+    if not first:
+        raise GizquantError("`batches` is empty; calibration needs at least one")
+    finder = run_finder(apply, (params, first[0]), {})
+    finder.warn_of_unfollowed()
+    linears = finder.linears
+    weights, _ = _trees.flatten(params)
+    owners = _hessian_owners(finder, weights)
+    arrays, rebuild_params = split_off_static(params)
+
+    @jax.jit(donate_argnames="sums")
+    def add_batch(arrays: Sequence[Any], batch: Any, sums: Sums) -> Sums:
+        accumulator = _Accumulator(linears, sums)
+        accumulator.watch(apply, (rebuild_params(arrays), batch), {})
+        return accumulator.sums()
+
+    sums = {name: _zero_sums(weights[name].shape, linears[name]) for name in set(owners.values())}
+    for batch in itertools.chain(first, remaining):
+        sums = add_batch(arrays, batch, sums)
+    hessians = {name: outer_products.mean() for name, outer_products in sums.items()}
+    return {
+        name: dataclasses.replace(linear, hessian=hessians[owners[name]])
+        for name, linear in linears.items()
+    }
