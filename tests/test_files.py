@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors
-from flax import nnx
 from safetensors.numpy import save_file
 
 import gizquant_jax as gq
@@ -174,6 +173,8 @@ def test_leaves_of_another_dtype_are_saved_only_unchanged(name, tmp_path):
 
 
 def test_rng_keys_come_back_as_keys(tmp_path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind jax.
+
     def make():
         rngs = nnx.Rngs(0, dropout=jax.random.key(1, impl="rbg"))
         return nnx.state((nnx.Dropout(0.5, rngs=rngs), rngs))
