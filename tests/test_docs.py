@@ -1,13 +1,19 @@
 """The code in the README, the docs and the notebooks runs."""
 
+import doctest
+import functools
 import re
 import shlex
 import shutil
 
+import jax
+import numpy as np
 import pytest
 
+import gizquant_jax as gq
 from gizquant_jax.cli import main
 from tests.helpers import ROOT, run
+from tests.test_api import public_names
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -40,8 +46,29 @@ def test_a_page_s_code_runs(page, gpt2, text, tmp_path, monkeypatch):
     exec("\n".join(blocks(page, "python")), {})
 
 
+def docstrings_with_examples():
+    for description in public_names():
+        name = re.match(r"[\w.]+", description)[0]
+        value = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), name.split("."), gq
+        )
+        if callable(value) and ">>> " in (value.__doc__ or ""):
+            yield pytest.param(value.__doc__, id=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("docstring", list(docstrings_with_examples()))
+def test_a_docstring_s_example_holds(docstring, gpt2, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(gpt2, "openai-community/gpt2")
+    names = {"gq": gq, "jax": jax, "jnp": jax.numpy, "np": np}
+    example = doctest.DocTestParser().get_doctest(docstring, names, "example", None, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert attempted > 0 and failed == 0
+
+
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 

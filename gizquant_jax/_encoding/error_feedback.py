@@ -9,7 +9,7 @@ come. The inputs of a superblock stay together, since they share their scales. M
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -131,7 +131,7 @@ def _round_superblock(
     size = scheme.vector_size
     batch_size = math.lcm(_BATCH_SIZE, size)
 
-    def round_vector(targets: Array, step: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def round_vector(targets: Array, step: Any) -> tuple[Array, tuple[Array, Array]]:
         first, group, originals, feedback = step
         vector = lax.dynamic_slice_in_dim(targets, first, size).T
         group_factors = [factor[group][:, None] for factor in factors]
@@ -168,7 +168,7 @@ def _round_rows(
     order = _flat_order(schedule.superblock_order, schedule.input_order)
     w = w[order]
 
-    def step(errors: Array, place: tuple[Array, Array]) -> tuple[Array, tuple[Array, Leaves]]:
+    def step(errors: Array, place: Any) -> tuple[Array, tuple[Array, Leaves]]:
         start, input_order = place
         superblock = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
         feedback_rows = superblock(schedule.feedback_matrix)

@@ -108,7 +108,7 @@ def with_options(scheme: Format, options: dict[str, Any]) -> Format:
         if name not in defaults:
             have = f"it has {', '.join(defaults)}" if defaults else "it has none"
             raise GizquantError(f"{scheme.name} has no option {name!r}; {have}")
-        annotation = _field_types(type(scheme))[name]  # type: ignore[arg-type]
+        annotation = _field_types(type(scheme))[name]
         if type(value) not in (typing.get_args(annotation) or [annotation]):
             raise GizquantError(
                 f"{value!r} is no value for {name}, whose default is {defaults[name]}"

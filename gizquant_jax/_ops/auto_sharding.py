@@ -67,7 +67,7 @@ def _sharding_rule(
     Axes with one label differ in size, as words and scales do. So each is written as the factor
     that all of them have in common, times a factor of its own that is never split.
     """
-    shapes = [array.shape for array in (*operands, *results)]
+    shapes = [operand.shape for operand in operands] + [result.shape for result in results]
     labelled = [
         list(zip(labels, shape, strict=True))
         for labels, shape in zip(axes.operands + axes.results, shapes, strict=True)

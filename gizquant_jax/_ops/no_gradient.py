@@ -76,4 +76,4 @@ def refuse_gradient(function: str, result: _Tree, *operands: Array | None) -> _T
     leaves, structure = jax.tree.flatten(result)
     floats = {i: leaf for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)}
     guarded = dict(zip(floats, _guarded(function, list(floats.values()), traced), strict=True))
-    return structure.unflatten([guarded.get(i, leaf) for i, leaf in enumerate(leaves)])
+    return jax.tree.unflatten(structure, [guarded.get(i, leaf) for i, leaf in enumerate(leaves)])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -199,10 +200,10 @@ def _matmul(x: Array, q: Quantized, operation: MatmulOp) -> Array:
         (1,) * (len(batch) - len(shape)) + shape for shape in (tokens.shape[:-2], q.stack)
     )
     # An axis along which only one operand changes is mapped over that operand alone.
-    product = functools.partial(_multiply, operation=operation)
+    product: Callable[..., Array] = functools.partial(_multiply, operation=operation)
     for axis in reversed(range(len(batch))):
         in_axes = tuple(None if sizes[axis] == 1 else 0 for sizes in (x_sizes, q_sizes))
-        product = jax.vmap(product, in_axes, axis_size=batch[axis])  # type: ignore[assignment]
+        product = jax.vmap(product, in_axes, axis_size=batch[axis])
 
     def without_broadcast_axes(array: Array, stack_dims: int) -> Array:
         return array.squeeze([axis for axis in range(stack_dims) if array.shape[axis] == 1])
