@@ -195,6 +195,12 @@ def test_any_sorted_codebook_works(format):
         gq.encode(w, format, codebook=lopsided[::-1])
 
 
+def test_xla_keeps_one_token_products_in_computations_of_their_own():
+    """In one computation, a model's products would take memory by their square to compile."""
+    product = jax.jit(lambda x, q: gq.linear(x, q, "xla"))
+    assert " conditional(" in product.lower(gaussian(1, 256), weight("q4")).compile().as_text()
+
+
 @pytest.mark.parametrize("format", FAMILIES)
 def test_temporaries_do_not_grow_with_the_rows(format):
     def sizes(rows):

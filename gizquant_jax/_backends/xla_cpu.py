@@ -32,14 +32,13 @@ def suits(q: Quantized, tokens: int) -> bool:
 
 def matmul(x: Array, q: Quantized) -> Array:
     """float32 `[tokens, rows]` for `x` in the format's basis."""
-    # XLA inlines a loop that it knows to run once, and compiling takes memory that grows with the
-    # square of one computation's length. So the count is made to seem to depend on the weight.
-    never = (q.codes[0, 0] == 0) & (q.codes[0, 0] == 1)
-    return lax.fori_loop(
-        0,
-        len(x) + never.astype(jnp.int32),
-        lambda token, y: y.at[token].set(_matvec(x[token], q)),
-        jnp.zeros((len(x), q.padded[0]), jnp.float32),
+    # Compiling takes memory that grows with the square of one computation's length, and each
+    # product has about 800 instructions. A branch that XLA cannot see through keeps them apart.
+    always = (q.codes[0, 0] != 0) | (q.codes[0, 0] != 1)
+    return lax.cond(
+        always,
+        lambda: lax.map(lambda token: _matvec(token, q), x),
+        lambda: jnp.zeros((len(x), q.padded[0]), jnp.float32),
     )
 
 
