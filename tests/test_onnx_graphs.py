@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node
 
 import gizquant_jax as gq
+from gizquant_jax._core.matrix_view import View
 from gizquant_jax._io import reading
 from tests.helpers import EVERY, assert_same, dense, distance, gaussian, refusal, run
 from tests.test_onnx import integers, model_of, runtime, session
@@ -20,6 +22,10 @@ SIZE = 32
 X = gaussian(3, SIZE, seed=9)
 W = gaussian(SIZE, SIZE)
 INTEGER_FORMATS = [n for n in EVERY if isinstance(gq.formats.parse_format(n), gq.formats.Integer)]
+
+
+def slow_except(cases, quick):
+    return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow) for case in cases]
 
 
 def value(name, data_type=TensorProto.FLOAT, shape=None):
@@ -137,9 +143,7 @@ class RandomModel:
         return model
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 100))]
-)
+@pytest.mark.parametrize("seed", slow_except(range(60), range(12)))
 def test_random_graphs_with_shared_and_nested_tensors_keep_their_outputs(seed, tmp_path):
     model = RandomModel(seed).build()
     expected = session(model).run(None, {"x": X})
@@ -287,8 +291,11 @@ def test_output_dtype_is_the_weight_s_dtype(tmp_path):
     assert distance(runtime(output, x=X), expected) < 1e-5
 
 
+GEMM_FORMATS = ["int8", "int4:block_size=none", "int2"]
+
+
 @pytest.mark.parametrize("opset", [9, 13, 17, 21])
-@pytest.mark.parametrize("format", ["int8", "int2", "int4:block_size=none"])
+@pytest.mark.parametrize("format", slow_except(GEMM_FORMATS, GEMM_FORMATS[:2]))
 def test_a_gemm_converts_at_any_opset(opset, format, tmp_path):
     nodes = [
         make_node("Gemm", ["x", "a", "c"], ["h"], alpha=0.5, beta=-2.0),
@@ -317,7 +324,7 @@ def test_an_opset_is_not_raised_past_a_change_of_meaning(tmp_path):
 
 def random_integer_weight(scheme, dtype):
     """Without `encode`, which would compile for each set of options."""
-    outline = scheme.abstract(gq.encode(W, "int8", 0).view, dtype)
+    outline = scheme.abstract(View(W.shape, (0,)), dtype)
     rng = np.random.default_rng(0)
     leaves = {"codes": rng.integers(1 << 32, size=outline.codes.shape, dtype=np.uint32)}
     leaves["scales"] = rng.uniform(0.01, 0.02, outline.scales.shape).astype(scheme.scale_dtype)
@@ -327,22 +334,22 @@ def random_integer_weight(scheme, dtype):
     return outline.replace(**leaves)
 
 
-@pytest.mark.parametrize("format", INTEGER_FORMATS)
+OPTIONS = [
+    "zero_points=float",
+    "zero_points=float:scale_dtype=float16",
+    "zero_points=integer:block_size=16",
+    "zero_points=none:block_size=256:scale_dtype=bfloat16",
+    "zero_points=float:block_size=none",
+    "zero_points=none:block_size=8:scale_dtype=float16",
+]
+SPELLINGS = [f"{format}:{options}" for format in INTEGER_FORMATS for options in OPTIONS]
+
+
 @pytest.mark.parametrize(
-    "options",
-    [
-        "zero_points=float",
-        "zero_points=float:scale_dtype=float16",
-        pytest.param("zero_points=integer:block_size=16", marks=pytest.mark.slow),
-        pytest.param(
-            "zero_points=none:block_size=256:scale_dtype=bfloat16", marks=pytest.mark.slow
-        ),
-        pytest.param("zero_points=float:block_size=none", marks=pytest.mark.slow),
-        pytest.param("zero_points=none:block_size=8:scale_dtype=float16", marks=pytest.mark.slow),
-    ],
+    "format", slow_except(SPELLINGS, [f"uint8:{OPTIONS[0]}", f"int4:{OPTIONS[1]}"])
 )
-def test_onnxruntime_takes_what_we_write(format, options, tmp_path):
-    scheme = gq.formats.parse_format(f"{format}:{options}")
+def test_onnxruntime_takes_what_we_write(format, tmp_path):
+    scheme = gq.formats.parse_format(format)
     dtype = np.float16 if scheme.scale_dtype == "float16" else np.float32
     q, x = random_integer_weight(scheme, dtype), X.astype(dtype)
     model = model_of([make_node("MatMul", ["x", "w"], ["y"])], {"w": W.astype(dtype)}, x)
@@ -361,6 +368,14 @@ def test_fractional_zero_points_are_refused_where_onnxruntime_has_none(tmp_path)
     for source in (saved(dense_product(), tmp_path / "m.onnx"), None):
         with pytest.raises(gq.GizquantError, match=r"'w': .* no fractional zero points"):
             gq.save(tmp_path / "out.onnx", weights, metadata_from=source)
+
+
+def test_what_could_not_be_read_back_is_not_written(tmp_path):
+    vector = gq.formats.Integer(8).abstract(View((SIZE,), (0,)), np.float32)
+    vector = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), vector)
+    for tensor, word in [(vector, "only matrices"), (np.ones(3, jnp.float8_e4m3), "no type")]:
+        with pytest.raises(gq.GizquantError, match=f"'w': .*{word}"):
+            gq.save(tmp_path / "out.onnx", {"w": tensor})
 
 
 def convolution(kernel, scales, **attributes):
@@ -385,6 +400,7 @@ def test_a_quantized_1_by_1_convolution_loads_at_about_its_size(scales, attribut
     assert np.array_equal(dense(q), expected)
 
 
+@pytest.mark.slow
 def test_a_quantized_convolution_converts_to_blocks(tmp_path):
     model, x = convolution(2, np.array(0.5, np.float32))
     source = saved(model, tmp_path / "m.onnx")

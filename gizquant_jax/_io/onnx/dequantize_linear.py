@@ -186,6 +186,8 @@ class Operands(NamedTuple):
 def to_operands(q: Quantized) -> Operands:
     """DequantizeLinear's. Blocks run along one axis, so several input axes are merged into one."""
     scheme = integer_scheme(q)
+    if q.ndim < 2 or not q.size:
+        raise GizquantError(f"ONNX holds only matrices packed, not {q.shape}; keep it dense")
     if len(q.input_axes) != 1 and not _is_per_axis(q):
         if not inputs_are_last(q):
             raise GizquantError(

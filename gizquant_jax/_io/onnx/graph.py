@@ -82,22 +82,11 @@ def _naming(path: Path, entry: Entry) -> Entry:
 
 def _absorbed(packed: Mapping[str, PackedWeight], names: Names) -> set[str]:
     """The scales and zero points that have no use outside the packed weights."""
-    slots = {
-        (id(node), operators.codes_slot(node) + offset)
-        for weight in packed.values()
-        for node in weight.nodes
-        for offset in (1, 2)
-    }
+    decoders = [node for weight in packed.values() for node in weight.nodes]
+    slots = weights.input_slots(decoders, offsets=[1, 2])
     candidates = {name for weight in packed.values() for name in weight.decoding.operands[1:]}
     return {
-        name
-        for name in candidates - names.outputs
-        if all(
-            (id(node), slot) in slots
-            for node in names.consumers[name]
-            for slot, input_name in enumerate(node.input)
-            if input_name == name
-        )
+        name for name in candidates - names.outputs if not weights.other_uses(name, names, slots)
     }
 
 
@@ -127,19 +116,6 @@ def _entries(
     return entries
 
 
-def _as_saved(entry: Entry, saved: Quantized | None, sealed: bool) -> Entry:
-    """A weight in the types that the manifest gives, unless another tool has changed them."""
-    if saved is None or not entry.packed:
-        return entry
-    if sealed:
-        return weights.with_saved_dtypes(entry, saved)
-    scale_dtype = entry.spec.scheme.scale_dtype
-    if getattr(saved.scheme, "scale_dtype", None) != scale_dtype or entry.spec.dtype != scale_dtype:
-        return entry
-    dtype = saved.dtype
-    return Entry(entry.spec.replace(dtype=dtype), lambda: entry.read().replace(dtype=dtype))
-
-
 def read(path: Path) -> Checkpoint:
     """The initializers, and the matrices in Constant nodes. Scales fold into their weights."""
     with error_context(str(path)):
@@ -155,7 +131,10 @@ def read(path: Path) -> Checkpoint:
         replaceable = {name: constants[name] for name in constants if name not in pinned}
         packed, aliases = weights.find(model, replaceable)
         stored = _entries(model, constants, aliases, packed, saved)
-        entries = {name: _as_saved(stored[name], saved.get(name), sealed) for name in stored}
+        entries = {
+            name: weights.with_saved_dtypes(entry, saved.get(name), sealed)
+            for name, entry in stored.items()
+        }
         _keep_what_applies(description, entries, sealed)
         files = (path, *_external_files(model, path.parent))
         checkpoint = description.applied(Checkpoint(entries, "onnx", files, metadata=metadata))
@@ -179,7 +158,8 @@ def _keep_what_applies(
     """Trim the manifest. The graph rules, since an optimizer may rename or remove weights."""
     if sealed:
         for name, saved in description.weights.items():
-            is_there = name in entries and entries[name].spec.shape == saved.shape
+            entry = entries.get(name)
+            is_there = entry is not None and entry.packed and entry.spec.shape == saved.shape
             require(is_there, f"the weight {name!r} is missing, or has another shape")
     else:
         description.ties = {

@@ -131,7 +131,10 @@ def _external_payload(tensor: onnx.TensorProto, folder: Path | None, size: int) 
 
 
 def proto_of(values: np.ndarray, name: str) -> onnx.TensorProto:
-    return onnx.numpy_helper.from_array(values, name)
+    try:
+        return onnx.numpy_helper.from_array(values, name)
+    except ValueError:
+        raise GizquantError(f"ONNX has no type for {values.dtype}; cast it first") from None
 
 
 def header_of(tensor: onnx.TensorProto, data: bytes) -> onnx.TensorProto:

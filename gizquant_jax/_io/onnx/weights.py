@@ -2,10 +2,8 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats.integer import Integer
@@ -24,6 +22,10 @@ class PackedWeight(NamedTuple):
     decoding: Decoding
     nodes: list[onnx.NodeProto]
 
+    @property
+    def outputs(self) -> list[str]:
+        return [node.output[0] for node in self.nodes]
+
 
 def _decoders(
     model: onnx.ModelProto, constants: Mapping[str, Entry]
@@ -40,6 +42,25 @@ def _decoders(
                 continue
             if node.op_type == NBITS or dequantize_linear.can_pack(constants[codes]):
                 yield decoding, node
+
+
+def input_slots(decoders: Iterable[onnx.NodeProto], offsets: Sequence[int]) -> set[tuple[int, int]]:
+    """Pairs of a node's `id` and an input's index. Offsets 0 to 2 are codes, scales and zeros."""
+    return {
+        (id(node), operators.codes_slot(node) + offset) for node in decoders for offset in offsets
+    }
+
+
+def other_uses(
+    name: str, names: Names, known_slots: set[tuple[int, int]]
+) -> list[tuple[onnx.NodeProto, int]]:
+    """Each node that takes a value outside the `known_slots`, with the index of that input."""
+    return [
+        (node, slot)
+        for node in names.consumers[name]
+        for slot, input_name in enumerate(node.input)
+        if input_name == name and (id(node), slot) not in known_slots
+    ]
 
 
 def find(
@@ -63,17 +84,8 @@ def find(
         return alias
 
     for codes, nodes_by_decoding in uses.items():
-        slots = {
-            (id(node), operators.codes_slot(node))
-            for nodes in nodes_by_decoding.values()
-            for node in nodes
-        }
-        plain_uses = [
-            (node, slot)
-            for node in names.consumers[codes]
-            for slot, name in enumerate(node.input)
-            if name == codes and (id(node), slot) not in slots
-        ]
+        decoders = [node for nodes in nodes_by_decoding.values() for node in nodes]
+        plain_uses = other_uses(codes, names, input_slots(decoders, offsets=[0]))
         is_output = codes in names.outputs  # Then the plain integers have to keep the name.
         if plain_uses and not is_output:
             alias = alias_of(codes, f"{codes}_codes")
@@ -97,20 +109,23 @@ def entry_of(
     attributes = dict(decoding.attributes)
     if decoding.op_type == NBITS:
         entry = matmul_nbits.from_operands(codes, scales, zero_points, attributes)
-        can_be_reshaped = saved is not None and saved.ndim == 2
     else:
-        outputs = [node.output[0] for node in weight.nodes]
-        summed_axis = operators.summed_axis(outputs, names)
+        summed_axis = operators.summed_axis(weight.outputs, names)
         entry = dequantize_linear.from_operands(
             codes, scales, zero_points, attributes, summed_axis, saved
         )
-        can_be_reshaped = saved is not None and _is_merged(entry.spec, saved, outputs, names)
-    if entry.spec.dtype.name not in FLOAT_DTYPES:
-        raise GizquantError(f"its output_dtype is {entry.spec.dtype}; export it in a wider float")
-    if saved is None or not can_be_reshaped or _matrix_shape(saved) != _matrix_shape(entry.spec):
+    stored = entry.packed_spec
+    if stored.dtype.name not in FLOAT_DTYPES:
+        raise GizquantError(f"its output_dtype is {stored.dtype}, and not one of {FLOAT_DTYPES}")
+    if saved is None or _matrix_shape(saved) != _matrix_shape(stored):
         return entry
-    view = saved.view
-    return Entry(entry.spec.with_view(view), lambda: entry.read().with_view(view))
+    if decoding.op_type == NBITS:
+        takes_saved_view = saved.ndim == 2  # MatMulNBits holds a matrix of either orientation.
+    else:
+        takes_saved_view = _is_merged(stored, saved, weight.outputs, names)
+    if not takes_saved_view:
+        return entry
+    return Entry(stored.with_view(saved.view), lambda: entry.read().with_view(saved.view))
 
 
 def _matrix_shape(q: Quantized) -> tuple[int, ...]:
@@ -126,21 +141,28 @@ def _is_merged(stored: Quantized, saved: Quantized, outputs: list[str], names: N
     return is_hidden and same_order and dequantize_linear.inputs_are_last(stored)
 
 
-def with_saved_dtypes(entry: Entry, saved: Quantized) -> Entry:
-    """Undo the exact changes of type that the writer makes for onnxruntime's sake."""
-    scheme, saved_scheme = entry.spec.scheme, saved.scheme
-    if not isinstance(saved_scheme, Integer):
+def with_saved_dtypes(entry: Entry, saved: Quantized | None, sealed: bool) -> Entry:
+    """A weight in the types that the manifest gives, unless another tool has changed them.
+
+    That undoes the exact changes of type that the writer makes for onnxruntime's sake.
+    """
+    stored = entry.spec
+    if saved is None or not isinstance(stored, Quantized) or not isinstance(saved.scheme, Integer):
         return entry
-    scheme = dataclasses.replace(scheme, scale_dtype=saved_scheme.scale_dtype)
-    if scheme.zero_points and saved_scheme.zero_points == "float":
-        scheme = dataclasses.replace(scheme, zero_points="float")
+    scheme = dequantize_linear.integer_scheme(stored)
+    if sealed:
+        scheme = dataclasses.replace(scheme, scale_dtype=saved.scheme.scale_dtype)
+        if scheme.zero_points and saved.scheme.zero_points == "float":
+            scheme = dataclasses.replace(scheme, zero_points="float")
+    elif not saved.scheme.scale_dtype == scheme.scale_dtype == stored.dtype.name:
+        return entry
 
     def read() -> Quantized:
         q = entry.read()
         scale_arrays = {
-            name: np.asarray(array).astype(scheme.scale_specs[name].dtype)
+            name: array.astype(scheme.scale_specs[name].dtype)
             for name, array in q.scale_arrays.items()
         }
         return q.replace(scheme=scheme, dtype=saved.dtype, **scale_arrays)
 
-    return Entry(scheme.abstract(entry.spec.view, saved.dtype, entry.spec.stack), read)
+    return Entry(scheme.abstract(stored.view, saved.dtype, stored.stack), read)

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io import manifest
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
@@ -60,11 +62,14 @@ def _untied(checkpoint: Checkpoint, graph: Graph) -> Checkpoint:
     return dataclasses.replace(checkpoint, entries=entries, ties=ties)
 
 
+def _has_2_bits(entry: Entry) -> bool:
+    if isinstance(entry.spec, Quantized):
+        return entry.spec.scheme.bits == 2
+    return entry.spec.dtype in (jnp.int2, jnp.uint2)
+
+
 def _model_that_yields(entries: Mapping[str, Entry], data_file: BinaryIO | None) -> onnx.ModelProto:
-    has_2_bits = any(
-        entry.spec.scheme.bits == 2 if entry.packed else entry.spec.dtype in (jnp.int2, jnp.uint2)
-        for entry in entries.values()
-    )
+    has_2_bits = any(map(_has_2_bits, entries.values()))
     model = onnx.helper.make_model(
         onnx.GraphProto(name="weights"),
         opset_imports=[onnx.helper.make_opsetid("", 25 if has_2_bits else 21)],
@@ -140,11 +145,12 @@ def _changed_value(old: Entry, new: Entry) -> np.ndarray | Quantized | None:
             f"the graph takes it as {old.spec.dtype}{list(old.spec.shape)}; keep that"
         )
     value = new.read() if new.packed else np.asarray(new.read())
-    if old.packed != new.packed:
-        return value
-    if old.packed and (old.spec.scheme, old.spec.view) != (new.spec.scheme, new.spec.view):
-        return value
-    return None if _contents(old.read()) == _contents(value) else value
+    is_same = _form(old) == _form(new) and _contents(old.read()) == _contents(value)
+    return None if is_same else value
+
+
+def _form(entry: Entry) -> tuple[Format, View] | None:
+    return (entry.spec.scheme, entry.spec.view) if isinstance(entry.spec, Quantized) else None
 
 
 def _contents(value: np.ndarray | Quantized) -> list[bytes]:
