@@ -47,7 +47,7 @@ DENSE_USES = {
     "with it as float16": lambda w: lax.dot(X, w.astype("float16"), preferred_element_type="f4"),
     "algorithm BF16_BF16_F32": lambda w: jnp.dot(X, w, precision="BF16_BF16_F32"),
     "product of complex64": lambda w: lax.dot(1j * X, w, preferred_element_type="complex64"),
-    "index into its input axes": lambda w: X[:, :8] @ w[:8],
+    "index into its `input_axes`; leave it unpacked, or encode": lambda w: X[:, :8] @ w[:8],
     "broadcast_in_dim": lambda w: jnp.broadcast_to(w, (2, 32, 32)),
 }
 

@@ -88,12 +88,17 @@ def test_a_lookup_with_sharded_ids(mode, table_spec, tokens):
     assert distance(rows, dense(table)[ids]) < 1e-6
 
 
-def test_calibrating_on_a_sharded_batch():
+@pytest.mark.parametrize(
+    "multiply",
+    [jnp.matmul, jax.sharding.auto_axes(jnp.matmul, out_sharding=P("m"))],
+    ids=["explicit", "auto_axes"],
+)
+def test_calibrating_on_a_sharded_batch(multiply):
     mesh, ids = mesh_of(AxisType.Explicit), jnp.array([[3, 1, 3], [0, 2, 2]])
     params = {"table": X, "w": gaussian(256, 8)}
     args = jax.device_put(params, NamedSharding(mesh, P())), [place(ids, mesh, "m")]
     with jax.set_mesh(mesh):
-        linears = gq.calibrate(lambda p, ids: lookup(p["table"], ids) @ p["w"], *args)
+        linears = gq.calibrate(lambda p, ids: multiply(lookup(p["table"], ids), p["w"]), *args)
     rows = X[ids.reshape(-1)]
     assert distance(linears["w"].hessian, rows.T @ rows / 6) < 1e-5
 
@@ -137,3 +142,12 @@ def test_a_split_through_a_block_is_named():
 
     with pytest.warns(gq.DenseWarning, match="stays packed and cannot follow the split"):
         jax.eval_shape(gq.fuse(constrained, strict=True), q)
+
+
+def test_a_shard_map_over_some_automatic_axes_is_named():
+    mesh = jax.make_mesh((2, 2), ("data", "m"), (AxisType.Auto,) * 2)
+    specs = {"in_specs": (P("data"), P()), "out_specs": P("data")}
+    mapped = jax.shard_map(jnp.matmul, mesh=mesh, axis_names={"data"}, **specs)
+    with pytest.warns(gq.DenseWarning, match="mesh axes that stay automatic"):
+        y = jax.jit(gq.fuse(mapped))(place(X, mesh, "data"), place(kernel(), mesh, None, "m"))
+    assert distance(y, X @ dense(kernel())) < 1e-4

@@ -185,7 +185,7 @@ class LazyWeight:
         if len(factors) != 1 or factors[0].size != self.source.shape[factors[0].axis]:
             raise NeedsDense("an index into a reshaped axis")
         if self.packed and factors[0].axis in self.source.input_axes:
-            raise NeedsDense("an index into its input axes")
+            raise NeedsDense("an index into its `input_axes`")
         return factors[0].axis
 
     def take(self, dim: int, indices: Indices, fill_value: Array | None = None) -> Self:

@@ -159,8 +159,12 @@ def _shard_map_operand(
     """An operand as `shard_map` can take it, the specs of its leaves, and a weight's splits."""
     if not is_lazy(value):
         return value, spec, {}
-    mesh = equation.params["mesh"]
+    mesh, manual_axes = equation.params["mesh"], equation.params["newly_manual_axes"]
+    still_automatic = tuple(set(mesh.auto_axes) - manual_axes)
     try:
+        if value.packed and shard_count(mesh, still_automatic) > 1:
+            # XLA cannot partition a packed product over some axes while others are manual.
+            raise NeedsDense("mesh axes that stay automatic")
         splits = _source_splits(value, mesh, spec)
         if value.fill is not None and any(value.fill.mask.shape[axis] > 1 for axis in splits):
             raise NeedsDense(f"the split {spec} of a gathered axis")
@@ -168,7 +172,7 @@ def _shard_map_operand(
     except NeedsDense as obstacle:
         return interpreter.densify(value, f"shard_map with {obstacle}"), spec, {}
     specs = jax.tree.map(lambda _: P(), value).replace(source=source_specs)
-    if mesh.explicit_axes and set(mesh.explicit_axes) <= equation.params["newly_manual_axes"]:
+    if mesh.explicit_axes and set(mesh.explicit_axes) <= manual_axes:
         # Along explicit axes, `shard_map` does not move its operands.
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh.abstract_mesh, spec), specs)
         value = jax.sharding.reshard(value, shardings)

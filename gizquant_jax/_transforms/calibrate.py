@@ -16,7 +16,7 @@ from gizquant_jax._encoding.hessian import OuterProducts
 from gizquant_jax._tracing import explicit_axes
 from gizquant_jax._tracing.dot_general import DotGeneral
 from gizquant_jax._tracing.interpreter import Values, is_lazy
-from gizquant_jax._tracing.lazy_weight import AxisFactor
+from gizquant_jax._tracing.lazy_weight import AxisFactor, Indices
 from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
 from gizquant_jax._transforms.watcher import Watcher, split_off_static
 from gizquant_jax.errors import GizquantError
@@ -31,6 +31,7 @@ class _Accumulator(Watcher):
         super().__init__()
         self.linears = linears
         self.refs = jax.tree.map(jax.new_ref, sums)
+        self.mesh = jax.sharding.get_abstract_mesh()
 
     def sums(self) -> Sums:
         return jax.tree.map(lambda ref: ref[...], self.refs)
@@ -45,12 +46,20 @@ class _Accumulator(Watcher):
             return
         rows = _rows_of_all_inputs(product, linear)
         update = explicit_axes.partitioned_by_compiler(OuterProducts.of, P(), rows)
+        self._add(weight.name, update, weight.indices)
+
+    def _add(self, name: str, update: OuterProducts, indices: Mapping[int, Indices]) -> None:
+        """Add to the matrices of the stack at `indices`, by default all along each axis."""
         stack_indices = [
-            jnp.asarray(weight.indices.get(axis, np.arange(size)))
-            for axis, size in enumerate(rows.shape[:-2])
+            jnp.asarray(indices.get(axis, np.arange(size)))
+            for axis, size in enumerate(update.tokens.shape)
         ]
-        for ref, term in zip(self.refs[weight.name], update, strict=True):
-            ref[...] = ref[...].at[jnp.ix_(*stack_indices)].add(term, mode="drop")
+        # Within `auto_axes` the mesh has other axis types than the one on which the refs live.
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            if self.mesh.explicit_axes:
+                update, stack_indices = jax.sharding.reshard((update, stack_indices), P())
+            for ref, term in zip(self.refs[name], update, strict=True):
+                ref[...] = ref[...].at[jnp.ix_(*stack_indices)].add(term, mode="drop")
 
     def run_on_shard(
         self, jaxpr: Any, operands: Values, manual_axes: tuple[str, ...]
@@ -69,8 +78,7 @@ class _Accumulator(Watcher):
 
     def after_shard_map(self, collected: Sums) -> None:
         for name, update in collected.items():
-            for ref, term in zip(self.refs[name], update, strict=True):
-                ref[...] += term
+            self._add(name, update, {})
 
 
 def _rows_of_all_inputs(product: DotGeneral, linear: Linear) -> Array:

@@ -47,7 +47,8 @@ class _Fuser(Interpreter):
         if weight.rows_selected:
             self.used_as_packed.add(weight.name)
         else:
-            remedy = ", or encode it with other `input_axes`" if "input" in cause else ""
+            axes_at_fault = "`input_axes`" in cause
+            remedy = ", or encode it with other `input_axes`" if axes_at_fault else ""
             message = (
                 f"{weight.name!r} is needed whole and dense by {cause}; leave it unpacked{remedy}"
             )
