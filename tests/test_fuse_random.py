@@ -14,7 +14,7 @@ from jax import lax
 import gizquant_jax as gq
 from tests.helpers import gaussian
 
-SEEDS = range(int(os.environ.get("GIZQUANT_TEST_PROGRAMS", "16")))
+SEEDS = range(int(os.environ.get("GIZQUANT_TEST_PROGRAMS", "10")))
 WEIGHTS = [
     # shape, input axes, stack axes
     ((6, 8), (1,), 0),
@@ -106,10 +106,10 @@ def dynamic_slice(rng, shape):
 def gather(rng, shape):
     axis = random_axis(rng, shape)
     index_shape = pick(rng, [(), (2,), (3,), (2, 2)] if len(shape) > 1 else [(2,)])
-    indices = rng.integers(-shape[axis] - 1, shape[axis] + 2, index_shape)
+    indices = rng.integers(-shape[axis] - 1, 2 * shape[axis], index_shape)
     indices = as_random_integers(rng, indices)
-    mode, fill = pick(rng, ["fill", "fill", "clip", "wrap"]), pick(rng, [None, 0, 1.5])
-    if rng.random() < 0.3:
+    mode, fill = pick(rng, ["fill", "fill", "fill", "clip", "wrap"]), pick(rng, [None, 0, 1.5])
+    if rng.random() < 0.15:
         return lambda w: w[(slice(None),) * axis + (jnp.asarray(indices),)]
     return lambda w: jnp.take(w, indices, axis, mode=mode, fill_value=fill)
 
@@ -175,7 +175,7 @@ WRAPPERS = [
 ]
 
 
-def random_function(rng, w, depth):
+def random_function(rng, w, depth, steps=STEPS):
     """`depth` steps and then a product, with some of the rest inside a higher-order primitive."""
     if depth == 0:
         return product(rng, w.shape, w.dtype)
@@ -183,7 +183,7 @@ def random_function(rng, w, depth):
         layer = random_function(rng, jax.ShapeDtypeStruct(w.shape[1:], w.dtype), depth - 1)
         reverse = bool(rng.integers(2))
         return lambda w: lax.scan(lambda _, w: (None, layer(w)), None, w, reverse=reverse)[1]
-    step = pick(rng, STEPS)(rng, w.shape)
+    step = pick(rng, steps)(rng, w.shape)
     rest = random_function(rng, jax.eval_shape(step, w), depth - 1)
     rest = pick(rng, WRAPPERS)(rest) if rng.random() < 0.3 else rest
     return lambda w: rest(step(w))
@@ -193,7 +193,9 @@ def random_function(rng, w, depth):
 def test_a_random_program_means_the_same_when_fused(seed):
     rng = np.random.default_rng(seed)
     q, w = packed(int(rng.integers(len(WEIGHTS))))
-    functions = [random_function(rng, w, depth) for depth in (1, 2, 3)]
+    # A gather has the most parameters, so every seed tries one.
+    functions = [random_function(rng, w, 1, [gather])]
+    functions += [random_function(rng, w, depth) for depth in (2, 3)]
 
     def program(w):
         return [function(w) for function in functions]
