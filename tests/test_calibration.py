@@ -1,4 +1,6 @@
-"""Second moments, error feedback and budgets, as functions."""
+"""Hessians, error feedback, drift correction and budgets, as functions."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -7,12 +9,16 @@ import pytest
 from jax import lax
 
 import gizquant_jax as gq
+from gizquant_jax._convert.blockwise import drift_correction
+from gizquant_jax._convert.blockwise.drift_correction import ModelState
+from gizquant_jax._transforms import sensitivity
+from gizquant_jax.models._config import Sublayer
 from tests.helpers import assert_same, dense, distance, gaussian, weight
 
 W = gaussian(32, 256)
 
 
-def moments(tokens=2048):
+def correlated_hessian(tokens=2048):
     x = (
         gaussian(tokens, 256, seed=1)
         * np.geomspace(1, 0.03, 256, dtype="f4")
@@ -28,24 +34,31 @@ def loss(q, hessian):
 
 @pytest.mark.parametrize("format", ["q2", "q4", "q7", "k4", "k6", "w4", "int4"])
 def test_feedback_beats_plain_rounding_in_the_same_bytes(format):
-    plain, fed = weight(format), gq.encode(W, format, hessian=moments())
-    assert loss(fed, moments()) < loss(plain, moments()) / 3
-    assert (fed.scheme, fed.nbytes) == (plain.scheme, plain.nbytes)
+    hessian = correlated_hessian()
+    plain = weight(format)
+    calibrated = gq.encode(W, format, hessian=hessian)
+    assert loss(calibrated, hessian) < loss(plain, hessian) / 3
+    assert (calibrated.scheme, calibrated.nbytes) == (plain.scheme, plain.nbytes)
+
     alive = np.arange(256) % 3 > 0
-    for poor in (
-        moments(5),
-        moments() * np.outer(alive, alive),
-        np.ones((256, 256)),
-        np.zeros((256, 256)),
-        moments() * 1e-30,
-    ):
+    # With each, bounds on the loss and on the weight's error, relative to plain rounding.
+    poor_hessians = {
+        "few tokens": (correlated_hessian(5), 0.05, 1.3),
+        "dead inputs": (hessian * np.outer(alive, alive), 0.5, 2.5),
+        "rank one": (np.ones((256, 256)), 0.05, 1.1),
+        "tiny": (hessian * 1e-30, 0.35, 1.5),
+    }
+    plain_error = distance(dense(plain), W)
+    for kind, (poor, most_loss, most_error) in poor_hessians.items():
         q = gq.encode(W, format, hessian=poor)
-        assert loss(q, poor) <= 1.001 * loss(plain, poor)
-        assert distance(dense(q), W) < 1
+        assert loss(q, poor) < most_loss * loss(plain, poor), kind
+        assert distance(dense(q), W) < most_error * plain_error, kind
+    uninformed = gq.encode(W, format, hessian=np.zeros((256, 256)))
+    assert distance(dense(uninformed), W) < 1.001 * plain_error
 
 
 def test_feedback_is_as_good_as_a_textbook_gptq():
-    hessian = moments()
+    hessian = correlated_hessian()
     upper = np.linalg.cholesky(
         np.linalg.inv(hessian + 0.01 * np.diag(hessian).mean() * np.eye(256))
     ).T
@@ -61,7 +74,7 @@ def test_feedback_is_as_good_as_a_textbook_gptq():
 
 
 def test_feedback_maps_over_stacks():
-    hessians = np.stack([moments(), moments(100)])
+    hessians = np.stack([correlated_hessian(), correlated_hessian(100)])
     mapped = jax.vmap(lambda hessian: gq.encode(W, "q4", hessian=hessian))(hessians)
     for layer, hessian in enumerate(hessians):
         layer_weight = jax.tree.map(lambda leaf, layer=layer: leaf[layer], mapped)
@@ -77,7 +90,7 @@ def test_importance_favours_its_inputs(format):
     assert loss(q, np.diag(importance)) < 0.85 * loss(weight(format), np.diag(importance))
 
 
-def test_wrong_moments_are_refused():
+def test_wrong_hessians_are_refused():
     for hessian, words in [(np.eye(32), "input_axes"), (np.full((256, 256), np.nan), "NaN")]:
         with pytest.raises(gq.GizquantError, match=words):
             gq.encode(W, hessian=hessian)
@@ -90,12 +103,14 @@ def test_calibrate_gathers_every_input():
 
     params = {"a": gaussian(8, 8), "b": gaussian(8, 8, seed=1), "layers": gaussian(2, 8, 8)}
     x = gaussian(30, 8, seed=2)
-    found = gq.calibrate(apply, params, [x[:10], x[10:]])
+    linears = gq.calibrate(apply, params, [x[:10], x[10:]])
     first = x @ (params["a"] + params["b"].T)
     second = np.tanh(first @ params["layers"][0])
-    assert found["a"].hessian is found["b"].hessian
-    assert distance(found["a"].hessian, x.T @ x / 30) < 1e-5
-    assert distance(found["layers"].hessian, [first.T @ first / 30, second.T @ second / 30]) < 1e-5
+    assert linears["a"].hessian is linears["b"].hessian
+    assert distance(linears["a"].hessian, x.T @ x / 30) < 1e-5
+    assert (
+        distance(linears["layers"].hessian, [first.T @ first / 30, second.T @ second / 30]) < 1e-5
+    )
 
 
 def test_a_budget_spends_where_the_output_depends_on_it():
@@ -112,3 +127,104 @@ def test_a_budget_spends_where_the_output_depends_on_it():
     assert_same(packed["loud"], weight("q5"))
     with pytest.raises(gq.GizquantError, match="short of the narrowest"):
         gq.choose_formats(apply, params, batches, bits=2, formats=["q2", "q4"])
+
+
+def test_a_budget_in_bytes_is_kept_to_the_byte():
+    def apply(p, x):
+        return 10 * x @ p["loud"].T + x @ p["quiet"].T
+
+    def choose(nbytes):
+        options = {"nbytes": nbytes, "formats": ["q2", "q4"], "metric": "mse"}
+        chosen = gq.choose_formats(apply, {"loud": W, "quiet": W}, [gaussian(64, 256)], **options)
+        return chosen["loud"].name, chosen["quiet"].name
+
+    narrow, wide = weight("q2").nbytes, weight("q4").nbytes
+    assert choose(narrow + wide) == ("q4", "q2")
+    assert choose(narrow + wide - 1) == ("q2", "q2")
+    with pytest.raises(gq.GizquantError, match="short of the narrowest"):
+        choose(2 * narrow - 1)
+
+
+def test_the_default_metric_ignores_what_shifts_all_logits_alike():
+    def apply(p, x):
+        shift = (x @ p["shift"].T).sum(axis=-1, keepdims=True)
+        return x @ p["logits"].T / 16 + shift
+
+    def widest(**options):
+        params, batches = {"logits": W, "shift": W}, [gaussian(64, 256, seed=2)]
+        chosen = gq.choose_formats(
+            apply, params, batches, bits=3.2, formats=["q2", "q4"], **options
+        )
+        return [name for name, scheme in chosen.items() if scheme.name == "q4"]
+
+    assert widest() == ["logits"]
+    assert widest(metric="mse") == ["shift"]
+
+
+@pytest.mark.parametrize("metric", ["kl", "mse"])
+def test_sensitivity_predicts_the_change_of_the_output(metric):
+    x = gaussian(64, 256, seed=2) / 16
+    error = 0.05 * gaussian(32, 256, seed=3)
+    exact, rounded = x @ W.T, x @ (W + error).T
+    if metric == "kl":
+        log_ratios = jax.nn.log_softmax(exact) - jax.nn.log_softmax(rounded)
+        change = (jax.nn.softmax(exact) * log_ratios).sum()
+    else:
+        change = np.square(rounded - exact).sum() / 2
+
+    def sample(key):
+        def loss(weights, _):
+            return sensitivity.random_loss(x @ weights["w"].T, key, metric)
+
+        return sensitivity.backpropagate(loss, {"w": W}, None, {"w": error}, {"w": (1,)})[0]["w"]
+
+    samples = jax.jit(jax.vmap(sample))(jax.random.split(jax.random.key(0), 256))
+    assert float(samples.mean()) == pytest.approx(float(change), rel=0.1)
+
+
+class Orientation(NamedTuple):
+    """All that drift correction asks of a model's config."""
+
+    inputs_first: bool
+
+
+def feed_forward(config, params, x):
+    up, down = (params[part] if config.inputs_first else params[part].T for part in ("up", "down"))
+    return x + jnp.tanh(x @ up) @ down
+
+
+@pytest.mark.parametrize("inputs_first", [True, False])
+@pytest.mark.parametrize("part", ["up", "down"])
+def test_drift_correction_is_a_ridge_regression_toward_the_float_model(part, inputs_first):
+    up, down = gaussian(16, 24, seed=1) / 4, gaussian(24, 16, seed=2) / 4
+    rounded_up = up + 0.03 * gaussian(16, 24, seed=3)
+    x = gaussian(200, 16, seed=4)
+    drifted = x + 0.05 * x @ gaussian(16, 16, seed=5)
+    if part == "up":
+        matrix, inputs, goal = up, drifted, x @ up
+    else:
+        float_stream = x + np.tanh(x @ up) @ down
+        matrix, inputs, goal = down, np.tanh(drifted @ rounded_up), float_stream - drifted
+
+    def oriented(matrix):
+        return matrix if inputs_first else matrix.T
+
+    config = Orientation(inputs_first)
+    exact = ModelState({"up": oriented(up), "down": oriented(down)}, x.reshape(4, 50, 16))
+    quantized = ModelState(exact.params | {"up": oriented(rounded_up)}, drifted.reshape(4, 50, 16))
+    sublayer = Sublayer(("up",), ("down",), feed_forward)
+    hessian, moments = drift_correction.gather_statistics(
+        config, sublayer, (part,), exact, quantized
+    )
+    corrected = drift_correction.corrected_weight(config, oriented(matrix), hessian, moments[part])
+    corrected = oriented(np.asarray(corrected))
+
+    # Ridge regression is least squares with one more sample for each input.
+    energies = np.square(inputs).sum(axis=0)
+    penalty = np.diag(np.sqrt(0.5 * energies + 0.05 * energies.mean()))
+    expected, *_ = np.linalg.lstsq(
+        np.vstack([inputs, penalty]), np.vstack([goal, penalty @ matrix])
+    )
+    assert distance(hessian, inputs.T @ inputs / 200) < 1e-5
+    assert distance(corrected - matrix, expected - matrix) < 1e-3
+    assert distance(inputs @ corrected, goal) < 0.7 * distance(inputs @ matrix, goal)

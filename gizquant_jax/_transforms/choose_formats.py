@@ -1,38 +1,46 @@
-"""Choosing each weight's format so that a size is kept and the output changes least.
-
-A rounding error `E` changes the output by about `(g . E)^2 / 2`, where `g` is the gradient along a
-random direction of the output. Rows are rounded apart, so each row gives a sample of its own, and
-one backward pass measures every weight.
-"""
+"""Choosing each weight's format so that a size is kept and the output changes least."""
 
 import functools
 import heapq
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from gizquant_jax import _trees
 from gizquant_jax._core import display
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import api as ops
+from gizquant_jax._transforms import sensitivity
 from gizquant_jax._transforms.linears import Linear, find_linears
+from gizquant_jax._transforms.sensitivity import Metric
 from gizquant_jax.errors import GizquantError, error_context
 
 CODEBOOKS = tuple(f"q{bits}" for bits in range(2, 9))
-Metric = Literal["kl", "mse"]
 
 
-class Option(NamedTuple):
+class Candidate(NamedTuple):
+    """A format that one weight could take."""
+
     scheme: Format
     nbytes: int
     error: float
-    """Relative to the error of the weight's probe."""
+    """The squared error, relative to that of the weight's probe format."""
+
+
+class _Upgrade(NamedTuple):
+    """A move of one weight to a larger candidate. In a heap, the best one comes first."""
+
+    negated_gain_per_byte: float
+    name: str
+    candidate_index: int
+    nbytes_before: int
 
 
 @functools.cache
@@ -41,70 +49,106 @@ def _gaussian_error(scheme: Format) -> float:
     return float(np.mean((ops.decode(ops.encode(w, scheme)) - w) ** 2))
 
 
-def probe_of(schemes: Iterable[Format]) -> Format:
-    """The format at which a weight's effect is measured."""
-    return min(schemes, key=lambda scheme: abs(scheme.bits - 4))
-
-
-def options_for(schemes: Sequence[Format], view: View, stack: tuple[int, ...]) -> list[Option]:
-    unit = _gaussian_error(probe_of(schemes))
+def candidates_for(nbytes_by_format: Mapping[Format, int]) -> list[Candidate]:
+    """One weight's candidates, given its size in each format."""
+    probe_error = _gaussian_error(sensitivity.probe_format(nbytes_by_format))
     return [
-        Option(
-            scheme, scheme.abstract(view, np.float32, stack).nbytes, _gaussian_error(scheme) / unit
-        )
-        for scheme in schemes
+        Candidate(scheme, nbytes, _gaussian_error(scheme) / probe_error)
+        for scheme, nbytes in nbytes_by_format.items()
     ]
 
 
-def random_loss(outputs: Array, key: Array, metric: Metric) -> Array:
-    """A number whose gradient, squared, is on average the metric's curvature."""
-    outputs = outputs.astype(jnp.float32)
-    if metric == "mse":
-        return (outputs * jax.random.rademacher(key, outputs.shape, jnp.float32)).sum()
-    labels = jax.random.categorical(key, lax.stop_gradient(outputs))
-    return jnp.take_along_axis(jax.nn.log_softmax(outputs), labels[..., None], -1).sum()
+def _smallest(candidates: Sequence[Candidate]) -> Candidate:
+    return min(candidates, key=lambda candidate: (candidate.nbytes, candidate.error))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def effect(gradient: Array, error: Array, input_axes: tuple[int, ...]) -> Array:
-    return jnp.square((gradient * error).sum(axis=input_axes, dtype=jnp.float32)).sum() / 2
-
-
-def check_fits(options: Mapping[str, Sequence[Option]], nbytes: int, weights: int) -> None:
-    least = sum(min(option.nbytes for option in choices) for choices in options.values())
-    if least > nbytes:
+def check_fits(candidates: Mapping[str, Sequence[Candidate]], nbytes: int, elements: int) -> None:
+    """Refuse a budget that no choice keeps. `elements` counts those of all the weights."""
+    least_bytes = sum(_smallest(choices).nbytes for choices in candidates.values())
+    if least_bytes > nbytes:
         raise GizquantError(
-            f"the budget is {display.size(least - nbytes)} short of the narrowest formats, "
-            f"which take {8 * least / weights:.3f} bits a weight; raise it, or let more tensors "
-            "be packed"
+            f"the budget is {display.size(least_bytes - nbytes)} short of the narrowest formats, "
+            f"which take {8 * least_bytes / elements:.3f} bits a weight; raise it, or let more "
+            "tensors be packed"
         )
 
 
 def allocate(
-    options: Mapping[str, Sequence[Option]], effects: Mapping[str, float], nbytes: int
+    candidates: Mapping[str, Sequence[Candidate]], sensitivities: Mapping[str, float], nbytes: int
 ) -> dict[str, Format]:
     """Start narrow, and keep widening the weight that gains most for each byte and still fits."""
-    chosen = {
-        name: min(choices, key=lambda o: (o.nbytes, o.error)) for name, choices in options.items()
-    }
-    spare = nbytes - sum(option.nbytes for option in chosen.values())
+    for name, value in sensitivities.items():
+        if not math.isfinite(value):
+            raise GizquantError(
+                f"the gradient of {name!r} is not finite; check the model's weights"
+            )
+    chosen = {name: _smallest(choices) for name, choices in candidates.items()}
+    spare_bytes = nbytes - sum(candidate.nbytes for candidate in chosen.values())
+    upgrades: list[_Upgrade] = []
 
-    def moves(name: str) -> Iterable[tuple[float, str, int, int]]:
-        now = chosen[name]
-        for place, wider in enumerate(options[name]):
-            if wider.nbytes > now.nbytes and wider.error < now.error:
-                gain = effects[name] * (now.error - wider.error) / (wider.nbytes - now.nbytes)
-                yield -gain, name, place, now.nbytes
+    def offer_upgrades(name: str) -> None:
+        current = chosen[name]
+        for index, candidate in enumerate(candidates[name]):
+            extra_bytes = candidate.nbytes - current.nbytes
+            if extra_bytes > 0 and candidate.error < current.error:
+                gain = sensitivities[name] * (current.error - candidate.error)
+                heapq.heappush(upgrades, _Upgrade(-gain / extra_bytes, name, index, current.nbytes))
 
-    queue = sorted(move for name in options for move in moves(name))
-    while queue:
-        _, name, place, start = heapq.heappop(queue)
-        if start == chosen[name].nbytes and options[name][place].nbytes - start <= spare:
-            chosen[name] = options[name][place]
-            spare -= chosen[name].nbytes - start
-            for move in moves(name):
-                heapq.heappush(queue, move)
-    return {name: option.scheme for name, option in chosen.items()}
+    for name in candidates:
+        offer_upgrades(name)
+    while upgrades:
+        _, name, index, nbytes_before = heapq.heappop(upgrades)
+        outdated = nbytes_before != chosen[name].nbytes
+        extra_bytes = candidates[name][index].nbytes - nbytes_before
+        if not outdated and extra_bytes <= spare_bytes:
+            chosen[name] = candidates[name][index]
+            spare_bytes -= extra_bytes
+            offer_upgrades(name)
+    return {name: candidate.scheme for name, candidate in chosen.items()}
+
+
+def _sizes_in_memory(
+    shape: tuple[int, ...], linear: Linear, formats: Sequence[FormatLike]
+) -> dict[Format, int]:
+    """A weight's bytes in each format, or in the relative that its width allows."""
+    view = View.of(shape, linear.input_axes, linear.stack_dims)
+    sizes = {}
+    for requested in map(parse_format, formats):
+        scheme = requested.fallback(view.inputs) or requested
+        sizes[scheme] = scheme.abstract(view, np.float32, shape[: linear.stack_dims]).nbytes
+    return sizes
+
+
+def _measure_sensitivities(
+    apply: Callable[..., Any],
+    params: Any,
+    batches: Sequence[Any],
+    probes: Mapping[str, Quantized],
+    metric: Metric,
+) -> dict[str, float]:
+    """The sensitivity of each weight that has a probe, summed over the batches."""
+    leaves, structure = _trees.flatten(params)
+    input_axes = {name: probe.input_axes for name, probe in probes.items()}
+
+    @jax.jit
+    def measure_batch(
+        arrays: Mapping[str, Array], probes: Mapping[str, Quantized], batch: Any, key: Array
+    ) -> dict[str, Array]:
+        def loss(weights: Mapping[str, Array], _: None) -> Array:
+            traced_params = structure.unflatten({**leaves, **arrays, **weights}.values())
+            return sensitivity.random_loss(apply(traced_params, batch), key, metric)
+
+        weights = {name: arrays[name] for name in probes}
+        errors = {name: sensitivity.rounding_error(probes[name], weights[name]) for name in probes}
+        sensitivities, _ = sensitivity.backpropagate(loss, weights, None, errors, input_axes)
+        return sensitivities
+
+    arrays = {name: leaf for name, leaf in leaves.items() if _trees.is_tensor(leaf)}
+    samples = [
+        measure_batch(arrays, probes, batch, jax.random.key(index))
+        for index, batch in enumerate(batches)
+    ]
+    return {name: sum(float(sample[name]) for sample in samples) for name in probes}
 
 
 def choose_formats(
@@ -118,57 +162,63 @@ def choose_formats(
     formats: Sequence[FormatLike] = CODEBOOKS,
     metric: Metric = "kl",
 ) -> dict[str, Format]:
-    """A format for each of the `linears`, which together take at most `bits` a weight or `nbytes`.
+    """Mixed precision: a format for each weight, so that together they keep a budget.
 
-    `apply(params, batch)` returns logits for the metric "kl", or any array for "mse". `linears` are
-    by default all that it multiplies by; add `Linear((1,))` for a table of embeddings.
+    One backward pass for each batch measures how much rounding each weight changes the output.
+    The bytes then go to the weights where they help most.
 
-        qparams = quantize(params, choose_formats(apply, params, batches, bits=3.5), linears)
+    Args:
+        apply: The model, as `apply(params, batch)`. It is differentiable, and returns an array.
+        params: A pytree with the dense weights.
+        batches: One or more sample inputs, such as `[x]`.
+        linears: The weights to choose for, from `find_linears` or `calibrate`. By default, all
+            that `apply` multiplies by. Add `Linear((1,))` for a table of embeddings.
+        bits: A budget in bits for each element of those weights, with their scales and padding.
+        nbytes: A budget in bytes for those weights, in place of `bits`.
+        formats: The formats to choose among. One that cannot take a weight's width gives way to a
+            relative that can.
+        metric: What should change least: "kl" for the KL divergence of logits `[..., classes]`, or
+            "mse" for the squared error of any array.
+
+    Returns:
+        The format of each weight by its name, which `quantize` accepts.
+
+    Raises:
+        GizquantError: Unless there is exactly one budget, which the narrowest formats keep. Also
+            for an unknown metric or format, no batches, `linears` that are not dense matrices of
+            `params`, or a gradient that is not finite.
+
+    Example:
+        >>> def apply(params, x):
+        ...     return x @ params["loud"].T + 0.01 * x @ params["quiet"].T
+        >>> w = np.random.default_rng(0).standard_normal((32, 1024), np.float32)
+        >>> params = {"loud": w, "quiet": -w}
+        >>> chosen = gq.choose_formats(apply, params, [w], bits=3.2, formats=["q2", "q4"])
+        >>> {name: scheme.name for name, scheme in chosen.items()}
+        {'loud': 'q4', 'quiet': 'q2'}
     """
-    if (bits is None) == (nbytes is None) or metric not in ("kl", "mse"):
+    if (bits is None) == (nbytes is None) or metric not in get_args(Metric):
         raise GizquantError('give either `bits` or `nbytes`, and the metric "kl" or "mse"')
-    if _trees.is_tensor(batches) or not (batches := list(batches)):
+    batches = [] if _trees.is_tensor(batches) else list(batches)
+    if not batches:
         raise GizquantError("`batches` is a list of one or more batches, such as `[x]`")
-    linears = find_linears(apply, params, batches[0]) if linears is None else linears
-    leaves, structure = _trees.flatten(params)
+    if linears is None:
+        linears = find_linears(apply, params, batches[0])
+    leaves, _ = _trees.flatten(params)
     if not linears or not all(_trees.is_matrix(leaves.get(name)) for name in linears):
         raise GizquantError("`linears` must name one or more dense matrices of `params`")
-    weights = {name: leaves[name] for name in linears}
-    options = {}
-    for name, linear in linears.items():
-        view = View.of(weights[name].shape, linear.input_axes, linear.stack_dims)
-        schemes = [
-            parse_format(format).fallback(view.inputs) or parse_format(format) for format in formats
-        ]
-        options[name] = options_for(schemes, view, weights[name].shape[: linear.stack_dims])
-    count = sum(weight.size for weight in weights.values())
-    nbytes = int(bits * count / 8) if nbytes is None else nbytes  # type: ignore[operator]
-    check_fits(options, nbytes, count)
+
+    sizes = {name: _sizes_in_memory(leaves[name].shape, linears[name], formats) for name in linears}
+    candidates = {name: candidates_for(sizes[name]) for name in linears}
+    elements = sum(leaves[name].size for name in linears)
+    if nbytes is None:
+        assert bits is not None
+        nbytes = int(bits * elements / 8)
+    check_fits(candidates, nbytes, elements)
+
     probes = {}
     for name, linear in linears.items():
         with error_context(repr(name)):
-            probe = probe_of(option.scheme for option in options[name])
-            probes[name] = linear.encode(weights[name], probe)
-
-    @jax.jit
-    def measure(arrays: Any, probes: Any, batch: Any, key: Array) -> dict[str, Array]:
-        def loss(moved: Any) -> Array:
-            perturbed = structure.unflatten({**leaves, **arrays, **moved}.values())
-            return random_loss(apply(perturbed, batch), key, metric)
-
-        gradients = jax.grad(loss)({name: arrays[name] for name in probes})
-        return {
-            name: effect(gradients[name], ops.decode(q, jnp.float32) - arrays[name], q.input_axes)
-            for name, q in probes.items()
-        }
-
-    arrays = {name: leaf for name, leaf in leaves.items() if _trees.is_tensor(leaf)}
-    samples = [measure(arrays, probes, batch, jax.random.key(n)) for n, batch in enumerate(batches)]
-    effects = {name: sum(float(sample[name]) for sample in samples) for name in linears}
-    return allocate(options, checked_effects(effects), nbytes)
-
-
-def checked_effects(effects: dict[str, float]) -> dict[str, float]:
-    if wild := [name for name, effect in effects.items() if not np.isfinite(effect)]:
-        raise GizquantError(f"the gradient of {wild[0]!r} is not finite; check the model's weights")
-    return effects
+            probes[name] = linear.encode(leaves[name], sensitivity.probe_format(sizes[name]))
+    sensitivities = _measure_sensitivities(apply, params, batches, probes, metric)
+    return allocate(candidates, sensitivities, nbytes)

@@ -19,11 +19,18 @@ from gizquant_jax.models._evaluation import WINDOW, windows_of
 from gizquant_jax.models._model import checked_tokens, tensor_of
 from gizquant_jax.models._tensor_names import Roles
 
-_SAMPLED_AT_ONCE = 16
+_SAMPLING_BATCH_SIZE = 16
+
+
+def block_input_axes(config: Config) -> tuple[int]:
+    """The axis that the blocks' matrices are summed over."""
+    return (0,) if config.inputs_first else (1,)
 
 
 @dataclasses.dataclass(frozen=True)
 class DiskModel:
+    """A tensor has a *name* in the checkpoint, and a *part*: its key in the decoder's params."""
+
     checkpoint: Checkpoint
     roles: Roles
     progress: Progress
@@ -32,8 +39,12 @@ class DiskModel:
     def config(self) -> Config:
         return self.roles.config
 
+    @property
+    def head_part(self) -> str:
+        return "token_embd.weight" if self.config.tied else "output.weight"
+
     def params(self, layer: int | None) -> dict[str, Array]:
-        """A block's parameters, or those outside the blocks, in float32."""
+        """A block's parameters, or for None the outer ones (embeddings and head), in float32."""
         params = {}
         for part, name in self.roles.of_block(layer).items():
             params[part] = recode.to_float32(self.checkpoint.entries[name].read())
@@ -42,10 +53,11 @@ class DiskModel:
         return params
 
     def embedded(self, tokens: np.ndarray) -> Array:
+        """The residual stream before the first block: `[windows, tokens, width]`."""
         return _decoder.embed(self.config, self.params(None), jnp.asarray(tokens))
 
     def windows(self, text: str | None, count: int) -> np.ndarray:
-        """Tokens from a text or, without one, from the model itself."""
+        """Up to `count` windows of tokens, from a text or, without one, from the model itself."""
         length = min(WINDOW, self.config.context)
         if text is None:
             return self._sampled(count, length)
@@ -57,13 +69,12 @@ class DiskModel:
         params = self.roles.params(functools.cache(functools.partial(tensor_of, self.checkpoint)))
         blocks: Any = params.pop("blk")
         # Random first tokens spread the samples over many subjects.
-        firsts = np.random.default_rng(0).integers(self.roles.vocabulary, size=(count, 1))
+        all_first_tokens = np.random.default_rng(0).integers(self.roles.vocabulary, size=(count, 1))
         batches = []
-        for start in range(0, count, _SAMPLED_AT_ONCE):
-            first_tokens = firsts[start : start + _SAMPLED_AT_ONCE]
+        for start in range(0, count, _SAMPLING_BATCH_SIZE):
+            first_tokens = all_first_tokens[start : start + _SAMPLING_BATCH_SIZE]
             model = _sampling.CachedDecoder(self.config, params, blocks)
             steps = _sampling.sample(model, first_tokens, length - 1, temperature=1.0, seed=start)
-            batches.append(
-                np.column_stack([first_tokens, *self.progress.over(steps, "sampling", length - 1)])
-            )
+            later_tokens = self.progress.over(steps, "sampling", length - 1)
+            batches.append(np.column_stack([first_tokens, *later_tokens]))
         return np.concatenate(batches).astype(np.int32)

@@ -1,93 +1,99 @@
-"""Quantizing half a decoder block so that it also makes up for the error of all before it.
+"""Moving a weight, before it is rounded, so that it makes up for the error of all before it.
 
-Two streams of activations run side by side: the float model's, and the quantized model's. Each
-weight is first moved toward giving the float outputs from the quantized inputs, and is then rounded
-with error feedback under those inputs.
+The float model and the quantized model run side by side, and their activations drift apart. Each
+weight is moved by a ridge regression, toward giving the float model's outputs from the quantized
+model's inputs.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gizquant_jax._transforms import linears
-from gizquant_jax.models import _decoder
-from gizquant_jax.models._config import Config
+from gizquant_jax._encoding.hessian import OuterProducts
+from gizquant_jax._transforms.linears import inputs_seen
+from gizquant_jax.models._config import Config, Params, Sublayer
 
-# The ridge keeps a move from fitting the sample's noise: shares of an input's own second moment,
-# and of the mean of all.
-_OWN_RIDGE, _MEAN_RIDGE = 0.5, 0.05
+# The ridge keeps a move from fitting the sample's noise. For each input it is a share of that
+# input's entry on the hessian's diagonal, and a share of the diagonal's mean.
+_DIAGONAL_RIDGE = 0.5
+_MEAN_RIDGE = 0.05
 
-_dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-
-
-def attend(config: Config, params: _decoder.Params, x: Array) -> Array:
-    return _decoder.attention(config, params, x)[0]
+_Sums = tuple[OuterProducts, dict[str, OuterProducts]]
+"""`Statistics` before they are divided by the number of tokens."""
 
 
-def _weights(*parts: str) -> tuple[str, ...]:
-    return tuple(f"{part}.weight" for part in parts)
+class ModelState(NamedTuple):
+    """The float or the quantized model, at the start of a sublayer."""
+
+    params: Params
+    """The block's, in float32."""
+    residual_stream: Array
+    """`[windows, tokens, width]`."""
 
 
-HALVES: dict[Callable[..., Array], Any] = {
-    attend: (_weights("attn_qkv", "attn_q", "attn_k", "attn_v"), _weights("attn_output")),
-    _decoder.feed_forward: (_weights("ffn_gate", "ffn_up"), _weights("ffn_down")),
-}
-"""In each half, the matrices that read the stream, then the one that adds to it."""
+class Statistics(NamedTuple):
+    """Means over tokens, for some matrices that share their inputs."""
+
+    hessian: Array
+    """Of the quantized model's inputs: `[inputs, inputs]`."""
+    cross_moments: dict[str, Array]
+    """For each matrix, of those inputs with what its outputs lack: `[inputs, outputs]`."""
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def moments(
+@jax.jit(static_argnums=(0, 1, 2))
+def gather_statistics(
     config: Config,
-    half: Callable[..., Array],
-    names: tuple[str, ...],
-    adds: bool,
-    params: Sequence[Mapping[str, Array]],
-    streams: Sequence[Array],
-) -> tuple[Array, dict[str, Array]]:
-    """The quantized inputs' hessian, and their mean product with what each matrix then misses.
+    sublayer: Sublayer,
+    parts: tuple[str, ...],
+    exact: ModelState,
+    quantized: ModelState,
+) -> Statistics:
+    """The statistics of `parts`, which are among the sublayer's `reads` or among its `writes`."""
 
-    `params` and `streams` hold the float model's, then the quantized model's.
-    """
-    apply = functools.partial(half, config)
+    def inputs_of(params: Params, window: Array) -> Array:
+        return inputs_seen(functools.partial(sublayer.run, config), params, window[None])[parts[0]]
 
-    def window(pair: Sequence[Array]) -> tuple[Array, dict[str, Array]]:
-        exact, drifted = (
-            linears.inputs_seen(apply, weights, x[None])[names[0]]
-            for weights, x in zip(params, pair, strict=True)
-        )
-        drift = pair[0] - pair[1] if adds else 0
-        matrices = {
-            name: params[0][name] if config.inputs_first else params[0][name].T for name in names
-        }
-        misses = {name: _dot(exact - drifted, matrix) + drift for name, matrix in matrices.items()}
-        return _dot(drifted.T, drifted), {
-            name: _dot(drifted.T, miss) for name, miss in misses.items()
-        }
+    def sums_over(exact_window: Array, drifted_window: Array) -> _Sums:
+        exact_inputs = inputs_of(exact.params, exact_window)
+        drifted_inputs = inputs_of(quantized.params, drifted_window)
+        cross_sums = {}
+        for part in parts:
+            matrix = exact.params[part] if config.inputs_first else exact.params[part].T
+            shortfall = jnp.matmul(exact_inputs - drifted_inputs, matrix, precision="highest")
+            if part in sublayer.writes:  # It adds to the residual stream, and can mend that too.
+                shortfall += exact_window - drifted_window
+            cross_sums[part] = OuterProducts.of(drifted_inputs, shortfall)
+        return OuterProducts.of(drifted_inputs), cross_sums
 
-    def add(totals: Any, pair: Sequence[Array]) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, totals, window(pair)), None
+    def add_window(totals: _Sums, windows: tuple[Array, Array]) -> tuple[_Sums, None]:
+        return jax.tree.map(jnp.add, totals, sums_over(*windows)), None
 
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(window, [x[0] for x in streams]))
-    tokens = streams[0].shape[0] * streams[0].shape[1]
-    return jax.tree.map(lambda total: total / tokens, lax.scan(add, zeros, streams)[0])
+    streams = (exact.residual_stream, quantized.residual_stream)
+    shapes = jax.eval_shape(sums_over, exact.residual_stream[0], quantized.residual_stream[0])
+    totals, _ = lax.scan(add_window, jax.tree.map(jnp.zeros_like, shapes), streams)
+    hessian_sum, cross_sums = totals
+    return Statistics(hessian_sum.mean(), {part: cross_sums[part].mean() for part in parts})
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def target(config: Config, weight: Array, hessian: Array, missed: Array) -> Array:
-    """The weight, moved by the ridge regression of what it misses on its inputs."""
+@jax.jit(static_argnums=0)
+def corrected_weight(config: Config, weight: Array, hessian: Array, cross_moment: Array) -> Array:
+    """The weight, moved by the ridge regression of what its outputs lack on its inputs."""
     diagonal = jnp.diagonal(hessian)
-    damped = hessian + jnp.diag(_OWN_RIDGE * diagonal + _MEAN_RIDGE * diagonal.mean() + 1e-30)
-    move = jax.scipy.linalg.solve(damped, missed, assume_a="pos")
+    ridge = _DIAGONAL_RIDGE * diagonal + _MEAN_RIDGE * diagonal.mean() + 1e-30
+    move = jax.scipy.linalg.solve(hessian + jnp.diag(ridge), cross_moment, assume_a="pos")
     return weight + (move if config.inputs_first else move.T)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def advance(
-    config: Config, half: Callable[..., Array], params: _decoder.Params, stream: Array
+    config: Config,
+    run: Callable[[Config, Params, Array], Array],
+    params: Params,
+    residual_stream: Array,
 ) -> Array:
-    """The stream after a half, a window at a time."""
-    return lax.map(lambda x: half(config, params, x[None])[0], stream)
+    """The residual stream after a sublayer or a block. One window at a time spares memory."""
+    return lax.map(lambda window: run(config, params, window[None])[0], residual_stream)
