@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -215,7 +214,6 @@ def test_the_automatic_choice(platform, kind, path):
 )
 def test_hopper_gets_kernels_from_a_jax_that_has_them(version, path, monkeypatch):
     monkeypatch.setattr(jax_compat, "VERSION", version)
-    monkeypatch.setattr(jax.version, "__version_info__", version)
     plan = dispatch.plan(Chip("cuda", "NVIDIA H100 80GB HBM3"), Request("gpu"))
     assert plan.implementation == path
     assert ("need jax 0.11.2" in plan.reason) == (path == "xla")

@@ -97,7 +97,7 @@ def _decode(
     def kernel(
         first_row_ref: Ref,
         weight: WeightRefs,
-        submatrices_ref: Ref | None,
+        submatrices_ref: Ref,
         out_ref: Ref,
         scratch: Scratch,
         out_smem: Ref,

@@ -63,8 +63,8 @@ def linear_int8(x: Array, q: Quantized, interpret: bool) -> tuple[Array, Array]:
     return matmul(codes, q, interpret), token_scales
 
 
-def _sum_dtype(x_dtype: DTypeLike) -> DTypeLike:
-    return jnp.int32 if x_dtype == jnp.int8 else jnp.float32
+def _sum_dtype(x_dtype: DTypeLike) -> np.dtype:
+    return np.dtype(np.int32 if x_dtype == jnp.int8 else np.float32)
 
 
 def _program_tokens(tokens: int) -> int:
