@@ -112,11 +112,6 @@ class Checkpoint:
     graph: Any = None
     """The ONNX model that the entries belong to."""
 
-    @property
-    def source_files(self) -> tuple[Path, ...]:
-        """Every file that an output must not replace."""
-        return (*self.files, *self.sidecar_files)
-
     def sidecar_file(self, name: str) -> Path | None:
         return next((path for path in self.sidecar_files if path.name == name), None)
 
