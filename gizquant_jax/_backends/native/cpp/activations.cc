@@ -111,9 +111,9 @@ uint32_t to_bfloat16(float value) {
 }
 
 template <class Sum, class Value>
-void sum_segments(const Value* values, const Side& side, Sum* sums) {
-  int length = 1 << side.segment_bits;
-  for (int segment = 0; segment < side.segments(); ++segment, values += length) {
+void sum_segments(const Value* values, const ScaleArray& scale_array, Sum* sums) {
+  int length = 1 << scale_array.segment_bits;
+  for (int segment = 0; segment < scale_array.segments(); ++segment, values += length) {
     sums[segment] = std::accumulate(values, values + length, Sum{0});
   }
 }
@@ -143,8 +143,8 @@ ActivationBuffers::ActivationBuffers(const Weight& weight, Route route, int64_t 
     values_ = allocate<float>(count * kBlock);
   }
   // The other routes add the offsets to the weights in their panels.
-  if (weight.offset_side().present() && (is_streamed(route) || takes_bytes(route))) {
-    sums_ = allocate<float>(count * weight.offset_side().segments());
+  if (weight.offset_array().present() && (is_streamed(route) || takes_bytes(route))) {
+    sums_ = allocate<float>(count * weight.offset_array().segments());
   }
 }
 
@@ -187,7 +187,7 @@ void prepare_token(const Product& product, const Rotation& rotation, Rounding ro
       std::copy_n(values, kBlock, x.values + place * kBlock);
     }
     if (x.sums) {
-      const Side& offsets = weight.offset_side();
+      const ScaleArray& offsets = weight.offset_array();
       sum_segments(values, offsets, x.sums + place * offsets.segments());
     }
   }

@@ -90,19 +90,20 @@ class Workspace {
       : row_(allocate<float>(weight.columns)),
         sums_(allocate<float>(sums)),
         scales_(allocate<float>(weight.scales.segments() * kFactorStride)),
-        offsets_(for_side(weight.offset_side())),
-        multipliers_(route == Route::kStreamedGrid ? nullptr : for_side(weight.multipliers)),
+        offsets_(for_scale_array(weight.offset_array())),
+        multipliers_(route == Route::kStreamedGrid ? nullptr : for_scale_array(weight.multipliers)),
         scratch_{sums_.get(),
                  {scales_.get(), weight.scales.segment_bits},
-                 {offsets_.get(), weight.offset_side().segment_bits},
+                 {offsets_.get(), weight.offset_array().segment_bits},
                  {multipliers_.get(), weight.multipliers.segment_bits}} {}
 
   float* row() const { return row_.get(); }
   const Scratch& scratch() const { return scratch_; }
 
  private:
-  static Aligned<float> for_side(const Side& side) {
-    return side.present() ? allocate<float>(side.segments() * kFactorStride) : nullptr;
+  static Aligned<float> for_scale_array(const ScaleArray& scale_array) {
+    return scale_array.present() ? allocate<float>(scale_array.segments() * kFactorStride)
+                                 : nullptr;
   }
 
   Aligned<float> row_, sums_, scales_, offsets_, multipliers_;

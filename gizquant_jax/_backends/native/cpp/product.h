@@ -102,7 +102,7 @@ enum class Scaling {
 };
 
 inline Scaling scaling_of(const Weight& weight) {
-  const bool only_scales = !weight.offset_side().present() && !weight.multipliers.present();
+  const bool only_scales = !weight.offset_array().present() && !weight.multipliers.present();
   if (!only_scales || weight.scales.segment_bits < 3) return Scaling::kSeparate;
   return weight.scales.segments() == 1 ? Scaling::kOfSums : Scaling::kOfLevels;
 }

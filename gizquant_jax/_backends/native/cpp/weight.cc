@@ -5,13 +5,14 @@
 namespace gizquant {
 namespace {
 
-void check_side(const char* name, const Matrices& side, int64_t count, int64_t rows,
-                int64_t columns) {
-  if (side.empty()) return;
-  require_dtype(name, side,
+void check_scale_array(const char* name, const Matrices& scale_array, int64_t count, int64_t rows,
+                       int64_t columns) {
+  if (scale_array.empty()) return;
+  require_dtype(name, scale_array,
                 {DType::kF32, DType::kBF16, DType::kF16, DType::kE4M3, DType::kS8, DType::kU8});
-  require_shape(name, side, count, side.height, rows);
-  require(columns % side.height == 0, "the groups of a scale or an offset must divide the inputs");
+  require_shape(name, scale_array, count, scale_array.height, rows);
+  require(columns % scale_array.height == 0,
+          "the groups of a scale or an offset must divide the inputs");
 }
 
 void check_subs(const WeightOperands& operands, int64_t count, int64_t rows, int64_t columns) {
@@ -37,18 +38,19 @@ void check_subs(const WeightOperands& operands, int64_t count, int64_t rows, int
   }
 }
 
-Side side_at(const Matrices& array, int64_t index, int64_t columns, const SubField* sub_fields,
-             int64_t parts) {
-  Side side;
-  if (array.empty()) return side;
-  side.data = array.matrix(index);
-  side.dtype = array.dtype;
-  side.groups = array.height;
-  side.group_size = columns / array.height;
-  side.sub_fields = sub_fields;
-  side.parts = parts;
-  side.segment_bits = __builtin_ctzll(std::gcd<int64_t>(side.group_size / parts, kBlock));
-  return side;
+ScaleArray scale_array_at(const Matrices& array, int64_t index, int64_t columns,
+                          const SubField* sub_fields, int64_t parts) {
+  ScaleArray scale_array;
+  if (array.empty()) return scale_array;
+  scale_array.data = array.matrix(index);
+  scale_array.dtype = array.dtype;
+  scale_array.groups = array.height;
+  scale_array.group_size = columns / array.height;
+  scale_array.sub_fields = sub_fields;
+  scale_array.parts = parts;
+  scale_array.segment_bits =
+      __builtin_ctzll(std::gcd<int64_t>(scale_array.group_size / parts, kBlock));
+  return scale_array;
 }
 
 }  // namespace
@@ -67,10 +69,10 @@ void check_weights(const WeightOperands& operands, const WeightOptions& options,
   }
   require_dtype("codes", operands.codes, {DType::kU32});
   require_shape("codes", operands.codes, count, columns / 32 * options.bits, rows);
-  check_side("scales", operands.scales, count, rows, columns);
-  check_side("offsets", operands.offsets, count, rows, columns);
-  check_side("zero_points", operands.zero_points, count, rows, columns);
-  check_side("multipliers", operands.multipliers, count, rows, columns);
+  check_scale_array("scales", operands.scales, count, rows, columns);
+  check_scale_array("offsets", operands.offsets, count, rows, columns);
+  check_scale_array("zero_points", operands.zero_points, count, rows, columns);
+  check_scale_array("multipliers", operands.multipliers, count, rows, columns);
   if (!operands.zero_points.empty()) {
     require_shape("scales", operands.scales, count, operands.zero_points.height, rows);
     require(operands.offsets.empty(), "offsets and zero points exclude each other");
@@ -101,10 +103,10 @@ Weight weight_at(const WeightOperands& operands, const WeightOptions& options, i
     weight.subs.dtype = operands.subs.dtype;
     weight.subs.groups = operands.subs.height;
   }
-  weight.scales = side_at(operands.scales, index, weight.columns, scale_fields, parts);
-  weight.offsets = side_at(operands.offsets, index, weight.columns, min_fields, parts);
-  weight.zero_points = side_at(operands.zero_points, index, weight.columns, nullptr, 1);
-  weight.multipliers = side_at(operands.multipliers, index, weight.columns, nullptr, 1);
+  weight.scales = scale_array_at(operands.scales, index, weight.columns, scale_fields, parts);
+  weight.offsets = scale_array_at(operands.offsets, index, weight.columns, min_fields, parts);
+  weight.zero_points = scale_array_at(operands.zero_points, index, weight.columns, nullptr, 1);
+  weight.multipliers = scale_array_at(operands.multipliers, index, weight.columns, nullptr, 1);
   return weight;
 }
 

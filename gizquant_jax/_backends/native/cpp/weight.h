@@ -39,7 +39,7 @@ struct SubField {
 };
 
 // An array [groups, rows] beside the codes.
-struct Side {
+struct ScaleArray {
   const char* data = nullptr;
   DType dtype = DType::kF32;
   int64_t groups = 1;
@@ -59,11 +59,11 @@ struct Weight {
   int64_t rows, columns;
   const uint32_t* codes;
   Levels levels;
-  Side scales, offsets, zero_points, multipliers, subs;
+  ScaleArray scales, offsets, zero_points, multipliers, subs;
   WeightOptions options;
 
-  // The side that tells whether and how often the offset changes.
-  const Side& offset_side() const { return zero_points.present() ? zero_points : offsets; }
+  // The array that tells whether and how often the offset changes.
+  const ScaleArray& offset_array() const { return zero_points.present() ? zero_points : offsets; }
 };
 
 // Throws unless the operands make up `count` weights of this size.

@@ -34,9 +34,9 @@ GIZQUANT_INLINE const uint32_t* codes_of(const Weight& weight, const Chunk& chun
   return weight.codes + chunk.block * 4 * weight.levels.bits * weight.rows + chunk.first_row;
 }
 
-GIZQUANT_INLINE const char* values_of(const Weight& weight, const Side& side, int64_t group,
-                                      const Chunk& chunk) {
-  return side.data + (group * weight.rows + chunk.first_row) * size_of(side.dtype);
+GIZQUANT_INLINE const char* values_of(const Weight& weight, const ScaleArray& scale_array,
+                                      int64_t group, const Chunk& chunk) {
+  return scale_array.data + (group * weight.rows + chunk.first_row) * size_of(scale_array.dtype);
 }
 
 // Moves on to the next rows of a chunk.

@@ -33,11 +33,11 @@ GIZQUANT_INLINE void convert_rows(const char* values, int rows, float* out) {
 }
 
 // The values of the group that an input of the block belongs to.
-inline void read_side(const Weight& weight, const Side& side, const Chunk& chunk, int input,
-                      float* out) {
-  int64_t group = (chunk.block * kBlock + input) / side.group_size;
-  const char* values = values_of(weight, side, group, chunk);
-  switch (side.dtype) {
+inline void read_scale_array(const Weight& weight, const ScaleArray& scale_array,
+                             const Chunk& chunk, int input, float* out) {
+  int64_t group = (chunk.block * kBlock + input) / scale_array.group_size;
+  const char* values = values_of(weight, scale_array, group, chunk);
+  switch (scale_array.dtype) {
     case DType::kBF16:
       return convert_rows<DType::kBF16>(values, chunk.rows, out);
     case DType::kF16:
@@ -55,23 +55,24 @@ inline void read_side(const Weight& weight, const Side& side, const Chunk& chunk
 
 // `sign * superblock's value * sub-scale`, for each segment of the block.
 template <DType kWordType>
-void read_with_subs(const Weight& weight, const Side& side, const Chunk& chunk, float sign,
-                    float* out) {
+void read_with_subs(const Weight& weight, const ScaleArray& scale_array, const Chunk& chunk,
+                    float sign, float* out) {
   constexpr int kWordBits = kWordType == DType::kU16 ? 16 : 32;
   alignas(kCacheLine) float units[kChunkRows];
-  read_side(weight, side, chunk, 0, units);
-  const int64_t superblock = chunk.block * kBlock / side.group_size;
-  const int64_t first_input = chunk.block * kBlock % side.group_size;
-  const int64_t first_word = superblock * (weight.subs.groups / side.groups);
-  const int64_t part_size = side.group_size / side.parts;
+  read_scale_array(weight, scale_array, chunk, 0, units);
+  const int64_t superblock = chunk.block * kBlock / scale_array.group_size;
+  const int64_t first_input = chunk.block * kBlock % scale_array.group_size;
+  const int64_t first_word = superblock * (weight.subs.groups / scale_array.groups);
+  const int64_t part_size = scale_array.group_size / scale_array.parts;
   const Words flip = splat(static_cast<uint32_t>(weight.options.sub_flip));
   const Words zero = splat(static_cast<uint32_t>(weight.options.sub_zero));
   const bool centred = weight.options.sub_flip || weight.options.sub_zero;
   const int rows = chunk.rows;
   for (int row = 0; sign < 0 && row < rows; row += kLanes)
     store(units + row, -load<Floats>(units + row));
-  for (int input = 0; input < kBlock; input += 1 << side.segment_bits, out += kFactorStride) {
-    const auto [low, high] = side.sub_fields[(first_input + input) / part_size];
+  for (int input = 0; input < kBlock;
+       input += 1 << scale_array.segment_bits, out += kFactorStride) {
+    const auto [low, high] = scale_array.sub_fields[(first_input + input) / part_size];
     const char* lows = values_of(weight, weight.subs, first_word + low.position / kWordBits, chunk);
     const char* highs =
         values_of(weight, weight.subs, first_word + high.position / kWordBits, chunk);
@@ -101,14 +102,16 @@ void read_with_subs(const Weight& weight, const Side& side, const Chunk& chunk, 
   }
 }
 
-inline void read_segments(const Weight& weight, const Side& side, const Chunk& chunk,
+inline void read_segments(const Weight& weight, const ScaleArray& scale_array, const Chunk& chunk,
                           float sign_with_subs, float* out) {
-  if (side.sub_fields && weight.subs.dtype == DType::kU16) {
-    return read_with_subs<DType::kU16>(weight, side, chunk, sign_with_subs, out);
+  if (scale_array.sub_fields && weight.subs.dtype == DType::kU16) {
+    return read_with_subs<DType::kU16>(weight, scale_array, chunk, sign_with_subs, out);
   }
-  if (side.sub_fields) return read_with_subs<DType::kU32>(weight, side, chunk, sign_with_subs, out);
-  for (int input = 0; input < kBlock; input += 1 << side.segment_bits, out += kFactorStride) {
-    read_side(weight, side, chunk, input, out);
+  if (scale_array.sub_fields)
+    return read_with_subs<DType::kU32>(weight, scale_array, chunk, sign_with_subs, out);
+  for (int input = 0; input < kBlock;
+       input += 1 << scale_array.segment_bits, out += kFactorStride) {
+    read_scale_array(weight, scale_array, chunk, input, out);
   }
 }
 
@@ -123,7 +126,7 @@ inline void read_factors(const Weight& weight, const Chunk& chunk, const Scratch
     read_segments(weight, weight.multipliers, chunk, 1, scratch.multipliers.values);
   }
   // GGUF's types with sub-scales subtract their mins.
-  if (offsets) read_segments(weight, weight.offset_side(), chunk, -1, offsets);
+  if (offsets) read_segments(weight, weight.offset_array(), chunk, -1, offsets);
   if (!weight.zero_points.present()) return;
   const Floats centre = splat(static_cast<float>(weight.options.centre));
   for (int segment = 0; segment < scratch.offsets.segments(); ++segment) {

@@ -22,10 +22,11 @@ inline void touch_pages(const Weight& weight, int64_t block, int64_t first_row, 
 class FactorRuns {
  public:
   GIZQUANT_INLINE FactorRuns(const Weight& weight, const Chunk& chunk) {
-    for (const Side* side : {&weight.scales, &weight.offset_side(), &weight.multipliers}) {
-      if (!side->present()) continue;
-      int64_t groups = std::max<int64_t>(kBlock / side->group_size, 1);
-      add(weight, *side, chunk.block * kBlock / side->group_size, groups, chunk);
+    for (const ScaleArray* scale_array :
+         {&weight.scales, &weight.offset_array(), &weight.multipliers}) {
+      if (!scale_array->present()) continue;
+      int64_t groups = std::max<int64_t>(kBlock / scale_array->group_size, 1);
+      add(weight, *scale_array, chunk.block * kBlock / scale_array->group_size, groups, chunk);
     }
     if (weight.subs.present()) {
       int64_t words = weight.subs.groups / weight.scales.groups;
@@ -51,12 +52,12 @@ class FactorRuns {
   // Only tiny groups have more, and for those the arithmetic takes longer than the memory.
   static constexpr int kMostRuns = 24;
 
-  GIZQUANT_INLINE void add(const Weight& weight, const Side& side, int64_t first_group,
+  GIZQUANT_INLINE void add(const Weight& weight, const ScaleArray& scale_array, int64_t first_group,
                            int64_t groups, const Chunk& chunk) {
     for (int64_t group = 0; group < groups && count_ < kMostRuns; ++group) {
-      const char* values = values_of(weight, side, first_group + group, chunk);
+      const char* values = values_of(weight, scale_array, first_group + group, chunk);
       runs_[count_++] = {reinterpret_cast<uintptr_t>(values),
-                         static_cast<int>(size_of(side.dtype))};
+                         static_cast<int>(size_of(scale_array.dtype))};
     }
   }
 

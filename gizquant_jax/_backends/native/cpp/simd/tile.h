@@ -40,7 +40,7 @@ inline Activations block_of(const Product& product, int64_t block) {
   if (x.scales) x.scales += place;
   if (x.integer_sums)
     x.integer_sums += place * integer_sums_in_block(product.route, product.weight);
-  if (x.sums) x.sums += place * product.weight.offset_side().segments();
+  if (x.sums) x.sums += place * product.weight.offset_array().segments();
   return x;
 }
 
