@@ -9,7 +9,7 @@ class GizquantError(ValueError):
 
 
 class DenseWarning(UserWarning):
-    """A packed weight had to be decoded whole."""
+    """A weight is decoded whole, stays dense, or takes a slow path. The results are still right."""
 
 
 @contextmanager

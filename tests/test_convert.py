@@ -200,6 +200,16 @@ def test_a_model_calibrates_on_its_own_samples(llama, text, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_stored_copy_of_a_tied_head_is_calibrated_too(gpt2, text, tmp_path):
+    source = shutil.copytree(gpt2, tmp_path / "in")
+    tensors = load_file(source / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": tensors["wte.weight"]}, source / "model.safetensors")
+    run("convert", source, "-o", tmp_path / "out", "--embeddings", "--calibrate", text)
+    converted = gq.load(tmp_path / "out")
+    assert_same(converted["lm_head.weight"], converted["wte.weight"])
+
+
+@pytest.mark.slow
 def test_budgets_are_kept_and_used(gpt2, tmp_path):
     run("convert", gpt2, "-o", tmp_path / "bits", "--bits", "3.6")
     packed = [q for q in gq.load(tmp_path / "bits").values() if isinstance(q, gq.Quantized)]

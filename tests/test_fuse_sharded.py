@@ -142,12 +142,3 @@ def test_a_split_through_a_block_is_named():
 
     with pytest.warns(gq.DenseWarning, match="stays packed and cannot follow the split"):
         jax.eval_shape(gq.fuse(constrained, strict=True), q)
-
-
-def test_a_shard_map_over_some_automatic_axes_is_named():
-    mesh = jax.make_mesh((2, 2), ("data", "m"), (AxisType.Auto,) * 2)
-    specs = {"in_specs": (P("data"), P()), "out_specs": P("data")}
-    mapped = jax.shard_map(jnp.matmul, mesh=mesh, axis_names={"data"}, **specs)
-    with pytest.warns(gq.DenseWarning, match="mesh axes that stay automatic"):
-        y = jax.jit(gq.fuse(mapped))(place(X, mesh, "data"), place(kernel(), mesh, None, "m"))
-    assert distance(y, X @ dense(kernel())) < 1e-4

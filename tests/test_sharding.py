@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -96,6 +97,22 @@ def test_shardings_that_only_jit_knows():
     compiled = jax.jit(gq.linear, in_shardings=shardings).lower(x, q).compile()
     assert "all-gather" not in compiled.as_text()
     assert distance(compiled(x, q), x @ dense(q).T) < 1e-5
+
+
+def test_a_weight_that_was_never_placed_decodes_under_a_mesh():
+    wanted = dense(weight("q4"))
+    with jax.set_mesh(mesh_of(AxisType.Auto)):
+        assert distance(gq.decode(weight("q4")), wanted) < 1e-6
+
+
+def test_a_shard_map_may_leave_axes_automatic():
+    mesh, x = jax.make_mesh((2, 2), ("d", "m"), (AxisType.Auto,) * 2), gaussian(8, 256)
+    by_tokens = functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"), axis_names={"d"}
+    )
+    q = place(weight("q4"), mesh, P("m"))
+    for function in (by_tokens(gq.linear), gq.fuse(by_tokens(lambda x, w: x @ w.T), strict=True)):
+        assert distance(run_without_gathers(function, x, q), x @ dense(weight("q4")).T) < 1e-5
 
 
 def test_a_split_that_cuts_a_block_is_refused():

@@ -22,8 +22,8 @@ Choice = Implementation | Literal["xla by environment"]
 
 ENVIRONMENT_VARIABLE = "GIZQUANT_IMPLEMENTATION"
 AUTOMATIC_AXES = (
-    "the TPU's compiler cannot split a kernel along automatic mesh axes, only along explicit ones "
-    "or in `shard_map`"
+    "on a TPU or within `shard_map`, a kernel cannot be split along automatic mesh axes, only "
+    "along explicit or manual ones"
 )
 
 _OLDEST_GPU_COMPILER, _OLDEST_GPU_INTERPRETER = (0, 11, 2), (0, 12)

@@ -131,7 +131,7 @@ def _round_superblock(
     size = scheme.vector_size
     batch_size = math.lcm(_BATCH_SIZE, size)
 
-    def round_vector(targets: Array, step: Any) -> tuple[Array, tuple[Array, Array]]:
+    def round_vector(targets: Array, step: Sequence[Array]) -> tuple[Array, Any]:
         first, group, originals, feedback = step
         vector = lax.dynamic_slice_in_dim(targets, first, size).T
         group_factors = [factor[group][:, None] for factor in factors]
@@ -152,7 +152,7 @@ def _round_superblock(
             batch(w).reshape(-1, size, w.shape[1]),
             batch(feedback_rows, axis=1).T.reshape(-1, size, batch_size),
         )
-        _, (codes, new_errors) = lax.scan(round_vector, targets, steps)
+        codes, new_errors = lax.scan(round_vector, targets, steps)[1]
         new_errors = new_errors.reshape(batch_size, -1)
         return lax.dynamic_update_slice_in_dim(errors, new_errors, start, 0), codes
 
@@ -168,7 +168,7 @@ def _round_rows(
     order = _flat_order(schedule.superblock_order, schedule.input_order)
     w = w[order]
 
-    def step(errors: Array, place: Any) -> tuple[Array, tuple[Array, Leaves]]:
+    def step(errors: Array, place: Sequence[Array]) -> tuple[Array, Any]:
         start, input_order = place
         superblock = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
         feedback_rows = superblock(schedule.feedback_matrix)
@@ -194,7 +194,7 @@ def _round_rows(
         return lax.dynamic_update_slice_in_dim(errors, new_errors, start, 0), (codes, scale_arrays)
 
     places = jnp.arange(0, columns, size), schedule.input_order
-    _, (codes, scale_arrays) = lax.scan(step, jnp.zeros_like(w), places)
+    codes, scale_arrays = lax.scan(step, jnp.zeros_like(w), places)[1]
     leaves = {"codes": scheme.pack(codes.reshape(columns, rows)[jnp.argsort(order)])}
     for name in scale_arrays.keys() - fixed_leaves.keys():
         leaves[name] = scale_arrays[name][jnp.argsort(schedule.superblock_order)].reshape(-1, rows)

@@ -20,6 +20,7 @@ MAX_HEADER = 100_000_000
 """Bytes in a safetensors header or a JSON file."""
 MAX_TENSORS = 1_000_000
 MAX_RANK = 8
+_ALIGNMENT = 64
 
 CONFIG = "config.json"
 ANNOUNCEMENT = {"quant_method": "gizquant"}
@@ -153,8 +154,12 @@ def on_disk(path: Path, offset: int, shape: Sequence[int], dtype: DTypeLike) -> 
 
     def read() -> np.ndarray:
         nbytes = spec.size * spec.dtype.itemsize
-        data = np.fromfile(path, np.uint8, nbytes, offset=offset)
-        require(data.size == nbytes, f"{path} became shorter while it was read")
+        # On a CPU, JAX takes over aligned memory where it would copy any other.
+        room = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        data = room[-room.ctypes.data % _ALIGNMENT :][:nbytes]
+        with path.open("rb") as file:
+            file.seek(offset)
+            require(file.readinto(data.data) == nbytes, f"{path} became shorter while it was read")
         return data.view(spec.dtype).reshape(spec.shape)
 
     return Entry(spec, read)

@@ -143,7 +143,7 @@ def load(
     """Read a checkpoint. Packed weights stay packed, and checksums are verified.
 
     Args:
-        source: A safetensors, GGUF or ONNX file, an index of shards, a folder, or a hub id as
+        source: A safetensors, GGUF or ONNX file, an index of shards, a folder, or a hub id:
             `owner/name[@revision][/file or subfolder]`.
         like: A pytree whose leaves the tensors replace, be those dense, packed or only shapes.
         nested: Whether to rebuild the dicts and lists in which the tensors were saved.
@@ -151,8 +151,8 @@ def load(
             by name, or a function of a name and of something with the tensor's shape and dtype.
 
     Returns:
-        `{name: array or packed weight}`, or the tree that `like` or `nested` asks for. 64-bit
-        tensors stay NumPy arrays, which JAX would narrow.
+        A dict of arrays and packed weights by name, or the tree that `like` or `nested` asks for.
+        64-bit tensors stay NumPy arrays, which JAX would narrow.
 
     Raises:
         GizquantError: If the source is missing, damaged, or quantized in a form that cannot be

@@ -27,6 +27,11 @@ def device_count(leaves: Sequence[Array], without_mesh: int) -> int:
     return without_mesh if mesh.empty else math.prod(mesh.shape[name] for name in automatic)
 
 
+def within_shard_map(leaves: Sequence[Array]) -> bool:
+    """There `custom_partitioning` cannot tell how the remaining automatic axes split anything."""
+    return bool(mesh_axes(leaves, AxisType.Manual)[1])
+
+
 @functools.cache
 def device_request() -> Any:
     """A jaxpr to carry as a parameter, so that lowering is told the devices.
@@ -44,7 +49,11 @@ def by_custom_partitioning(
     """`function(*leaves)` on each shard."""
 
     def partition(mesh: Mesh, operands: Sequence[Any], _: Any) -> Any:
-        split = axes.split([operand.sharding.spec for operand in operands], mesh, strict=False)
+        given = tuple(operand.sharding for operand in operands)
+        if mesh.empty and all(sharding.is_fully_replicated for sharding in given):
+            # No operand was ever placed, so the compiler knows no mesh.
+            return mesh, jax.jit(function), [given[0]] * len(axes.results), given
+        split = axes.split([sharding.spec for sharding in given], mesh, strict=False)
         operand_shardings, result_shardings = (
             [NamedSharding(mesh, spec_for(labels, split)) for labels in arrays]
             for arrays in (axes.operands, axes.results)

@@ -169,7 +169,7 @@ def _lower(platform: str, context: Any, *values: Any, call: _Call, device_reques
             devices = auto_sharding.device_count(leaves, without_mesh=lowering.device_count)
         if devices == 1 or not all(leaf.size for leaf in leaves):
             return on_one_device(*leaves)
-        if chip.supports_custom_partitioning:
+        if chip.supports_custom_partitioning and not auto_sharding.within_shard_map(leaves):
             return auto_sharding.by_custom_partitioning(on_one_device, call.axes(leaves), leaves)
         call.operation.plan(chip, AUTOMATIC_AXES)  # Raises if a kernel was asked for.
         one_matrix = functools.partial(dataclasses.replace(call, stack_dims=0).by_xla, chip)

@@ -160,11 +160,7 @@ def _shard_map_operand(
     if not is_lazy(value):
         return value, spec, {}
     mesh, manual_axes = equation.params["mesh"], equation.params["newly_manual_axes"]
-    still_automatic = tuple(set(mesh.auto_axes) - manual_axes)
     try:
-        if value.packed and shard_count(mesh, still_automatic) > 1:
-            # XLA cannot partition a packed product over some axes while others are manual.
-            raise NeedsDense("mesh axes that stay automatic")
         splits = _source_splits(value, mesh, spec)
         if value.fill is not None and any(value.fill.mask.shape[axis] > 1 for axis in splits):
             raise NeedsDense(f"the split {spec} of a gathered axis")

@@ -33,6 +33,8 @@ class Roles:
     names: dict[str, str]
     """The checkpoint's tensor for each part."""
     vocabulary: int
+    copies_of_embeddings: tuple[str, ...] = ()
+    """The entry of a tied head that is stored too, with the very same values."""
 
     def of_block(self, layer: int | None) -> dict[str, str]:
         """The names of one block's parts, or of those outside all blocks."""
@@ -69,18 +71,19 @@ def roles_of(checkpoint: Checkpoint) -> Roles:
             "download it again"
         )
     names = entry_names if described_by_gguf else _hf_parts(config, entry_names)
+    copies_of_embeddings: tuple[str, ...] = ()
     if config.tied and HEAD in names:
         # As in transformers, either tensor stands in for the other, and two that differ both stay.
         embeddings = names.setdefault(EMBEDDINGS, names[HEAD])
         if _equal(checkpoint.entries[embeddings], checkpoint.entries[names[HEAD]]):
-            del names[HEAD]
+            copies_of_embeddings = (names.pop(HEAD),)
         else:
             config = dataclasses.replace(config, tied=False)
     specs = {part: checkpoint.entries[name].spec for part, name in names.items()}
     has_embeddings = EMBEDDINGS in specs and specs[EMBEDDINGS].ndim
     vocabulary = specs[EMBEDDINGS].shape[0] if has_embeddings else 0
     _check(config, _shapes(config, vocabulary), specs, names)
-    return Roles(config, names, vocabulary)
+    return Roles(config, names, vocabulary, copies_of_embeddings)
 
 
 def _hf_parts(config: Config, entry_names: Mapping[str, str]) -> dict[str, str]:

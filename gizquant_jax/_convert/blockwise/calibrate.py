@@ -51,6 +51,14 @@ def run(
         hessian = head_hessian(config, model.params(None), drifted_stream)
         entry = model.checkpoint.entries[head]
         store.put(head, recode.recode(head, entry, packed_specs[head], hessian=hessian))
+    # A tied model may store its head a second time. Were the two to differ, that copy would rule.
+    for copy in model.roles.copies_of_embeddings:
+        if (
+            head in store
+            and copy in packed_specs
+            and packed_specs[copy].scheme == packed_specs[head].scheme
+        ):
+            store.put(copy, store.get(head))
 
 
 class _BlockQuantizer:
