@@ -127,9 +127,34 @@ def convert():
             )
 
 
+def loading():
+    """`load` of 24 matrices of 2048 x 4096 from the page cache, with checksums and without"""
+    w = gaussian(2048, 4096)
+    files = {
+        "q4.safetensors": gq.encode(w, "q4"),
+        "k4.gguf": gq.encode(w, "k4"),
+        "bfloat16.safetensors": w.astype(jnp.bfloat16),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, weight in files.items():
+            checked, unchecked = Path(folder, name), Path(folder, f"unchecked-{name}")
+            gq.save(checked, [jax.tree.map(np.array, weight) for _ in range(24)])
+            data = checked.read_bytes()
+            checked.write_bytes(data)  # Both files then lie alike in the cache.
+            unchecked.write_bytes(data.replace(b"gizquant.checksums", b"gizquant.unchecked", 1))
+            times = medians(
+                {path: functools.partial(gq.load, path) for path in (checked, unchecked)}, 40
+            )
+            cost = 1 - times[unchecked] / times[checked]
+            print(
+                f"  {name}: {1e3 * times[checked]:.0f} ms, {cost:.0%} of it",
+                verdict(cost, most=0.1),
+            )
+
+
 def main(arguments):
     print(f"Timed on this CPU, with jax {jax.__version__}.")
-    for section in (linear, encoders, errors, convert):
+    for section in (linear, encoders, errors, convert, loading):
         if not arguments.only or section.__name__ in arguments.only:
             print(f"{section.__doc__}:", flush=True)
             section()

@@ -1,13 +1,19 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Most programs here run once, so optimizing them would take longer than it saves.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+_QUICK_COMPILING = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):  # Its newer code generator takes half as long again.
+    _QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILING)
 # Compiling is most of the tests' time, so workers, subprocesses and later runs share its results.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+import gc
 
 import hypothesis
 import jax
@@ -15,6 +21,7 @@ import pytest
 
 from tests import tiny
 
+gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
