@@ -78,7 +78,10 @@ def test_any_scale_has_the_usual_error_or_is_refused(format):
     assert 0.02 in held and (1e9 not in held if has_halves else len(held) == 7)
 
 
-@pytest.mark.parametrize("format", FAMILIES)
+@pytest.mark.parametrize(
+    "format",
+    [pytest.param(name, marks=() if name in FAMILIES else pytest.mark.slow) for name in EVERY],
+)
 def test_nan_is_refused_or_under_jit_stays_visible(format):
     through = jax.jit(lambda w: gq.decode(gq.encode(w, format)))
     for bad in (np.nan, np.inf, -np.inf):
