@@ -25,6 +25,8 @@ BF16, F16, F8 = 16, 17, 18
 class F8Weight(Quantized):
     """A weight in f8."""
 
+    serialized_name = "gizquant_jax.F8Weight"
+
     scales: Array
     """bfloat16 `[..., blocks, rows]`."""
 
@@ -32,6 +34,8 @@ class F8Weight(Quantized):
 @weight_class
 class HalfWeight(Quantized):
     """A weight in bf16 or f16, which has nothing but its codes."""
+
+    serialized_name = "gizquant_jax.HalfWeight"
 
 
 @dataclasses.dataclass(frozen=True)

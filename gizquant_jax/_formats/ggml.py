@@ -30,6 +30,8 @@ _IQ4_PEAK_LEVELS = (-135, -127, -119, -111, 105, 113, 121, 129)
 class GGMLWeight(Quantized):
     """A weight in one of GGUF's block types."""
 
+    serialized_name = "gizquant_jax.GGMLWeight"
+
     scales: Array
     """float16 `[..., blocks, rows]`."""
     mins: Array | None = None
@@ -317,3 +319,7 @@ def _with_sub_scales(
     packed = jnp.stack(words, axis=-1).astype(f"uint{sub_scales.word_bits}")
     scale_arrays = {name: array[..., 0] for name, array in block_values.items()}
     return {**scale_arrays, "subs": packed.reshape(len(packed), -1)}
+
+
+GGUF_FORMATS: dict[str, Format] = {kind: GGML(kind) for kind in TYPES}
+"""The format of each block type, by its name in GGUF."""

@@ -20,6 +20,8 @@ from gizquant_jax.errors import GizquantError
 class IntegerWeight(Quantized):
     """A weight in one of ONNX's integer types."""
 
+    serialized_name = "gizquant_jax.IntegerWeight"
+
     scales: Array
     """`[..., blocks, rows]`."""
     zero_points: Array | None = None

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, cast, dataclass_transform
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Literal,
+    NoReturn,
+    Self,
+    TypeVar,
+    cast,
+    dataclass_transform,
+)
 
 import jax
 import numpy as np
@@ -62,6 +72,9 @@ class Quantized:
     """The dtype of the weight that was encoded."""
     layout: Layout = jax.tree.static()
     """The order of the codes: "cpu", "tpu" or "gpu"."""
+
+    serialized_name: ClassVar[str]
+    """A subclass's name in exported programs. It stays as it is if the class is renamed."""
 
     # Not a field here, but one in the subclasses of the formats that have a codebook.
     codebook = cast(Any, None)

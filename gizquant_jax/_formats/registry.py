@@ -13,42 +13,15 @@ import numpy as np
 
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format
-from gizquant_jax._formats.floats import F8Weight, Float8, Half, HalfWeight
-from gizquant_jax._formats.ggml import GGML, K4, K6, GGMLWeight
-from gizquant_jax._formats.ggml_types import TYPES
-from gizquant_jax._formats.integer import Integer, IntegerWeight
+from gizquant_jax._formats.builtin import ALIASES, BUILT_IN
+from gizquant_jax._formats.ggml import GGML, K4, K6
 from gizquant_jax._formats.quantized import Layout
-from gizquant_jax._formats.rotated_codebook import Codebook, CodebookWeight
-from gizquant_jax._formats.w4 import W4, Int8Tensorwise, Int8Weight, W4Weight
 from gizquant_jax.errors import GizquantError
 
-FORMATS: dict[str, Format] = {
-    scheme.name: scheme
-    for scheme in (
-        *(Codebook(bits) for bits in range(2, 9)),
-        Float8(),
-        Half("bf16"),
-        Half("f16"),
-        *(W4(bits, has_codebook=bits <= 4) for bits in (3, 4, 5, 6)),
-        Int8Tensorwise(),
-        *(GGML(kind) for kind in TYPES),
-        *(Integer(bits) for bits in (2, 4, 8)),
-        *(Integer(bits, signed=False, zero_points="integer") for bits in (2, 4, 8)),
-    )
-}
+FORMATS: dict[str, Format] = {scheme.name: scheme for scheme in BUILT_IN}
 """What each name stands for."""
 
 _BY_ID = {scheme.id: scheme for scheme in FORMATS.values() if scheme.id is not None}
-_ALIASES = {
-    **{str(bits): Codebook(bits) for bits in range(2, 9)},
-    **{kind.lower(): GGML(kind) for kind in TYPES},
-    **{f"w{bits}a8_int8": FORMATS[f"w{bits}"] for bits in (3, 4, 5, 6)},
-    "asym_w4a8_int8": W4(),
-    "fp8": Float8(),
-    "bfloat16": Half("bf16"),
-    "float16": Half("f16"),
-    "fp16": Half("f16"),
-}
 _FIELDS_IN_THE_NAME = ("bits", "signed", "kind")
 _OPTION_WORDS = {"none": None, "true": True, "false": False}
 
@@ -79,7 +52,7 @@ def parse_format(format: FormatLike) -> Format:
     if isinstance(format, int) and format in _BY_ID:
         return _BY_ID[format]
     name, *settings = str(format).strip().lower().split(":")
-    known = _ALIASES | FORMATS
+    known = ALIASES | FORMATS
     if name not in known:
         close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
         hint = f"did you mean {close[0]}? " if close else ""
@@ -193,21 +166,10 @@ def _deserialized(data: bytes) -> _StaticFields:
     return parse_format(format), View(tuple(shape), tuple(input_axes)), jnp.dtype(dtype), layout
 
 
-# Exported programs hold these names, so they stay as they are if a class is renamed.
-_SERIALIZED_NAMES = {
-    CodebookWeight: "gizquant_jax.CodebookWeight",
-    F8Weight: "gizquant_jax.F8Weight",
-    GGMLWeight: "gizquant_jax.GGMLWeight",
-    HalfWeight: "gizquant_jax.HalfWeight",
-    Int8Weight: "gizquant_jax.Int8Weight",
-    IntegerWeight: "gizquant_jax.IntegerWeight",
-    W4Weight: "gizquant_jax.W4Weight",
-}
-
 for _type in {scheme.weight_type for scheme in FORMATS.values()}:
     jax.export.register_pytree_node_serialization(
         _type,
-        serialized_name=_SERIALIZED_NAMES[_type],
+        serialized_name=_type.serialized_name,
         serialize_auxdata=_serialized,
         deserialize_auxdata=_deserialized,
     )

@@ -30,6 +30,8 @@ _FINE_TRIALS = (0.74, 0.79, 0.84, 0.89, 0.95, 1.01, 1.09)
 class CodebookWeight(Quantized):
     """A weight in q2 to q8."""
 
+    serialized_name = "gizquant_jax.CodebookWeight"
+
     scales: Array
     """bfloat16 `[..., blocks, rows]`."""
     codebook: Array

@@ -90,6 +90,8 @@ def multiplies_as_int8(scheme: Format) -> bool:
 class W4Weight(Quantized):
     """A weight in W4, or in one of its other widths."""
 
+    serialized_name = "gizquant_jax.W4Weight"
+
     groups: Array
     """The scale of each group, E4M3 or float32: `[..., groups, rows]`."""
     scale: Array
@@ -277,6 +279,8 @@ class W4(Int8Grid):
 @weight_class
 class Int8Weight(Quantized):
     """A weight in int8_tensorwise."""
+
+    serialized_name = "gizquant_jax.Int8Weight"
 
     scale: Array
     """float32 `[..., 1, rows]`."""
