@@ -14,6 +14,7 @@ import gizquant_jax as gq
 from gizquant_jax._backends.native import library
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.quantized import TILE_LAYOUT
+from gizquant_jax._formats.scaled import BlockFloat
 from gizquant_jax.cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -21,6 +22,8 @@ DATA = ROOT / "tests" / "data"
 COMMAND = [sys.executable, "-m", "gizquant_jax"]
 
 EVERY = list(gq.formats.FORMATS)
+ENCODED = [name for name, scheme in gq.formats.FORMATS.items() if scheme.encodes]
+"""The others come only from files. `weight` and `random_weight` serve those too."""
 
 
 def formats_of(*classes):
@@ -30,10 +33,13 @@ def formats_of(*classes):
 CODEBOOKS = formats_of(gq.formats.Codebook)
 OWN = formats_of(gq.formats.Codebook, gq.formats.Float8, gq.formats.Half)
 FAMILIES = [
-    min(formats_of(family), key=lambda name: abs(gq.formats.FORMATS[name].bits - 4))
-    for family in dict.fromkeys(map(type, gq.formats.FORMATS.values()))
+    min(
+        (name for name in formats_of(family) if name in ENCODED),
+        key=lambda name: abs(gq.formats.FORMATS[name].bits - 4),
+    )
+    for family in dict.fromkeys(type(gq.formats.FORMATS[name]) for name in ENCODED)
 ]
-"""Of each class, the first format that is nearest to 4 bits."""
+"""Of each class, the first format with an encoder that is nearest to 4 bits."""
 NEEDS_NATIVE = pytest.mark.skipif(
     bool(library.load().unsupported_reason) and not os.environ.get("GIZQUANT_TEST_NATIVE"),
     reason=str(library.load().unsupported_reason),
@@ -47,13 +53,15 @@ def gaussian(*shape, seed=0):
 
 @functools.cache
 def weight(format, outputs=32, inputs=256):
+    if not gq.formats.parse_format(format).encodes:
+        return random_weight(format, outputs, inputs)
     return gq.encode(gaussian(outputs, inputs), format)
 
 
 def random_weight(format, outputs, inputs):
     """Random bits for codes, which reach values that no encoder would write, with random scales."""
     scheme, book = gq.formats.parse_format(format).with_codebook(None)
-    if not scheme.mirrored and isinstance(scheme, gq.formats.Codebook):
+    if isinstance(scheme, gq.formats.Codebook) and not scheme.mirrored:
         book = np.sort(gaussian(1 << scheme.bits)).astype(book.dtype)
     if scheme.fallback(inputs) != scheme:
         inputs += -inputs % scheme.input_multiple
@@ -65,10 +73,12 @@ def random_weight(format, outputs, inputs):
         elif jnp.issubdtype(leaf.dtype, jnp.floating):
             size = 100 if name == "groups" else 1  # W4's levels are scaled up to INT8.
             leaves[name] = rng.uniform(-size, 2 * size, leaf.shape).astype(leaf.dtype)
+        elif name == "scales" and leaf.dtype == np.uint8:  # E8M0, from 1/8 to 4.
+            leaves[name] = rng.integers(124, 130, leaf.shape, np.uint8)
         else:
             data = rng.bytes(leaf.size * leaf.dtype.itemsize)
             leaves[name] = np.frombuffer(data, leaf.dtype).reshape(leaf.shape)
-    if isinstance(scheme, gq.formats.Float8 | gq.formats.Half):
+    if isinstance(scheme, gq.formats.Float8 | gq.formats.Half | BlockFloat):
         # Without the top bit of its exponent, a float is finite and small.
         leaves["codes"] = leaves["codes"] & (0xBFBFBFBF if scheme.bits == 8 else 0xBFFFBFFF)
     return gq.relayout(scheme.from_leaves(leaves, view, "float32", TILE_LAYOUT), "cpu")

@@ -8,7 +8,7 @@ import pytest
 import gizquant_jax as gq
 from tests.helpers import (
     CODEBOOKS,
-    EVERY,
+    ENCODED,
     FAMILIES,
     assert_same,
     dense,
@@ -35,10 +35,14 @@ PROMISED = {
     **{"iq4_nl": (0.006, 4.5), "iq4_xs": (0.0062, 4.25)},
     **{"int2": (0.14, 3), "int4": (0.0074, 5), "int8": (3e-5, 9)},
     **{"uint2": (0.14, 3.25), "uint4": (0.0066, 5.25), "uint8": (3e-5, 9.25)},
+    **{"q4_1": (0.0062, 5), "q2_k": (0.088, 2.625), "q3_k": (0.0239, 3.4375)},
+    **{"affine": (0.007, 5), "nf4": (0.0073, 4.5), "bnb_fp4": (0.0135, 4.5)},
+    **{"mxfp4": (0.013, 4.25), "nvfp4": (0.007, 4.625)},
+    **{"fp8": (0.00066, 8.125), "mxfp8": (0.00072, 8.25)},
 }
 
 
-@pytest.mark.parametrize("format", EVERY)
+@pytest.mark.parametrize("format", ENCODED)
 def test_error_and_size_are_as_promised(format, tmp_path):
     q, (error, bits) = weight(format, 256), PROMISED[format]
     assert (q.format, q.shape, q.dtype) == (format, (256, 256), np.float32)
@@ -49,7 +53,7 @@ def test_error_and_size_are_as_promised(format, tmp_path):
     assert_same(gq.load(path), {"w": q})
 
 
-@pytest.mark.parametrize("format", EVERY)
+@pytest.mark.parametrize("format", ENCODED)
 def test_degenerate_rows_stay_finite(format):
     w = gaussian(256, 256)
     w[:6] = np.array([0, -0.0, 1e-38, 1e-30, 0, 3])[:, None]
@@ -62,7 +66,7 @@ def test_degenerate_rows_stay_finite(format):
     assert not dense(gq.encode(0 * w, format)).any()
 
 
-@pytest.mark.parametrize("format", EVERY)
+@pytest.mark.parametrize("format", ENCODED)
 def test_any_scale_has_the_usual_error_or_is_refused(format):
     held = []
     for scale in (1e-20, 1e-9, 1e-6, 0.02, 1e5, 1e9, 1e20):
@@ -80,7 +84,7 @@ def test_any_scale_has_the_usual_error_or_is_refused(format):
 
 @pytest.mark.parametrize(
     "format",
-    [pytest.param(name, marks=() if name in FAMILIES else pytest.mark.slow) for name in EVERY],
+    [pytest.param(name, marks=() if name in FAMILIES else pytest.mark.slow) for name in ENCODED],
 )
 def test_nan_is_refused_or_under_jit_stays_visible(format):
     through = jax.jit(lambda w: gq.decode(gq.encode(w, format)))
@@ -92,7 +96,7 @@ def test_nan_is_refused_or_under_jit_stays_visible(format):
         assert not np.isfinite(through(w)[3, 5])
 
 
-@pytest.mark.parametrize("format", EVERY)
+@pytest.mark.parametrize("format", ENCODED)
 def test_xla_s_linear_equals_the_decoded_product(format):
     q = weight(format, 256)
     for tokens in (1, 17):
@@ -139,7 +143,7 @@ UNUSUAL_OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("format", [*EVERY, *UNUSUAL_OPTIONS])
+@pytest.mark.parametrize("format", [*ENCODED, *UNUSUAL_OPTIONS])
 def test_stochastic_rounding_is_unbiased(format):
     """Each row draws by itself, so copies of a row are that many draws."""
     rows = gaussian(4, 256)

@@ -56,12 +56,15 @@ def _matvec(x: Array, q: Quantized) -> Array:
     x = x.reshape(superblocks, blocks * RUNS, SLAB, 2, 1)
     read = scale_reader(scheme, q.scale_arrays)
     factors_of_group = functools.cache(lambda group: scheme.factors(read, group))
-    four_at_once = scheme.mirrored and scheme.bits <= 4 and q.codebook.dtype == jnp.bfloat16
+    table = scheme.table(q.codebook)
+    has_small_table = table is not None and scheme.bits <= 4 and table.dtype == jnp.bfloat16
+    four_at_once = scheme.mirrored and has_small_table
 
     @functools.cache
     def four_levels(block: int, run: int) -> list[Array]:
         code_bits = packing.extract_bits(slabs[block * scheme.bits :], scheme.bits, run)
-        return lookup.lookup_four(q.codebook, code_bits)
+        assert table is not None
+        return lookup.lookup_four(table, code_bits)
 
     def level(block: int, run: int, half: int) -> Array:
         if four_at_once:

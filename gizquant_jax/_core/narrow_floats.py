@@ -9,6 +9,11 @@ from gizquant_jax._core.packing import as_signed
 
 E4M3 = np.dtype(jnp.float8_e4m3fn)
 E4M3_MAX = 448.0
+E5M2 = np.dtype(jnp.float8_e5m2)
+
+E8M0_NAN = 255
+E8M0_LEAST_BITS = np.uint32(1 << 22)
+"""The float32 of E8M0's byte 0. It is the subnormal 2 ** -127, which arithmetic takes for zero."""
 
 _SIGN_BIT = np.uint32(1 << 31)
 _FLOAT32_EXPONENT = 0x7F800000
@@ -31,11 +36,26 @@ def widen(msb_aligned_bits: Array, dtype: DTypeLike) -> Array:
     subnormal = magnitude < 1 << (31 - info.nexp)
     value = jnp.where(subnormal, 2 * value - float(info.tiny), value)
     not_finite: Array | float = jnp.nan
-    if dtype == jnp.float16:
+    if dtype in (jnp.float16, E5M2):
         not_finite = jnp.where(magnitude == _FLOAT16_INFINITY, jnp.inf, jnp.nan)
     value = jnp.where(value > float(info.max), not_finite, value)
     signed = lax.bitcast_convert_type(value, jnp.uint32) | (msb_aligned_bits & _SIGN_BIT)
     return lax.bitcast_convert_type(signed, jnp.float32)
+
+
+def widen_e8m0(exponents: Array) -> Array:
+    """The float32 `2 ** (exponent - 127)` of each uint32 below 255, and NaN for 255."""
+    # The same bit of the mantissa turns zero into 2 ** -127, and infinity into NaN.
+    is_extreme = ((exponents + 1) & 0xFE) == 0
+    shifted = exponents << 23
+    return lax.bitcast_convert_type(
+        jnp.where(is_extreme, shifted | E8M0_LEAST_BITS, shifted), jnp.float32
+    )
+
+
+def exponent_above(values: Array) -> Array:
+    """The biased exponent, as uint32, of the least power of two that is no less than each value."""
+    return (lax.bitcast_convert_type(jnp.abs(values), jnp.uint32) + ((1 << 23) - 1)) >> 23
 
 
 def round_to_grid(values: Array, dtype: DTypeLike, threshold: Array | float) -> Array:

@@ -52,6 +52,16 @@ class AffineForm(NamedTuple):
     """GGUF's, in the leaf "subs". With them, offsets are subtracted."""
     half_float: Literal["bfloat16", "float16"] | None = None
     """The type of 16-bit codes, which are their own levels."""
+    row_scales: str | None = None
+    """A second scale, for each row. It does not go with offsets."""
+    e8m0_scales: bool = False
+    """Whether the scales are bytes that hold E8M0."""
+    packed_zero_points: bool = False
+    """Whether a byte holds two zero points, the even group's in its low half."""
+
+
+TENSOR_SCALE = "tensor_scale"
+"""The leaf, float32 `[..., 1, rows]`, that repeats `Format.tensor_scale` for each row."""
 
 
 class Format(abc.ABC):
@@ -153,6 +163,27 @@ class Format(abc.ABC):
 
     def check_view(self, view: View) -> None:  # noqa: B027
         """Refuse a shape that the format cannot hold."""
+
+    @property
+    def encodes(self) -> bool:
+        """Whether it has an encoder. If not, its weights come only from files."""
+        return True
+
+    def check_encodes(self) -> None:
+        """Refuse a format that has no encoder."""
+        if not self.encodes:
+            raise GizquantError(
+                f"{self.name} can be loaded but not encoded; choose another format, such as "
+                f"q{min(max(self.bits, 2), 8)}"
+            )
+
+    def tensor_scale(self, peak: Array) -> Array | None:
+        """The one scale of a whole matrix with this largest magnitude, if the format has one.
+
+        Unless that scale is among the `fixed_leaves`, values are divided by it before their other
+        scales are chosen.
+        """
+        return None
 
     def fit_scales(
         self, values: Array, fixed_leaves: Mapping[str, Array], importance: Array | None

@@ -1,10 +1,12 @@
 """The formats that come with the library, and the other names that they answer to."""
 
+from gizquant_jax._formats.affine import Affine
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.floats import Float8, Half
 from gizquant_jax._formats.ggml import GGUF_FORMATS
 from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.rotated_codebook import Codebook
+from gizquant_jax._formats.scaled import BNB_FP4, FP8, MXFP4, MXFP8, NF4, NVFP4
 from gizquant_jax._formats.w4 import W4, Int8Tensorwise
 
 _W4_WIDTHS = {bits: W4(bits, has_codebook=bits <= 4) for bits in (3, 4, 5, 6)}
@@ -19,6 +21,9 @@ BUILT_IN: tuple[Format, ...] = (
     *GGUF_FORMATS.values(),
     *(Integer(bits) for bits in (2, 4, 8)),
     *(Integer(bits, signed=False, zero_points="integer") for bits in (2, 4, 8)),
+    Affine(),
+    *(NF4, BNB_FP4, MXFP4, NVFP4),
+    *(FP8, MXFP8),
 )
 
 ALIASES: dict[str, Format] = {
@@ -26,7 +31,6 @@ ALIASES: dict[str, Format] = {
     **{kind.lower(): scheme for kind, scheme in GGUF_FORMATS.items()},
     **{f"w{bits}a8_int8": scheme for bits, scheme in _W4_WIDTHS.items()},
     "asym_w4a8_int8": W4(),
-    "fp8": Float8(),
     "bfloat16": Half("bf16"),
     "float16": Half("f16"),
     "fp16": Half("f16"),

@@ -12,7 +12,7 @@ from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.base import AffineForm, ScaleReader, ScaleSpec
 from gizquant_jax._formats.quantized import Quantized, weight_class
-from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
+from gizquant_jax._formats.scalar import ScalarFormat, Shortcut, check_block_size, check_choice
 from gizquant_jax.errors import GizquantError
 
 
@@ -28,46 +28,13 @@ class IntegerWeight(Quantized):
     """`[..., blocks, rows]`. Without them, 0 if codes are signed and the middle code if not."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Integer(ScalarFormat):
-    """ONNX's integers: `(code - zero point) * scale`, without a rotation.
+class GroupedIntegers(ScalarFormat):
+    """`(code - zero point) * scale`, with both factors shared by a block of inputs or by a row."""
 
-    Args:
-        bits: 2, 4 or 8.
-        signed: Whether codes are in two's complement.
-        block_size: The inputs that share a scale, or None for all of a row.
-        zero_points: None, "integer", or "float" for the fractional ones that MatMulNBits allows.
-        scale_dtype: "float32", "float16" or "bfloat16".
-
-    Raises:
-        GizquantError: For any other value.
-
-    Example:
-        >>> gq.formats.Integer(4, block_size=128) == gq.formats.parse_format("int4:block_size=128")
-        True
-    """
-
-    bits: int = 4
-    signed: bool = True
-    block_size: int | None = 32
-    zero_points: str | None = None
-    scale_dtype: str = "float32"
-
-    weight_type = IntegerWeight
-
-    def __post_init__(self) -> None:
-        if self.bits not in (2, 4, 8):
-            raise GizquantError(f"integer codes have 2, 4 or 8 bits, not {self.bits!r}")
-        if self.block_size is not None and not 0 < self.block_size <= 1 << 16:
-            raise GizquantError(f"block_size is None or from 1 to 65536, not {self.block_size!r}")
-        if self.zero_points not in (None, "integer", "float"):
-            raise GizquantError(f"zero_points is None, integer or float, not {self.zero_points!r}")
-        if self.scale_dtype not in FLOAT_DTYPES:
-            raise GizquantError(f"scale_dtype is one of {FLOAT_DTYPES}, not {self.scale_dtype!r}")
-
-    @property
-    def name(self) -> str:
-        return f"int{self.bits}" if self.signed else f"uint{self.bits}"
+    signed: bool
+    block_size: int | None
+    zero_points: str | None
+    scale_dtype: str
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -127,11 +94,14 @@ class Integer(ScalarFormat):
             return level * factors[0]
         return (level - self._zero_point(factors)) * factors[0]
 
+    def _unscaled(self, values: Array, factors: Sequence[Array]) -> Array:
+        """The inverse of `apply_factors`."""
+        return scale_search.divide(values, factors[0]) + self._zero_point(factors)
+
     def nearest_codes(
         self, values: Array, factors: Sequence[Array], codebook: None, threshold: Array | None
     ) -> Array:
-        levels = scale_search.divide(values, factors[0]) + self._zero_point(factors)
-        levels = scale_search.round_within(levels, *self.limits, threshold)
+        levels = scale_search.round_within(self._unscaled(values, factors), *self.limits, threshold)
         return scale_search.as_codes(levels, self.bits)
 
     def fit_scales(
@@ -141,14 +111,13 @@ class Integer(ScalarFormat):
             return {name: fixed_leaves[name] for name in self.scale_specs}
         groups = values.reshape(-1, self.block_size or values.shape[1])
         error_weights = scale_search.error_weights_for(importance, groups)
-        if self.zero_points is None:
-            fitted = {"scales": scale_search.centred_scale(groups, self.bits, error_weights)}
-        else:
-            fitted = self._scale_and_zero_point(groups, error_weights)
-        return self._stored(fitted, len(values))
+        return self._stored(self._fit_groups(groups, error_weights), len(values))
 
     def covering_scales(self, values: Array, codebook: None) -> dict[str, Array]:
         groups = values.reshape(-1, self.block_size or values.shape[1])
+        return self._stored(self._cover_groups(groups), len(values))
+
+    def _cover_groups(self, groups: Array) -> dict[str, Array]:
         lowest, highest = self.limits
         zero_points: Array | int = self.default_zero_point
         if self.zero_points:
@@ -160,8 +129,7 @@ class Integer(ScalarFormat):
             zero_points = jnp.clip(zero_points, lowest + (low < 0), highest - (high > 0))
         scales = scale_search.covering_scale(groups, lowest - zero_points, highest - zero_points)
         scales = scale_search.rounded_up(scales, self.scale_dtype)
-        fitted = {"scales": scales, "zero_points": jnp.asarray(zero_points)}
-        return self._stored(fitted, len(values))
+        return {"scales": scales, "zero_points": jnp.asarray(zero_points)}
 
     def _stored(self, fitted: Mapping[str, Array], rows: int) -> dict[str, Array]:
         return {
@@ -169,7 +137,9 @@ class Integer(ScalarFormat):
             for name, spec in self.scale_specs.items()
         }
 
-    def _scale_and_zero_point(self, groups: Array, error_weights: Array | None) -> dict[str, Array]:
+    def _fit_groups(self, groups: Array, error_weights: Array | None) -> dict[str, Array]:
+        if self.zero_points is None:
+            return {"scales": scale_search.centred_scale(groups, self.bits, error_weights)}
         lowest, highest = self.limits
         # A zero point is one of the levels, so the range always includes zero.
         low = jnp.minimum(groups.min(axis=-1, keepdims=True), 0)[None]
@@ -185,3 +155,43 @@ class Integer(ScalarFormat):
         scales, explained_norm = scale_search.refit(groups, trial_scales, rounding, error_weights)
         scale, zero_point = scale_search.best_trial(explained_norm, scales, zero_points)
         return {"scales": scale, "zero_points": zero_point}
+
+
+@dataclasses.dataclass(frozen=True)
+class Integer(GroupedIntegers):
+    """ONNX's integers: `(code - zero point) * scale`, without a rotation.
+
+    Args:
+        bits: 2, 4 or 8.
+        signed: Whether codes are in two's complement.
+        block_size: The inputs that share a scale, or None for all of a row.
+        zero_points: None, "integer", or "float" for the fractional ones that MatMulNBits allows.
+        scale_dtype: "float32", "float16" or "bfloat16".
+
+    Raises:
+        GizquantError: For any other value.
+
+    Example:
+        >>> gq.formats.Integer(4, block_size=128) == gq.formats.parse_format("int4:block_size=128")
+        True
+    """
+
+    bits: int = 4
+    signed: bool = True
+    block_size: int | None = 32
+    zero_points: str | None = None
+    scale_dtype: str = "float32"
+
+    weight_type = IntegerWeight
+
+    def __post_init__(self) -> None:
+        if self.bits not in (2, 4, 8):
+            raise GizquantError(f"integer codes have 2, 4 or 8 bits, not {self.bits!r}")
+        check_block_size(self.block_size)
+        if self.zero_points not in (None, "integer", "float"):
+            raise GizquantError(f"zero_points is None, integer or float, not {self.zero_points!r}")
+        check_choice("scale_dtype", self.scale_dtype, FLOAT_DTYPES)
+
+    @property
+    def name(self) -> str:
+        return f"int{self.bits}" if self.signed else f"uint{self.bits}"

@@ -36,6 +36,10 @@ class Shortcut(enum.Enum):
     """Likewise."""
     FULL_RANGE_E4M3 = enum.auto()
     """A code is an E4M3 level. Each group reaches 448, so subnormals may be approximated."""
+    E4M3 = enum.auto()
+    """A code is an E4M3 level. A group may be all subnormals, so they have to be exact."""
+    E5M2 = enum.auto()
+    """Likewise."""
     INT8_GRID_TABLE = enum.auto()
     """W4's INT8 number follows from a 4-bit code and the E4M3 scale in the leaf "groups"."""
 
@@ -138,3 +142,13 @@ def checked_codebook(codebook: ArrayLike, bits: int) -> Array:
         if not (np.isfinite(values).all() and (np.diff(values) >= 0).all() and values.any()):
             raise GizquantError("a codebook must be finite, sorted upwards and not all zero")
     return jnp.asarray(codebook, jnp.float32)
+
+
+def check_block_size(block_size: int | None) -> None:
+    if block_size is not None and not 0 < block_size <= 1 << 16:
+        raise GizquantError(f"block_size is None or from 1 to 65536, not {block_size!r}")
+
+
+def check_choice(option: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise GizquantError(f"{option} is one of {tuple(choices)}, not {value!r}")

@@ -106,6 +106,16 @@ def best_scale(
     return best_trial(explained_norm, scales)[0]
 
 
+def least_error_scale(
+    groups: Array, trial_scales: Array, rounding: Rounding, error_weights: Array | None
+) -> Array:
+    """The best of the trial scales as they stand, for a type that holds none between them."""
+    misses = groups[None] - trial_scales * rounding(divide(groups[None], trial_scales))
+    misses = divide(misses, jnp.abs(groups).max(axis=-1, keepdims=True)[None])
+    errors = _weighted(misses * misses, error_weights).sum(axis=-1, keepdims=True)
+    return best_trial(-errors, trial_scales)[0]
+
+
 def scale_and_offset(
     groups: Array, low: Array, highest_code: int, error_weights: Array | None
 ) -> tuple[Array, Array]:

@@ -33,7 +33,11 @@ class Rounding(enum.IntEnum):
 
 def unsupported(scheme: Format) -> str | None:
     """Why the kernels do not take this format, if they do not."""
-    if isinstance(scheme, ScalarFormat) and scheme.affine_form:
+    form = scheme.affine_form
+    has_plain_factors = form and not (
+        form.row_scales or form.e8m0_scales or form.packed_zero_points
+    )
+    if isinstance(scheme, ScalarFormat) and has_plain_factors and scheme.bits > 1:
         return None
     return f"{scheme.name} has no form that the native kernels read"
 

@@ -1,0 +1,176 @@
+"""affine: integers in groups, in the variants that ONNX has no type for."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from gizquant_jax import rotation
+from gizquant_jax._core import packing
+from gizquant_jax._core.numbers import FLOAT_DTYPES
+from gizquant_jax._formats import scale_search
+from gizquant_jax._formats.base import AffineForm, ScaleReader, ScaleSpec
+from gizquant_jax._formats.integer import GroupedIntegers, Integer
+from gizquant_jax._formats.quantized import Quantized, weight_class
+from gizquant_jax._formats.scalar import check_block_size, check_choice
+from gizquant_jax.errors import GizquantError
+
+_NIBBLE_BITS = 4
+
+
+@weight_class
+class AffineWeight(Quantized):
+    """A weight in affine."""
+
+    serialized_name = "gizquant_jax.AffineWeight"
+
+    scales: Array
+    """`[..., blocks, rows]`."""
+    zero_points: Array | None = None
+    """uint8 `[..., blocks, rows]`, or half as many if they are packed."""
+    offsets: Array | None = None
+    """`[..., blocks, rows]`, of the scales' dtype."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Affine(GroupedIntegers):
+    """affine: unsigned integers of any width, with a scale and a shift for each block of inputs.
+
+    It holds what `Integer` cannot: GPTQ's 3 bits, MLX's offsets and ComfyUI's rotated W4A4.
+
+    Args:
+        code_bits: From 2 to 8.
+        block_size: The inputs that share a scale, or None for all of a row.
+        zero_points: "offset" for `code * scale + offset`. Or else a weight is
+            `(code - zero point) * scale`, with None for the middle code, "integer" for a byte a
+            block, and "packed" for half a byte.
+        scale_dtype: Of scales and offsets: "float32", "float16" or "bfloat16".
+        rotation_size: The inputs that are rotated together, as in `W4`, or None.
+
+    Raises:
+        GizquantError: For any other value, or for packed zero points with more than 4 bits or with
+            blocks that do not divide 64.
+
+    Example:
+        >>> gq.formats.Affine(3) == gq.formats.parse_format("affine:code_bits=3")
+        True
+    """
+
+    code_bits: int = 4
+    block_size: int | None = 64
+    zero_points: str | None = "offset"
+    scale_dtype: str = "float32"
+    rotation_size: int | None = None
+
+    name = "affine"
+    signed = False
+    weight_type = AffineWeight
+
+    def __post_init__(self) -> None:
+        check_choice("code_bits", self.code_bits, range(2, 9))
+        check_block_size(self.block_size)
+        check_choice("zero_points", self.zero_points, (None, "integer", "packed", "offset"))
+        check_choice("scale_dtype", self.scale_dtype, FLOAT_DTYPES)
+        if self.rotation_size is not None:
+            rotation.regular_hadamard(self.rotation_size)  # It checks the size.
+        if self.zero_points == "packed" and not _can_pack(self.bits, self.block_size):
+            raise GizquantError(
+                "packed zero points need codes of at most 4 bits and a block_size that divides 64; "
+                "use zero_points=integer"
+            )
+
+    @property
+    def bits(self) -> int:  # type: ignore[override]
+        return self.code_bits
+
+    @property
+    def rotation(self) -> np.ndarray | None:
+        return rotation.regular_hadamard(self.rotation_size) if self.rotation_size else None
+
+    @property
+    def scale_specs(self) -> dict[str, ScaleSpec]:
+        specs = super().scale_specs
+        if self.zero_points == "offset":
+            specs["offsets"] = specs["scales"]
+        elif self.zero_points == "packed":
+            specs["zero_points"] = ScaleSpec(jnp.uint8, specs["scales"].values_per_superblock // 2)
+        return specs
+
+    @property
+    def affine_form(self) -> AffineForm:
+        if self.zero_points == "offset":
+            form = AffineForm(scales="scales", offsets="offsets")
+        else:
+            form = super().affine_form._replace(packed_zero_points=self.zero_points == "packed")
+        return form._replace(rotation="regular" if self.rotation_size else None)
+
+    def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
+        if self.zero_points != "packed":
+            return super().factors(read, group)
+        byte, half = divmod(group, 2)
+        zero_point = (read("zero_points", byte) >> (_NIBBLE_BITS * half)) & 0xF
+        return read("scales", group), packing.as_signed(zero_point).astype(jnp.float32)
+
+    def apply_factors(self, level: Array, *factors: Array) -> Array:
+        if self.zero_points == "offset":
+            return level * factors[0] + factors[1]
+        return super().apply_factors(level, *factors)
+
+    def _unscaled(self, values: Array, factors: Sequence[Array]) -> Array:
+        if self.zero_points == "offset":
+            return scale_search.divide(values - factors[1], factors[0])
+        return super()._unscaled(values, factors)
+
+    def _fit_groups(self, groups: Array, error_weights: Array | None) -> dict[str, Array]:
+        if self.zero_points != "offset":
+            return super()._fit_groups(groups, error_weights)
+        low = groups.min(axis=-1, keepdims=True)
+        scales, offsets = scale_search.scale_and_offset(groups, low, self.limits[1], error_weights)
+        return {"scales": scales, "offsets": offsets}
+
+    def _cover_groups(self, groups: Array) -> dict[str, Array]:
+        if self.zero_points != "offset":
+            return super()._cover_groups(groups)
+        offsets = -scale_search.rounded_up(-groups.min(axis=-1, keepdims=True), self.scale_dtype)
+        scales = scale_search.covering_scale(groups - offsets.astype(jnp.float32), *self.limits)
+        return {"scales": scale_search.rounded_up(scales, self.scale_dtype), "offsets": offsets}
+
+    def _stored(self, fitted: Mapping[str, Array], rows: int) -> dict[str, Array]:
+        stored = super()._stored(fitted, rows)
+        if self.zero_points == "packed":
+            stored["zero_points"] = pack_zero_points(stored["zero_points"])
+        return stored
+
+
+def _can_pack(bits: int, block_size: int | None) -> bool:
+    """Whether zero points fit in half a byte, and each 128 inputs have an even number of them."""
+    return bits <= _NIBBLE_BITS and block_size is not None and 64 % block_size == 0
+
+
+def pack_zero_points(zero_points: ArrayLike) -> Array:
+    """uint8 `[..., blocks]` as half as many bytes, with the even blocks in the low halves."""
+    zero_points = jnp.asarray(zero_points, jnp.uint8)
+    padding = [(0, 0)] * (zero_points.ndim - 1) + [(0, zero_points.shape[-1] % 2)]
+    zero_points = jnp.pad(zero_points, padding)
+    return zero_points[..., 0::2] | (zero_points[..., 1::2] << _NIBBLE_BITS)
+
+
+def integers(
+    bits: int, block_size: int | None, scale_dtype: str, zero_points: bool
+) -> Integer | Affine:
+    """The format for a file's unsigned codes: one of ONNX's types, wherever that is compact.
+
+    Without zero points, the middle code is zero.
+    """
+    # In such small blocks, whole bytes would take over a tenth more than a file's packed ones.
+    bytes_are_wasteful = block_size is not None and bits * block_size <= 32 and bits < _NIBBLE_BITS
+    if zero_points and bytes_are_wasteful and _can_pack(bits, block_size):
+        return Affine(bits, block_size, "packed", scale_dtype)
+    kind = "integer" if zero_points else None
+    if bits in (2, 4, 8):
+        return Integer(bits, False, block_size, kind, scale_dtype)
+    return Affine(bits, block_size, kind, scale_dtype)
