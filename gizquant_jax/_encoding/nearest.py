@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.base import TENSOR_SCALE, Format
 
 Leaves = dict[str, Array]
 """Those of a weight, with outputs as the last axis of all but a codebook."""
@@ -73,8 +73,12 @@ def encode(
     scheme: Format,
     view: View,
     budget: int,
+    tensor_scale: Array | None = None,
 ) -> Leaves:
-    """Each weight takes its nearest code or, with a `key`, one of its two neighbours at random."""
+    """Each weight takes its nearest code or, with a `key`, one of its two neighbours at random.
+
+    `tensor_scale` is that of the whole matrix, of which `w` may be only a shard.
+    """
     rows, columns = scheme.padded(view)
     fixed_leaves = {} if codebook is None else {"codebook": codebook}
     if importance is not None:
@@ -83,11 +87,14 @@ def encode(
     def encode_rows(start: Array, count: int) -> Leaves:
         values = rows_in_basis(w, start, count, scheme, view)
         groups = values.reshape(count, -1, scheme.group_size)
+        unscaled = values if tensor_scale is None else values / tensor_scale
         if key is None:
-            fitted, threshold = scheme.fit_scales(values, fixed_leaves, importance), None
+            fitted, threshold = scheme.fit_scales(unscaled, fixed_leaves, importance), None
         else:
-            fitted = scheme.covering_scales(values, codebook)
+            fitted = scheme.covering_scales(unscaled, codebook)
             threshold = jax.random.uniform(jax.random.fold_in(key, start), groups.shape)
+        if tensor_scale is not None:
+            fitted[TENSOR_SCALE] = jnp.full((count, 1), tensor_scale)
         scale_arrays = _keep_nans_visible({name: fitted[name].T for name in fitted}, values)
         factors = [factor.T[..., None] for factor in xla.factors(scheme, scale_arrays, columns)]
         codes, _ = scheme.quantize_block(groups, factors, codebook, threshold)
