@@ -53,7 +53,7 @@ class AffineForm(NamedTuple):
     half_float: Literal["bfloat16", "float16"] | None = None
     """The type of 16-bit codes, which are their own levels."""
     row_scales: str | None = None
-    """A second scale, for each row. It does not go with offsets."""
+    """A second scale, for each row, which multiplies all the rest."""
     e8m0_scales: bool = False
     """Whether the scales are bytes that hold E8M0."""
     packed_zero_points: bool = False

@@ -29,6 +29,11 @@ OPTIONS = [
     "int8:block_size=24:zero_points=integer",
     "uint4:block_size=256:zero_points=float:scale_dtype=bfloat16",
     "uint8:zero_points=none",
+    "affine:code_bits=3:block_size=16:zero_points=packed:scale_dtype=float16",
+    "affine:code_bits=7:block_size=none:zero_points=none:rotation_size=64",
+    "affine:code_bits=8:scale_dtype=bfloat16",
+    "mxfp4:block_size=128",
+    "fp8:element=e5m2:block_size=128",
 ]
 """Each of these takes a branch of the kernels that no format takes by default."""
 FORMATS = [*EVERY, *OPTIONS]

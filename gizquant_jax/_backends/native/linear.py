@@ -12,7 +12,7 @@ from gizquant_jax._backends.native.library import Call
 from gizquant_jax._formats.base import AffineForm, Format
 from gizquant_jax._formats.ggml_types import SubScales
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
 
 _ABSENT = np.zeros((0, 0, 0), np.float32)
 DTYPES = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8", "uint16", "uint32"]
@@ -33,11 +33,7 @@ class Rounding(enum.IntEnum):
 
 def unsupported(scheme: Format) -> str | None:
     """Why the kernels do not take this format, if they do not."""
-    form = scheme.affine_form
-    has_plain_factors = form and not (
-        form.row_scales or form.e8m0_scales or form.packed_zero_points
-    )
-    if isinstance(scheme, ScalarFormat) and has_plain_factors and scheme.bits > 1:
+    if isinstance(scheme, ScalarFormat) and scheme.affine_form:
         return None
     return f"{scheme.name} has no form that the native kernels read"
 
@@ -48,7 +44,9 @@ def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None)
     `gains`, of shape `[stack]`, multiply the results.
     """
     scheme, form = q.scheme, q.scheme.affine_form
-    assert form is not None
+    assert isinstance(scheme, ScalarFormat) and form is not None
+    if form.offsets and scheme.bits == 8 and scheme.shortcut is Shortcut.UNSIGNED_INTEGERS:
+        form = form._replace(centre=128)  # So that the levels fit in an int8.
     factor_leaves = [form.scales, form.offsets, form.zero_points, form.multipliers]
     operands = [
         x.astype(jnp.float32),
@@ -57,6 +55,7 @@ def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None)
         q.words,
         _ABSENT if scheme.bits == 16 else _levels(q, form)[:, None],
         *(_readable(q.scale_arrays[name]) if name else _ABSENT for name in factor_leaves),
+        q.scale_arrays[form.row_scales].astype(jnp.float32) if form.row_scales else _ABSENT,
         q.scale_arrays["subs"] if form.sub_scales else _ABSENT,
         _sub_layout(form.sub_scales) if form.sub_scales else _ABSENT,
     ]
@@ -69,6 +68,8 @@ def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None)
         form.centre,
         form.sub_scales.flip if form.sub_scales else 0,
         form.sub_scales.zero if form.sub_scales else 0,
+        form.e8m0_scales,
+        form.packed_zero_points,
     ]
     result = ShapeDtypeStruct((*x.shape[:2], q.padded[0]), jnp.float32)
     return Call("linear", operands, [result], options)

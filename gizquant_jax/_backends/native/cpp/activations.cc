@@ -173,7 +173,7 @@ void prepare_token(const Product& product, const Rotation& rotation, Rounding ro
     }
     if (takes_bytes(product.route)) {
       store_quads(numbers, weight.scales.segments() > 1, x.words + place * kQuads);
-      x.scales[place] = scale;
+      x.scales[place] = scale * weight.levels.int8_unit;
       sum_segments(numbers, weight.scales, x.integer_sums + place * weight.scales.segments());
     } else if (product.route == Route::kStreamedGrid) {
       x.scales[place] =

@@ -25,12 +25,15 @@ void use_small_table(Levels& levels) {
   const float* table = levels.table;
   bool all_bfloat16 = std::all_of(table, table + 16, is_bfloat16);
   levels.decoding = all_bfloat16 ? Decoding::kSmallBF16Table : Decoding::kSmallTable;
-  levels.fit_int8 = std::all_of(table, table + 16, is_int8);
+  levels.int8_unit = std::all_of(table, table + 16, is_int8) ? 1 : 0.5f;  // E2M1 has halves.
+  levels.fit_int8 = std::all_of(table, table + 16,
+                                [&](float level) { return is_int8(level / levels.int8_unit); });
   for (int code = 0; code < 16; ++code) {
     for (int byte = 0; byte < 4; ++byte) {
       levels.byte_tables[byte][code] = static_cast<uint8_t>(bits_of(table[code]) >> 8 * byte);
     }
-    if (levels.fit_int8) levels.int8_table[code] = static_cast<int8_t>(table[code]);
+    if (levels.fit_int8)
+      levels.int8_table[code] = static_cast<int8_t>(table[code] / levels.int8_unit);
   }
 }
 
@@ -45,18 +48,42 @@ bool find_consecutive(Levels& levels, int count) {
   return true;
 }
 
-bool try_mirrored(Levels& levels, int count) {
+bool is_mirrored_bfloat16(const float* table, int count) {
+  for (int code = 0; code < count / 2; ++code) {
+    bool mirrored = bits_of(table[code + count / 2]) == (bits_of(table[code]) ^ kSign);
+    if (!mirrored || !is_bfloat16(table[code])) return false;
+  }
+  return true;
+}
+
+// For a mirrored table of 256.
+bool try_byte_float(Levels& levels, int mantissa_bits) {
+  const int exponent_bias = (1 << (6 - mantissa_bits)) - 1;
+  levels.float_shift = 7 - mantissa_bits;
+  levels.float_bias = (127 - exponent_bias) / 2;
+  for (int magnitude = 0; magnitude < 128; ++magnitude) {
+    const uint32_t regular = (magnitude << levels.float_shift) + (levels.float_bias << 8);
+    const uint32_t change = regular ^ bits_of(levels.table[magnitude]) >> 16;
+    const int place = (magnitude + kExceptionsAtTop) % 128;
+    if (place < 16) {
+      levels.byte_tables[0][place] = static_cast<uint8_t>(change);
+      levels.byte_tables[1][place] = static_cast<uint8_t>(change >> 8);
+    } else if (change) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void use_mirrored_table(Levels& levels, int count) {
   const float* table = levels.table;
   for (int code = 0; code < count / 2; ++code) {
     uint32_t magnitude = bits_of(table[code]);
-    bool mirrored = bits_of(table[code + count / 2]) == (magnitude ^ kSign);
-    if (!mirrored || !is_bfloat16(table[code])) return false;
     uint32_t change = code < 16 ? magnitude : magnitude ^ bits_of(table[code - 16]);
     levels.byte_tables[code / 16 * 2][code % 16] = static_cast<uint8_t>(change >> 16);
     levels.byte_tables[code / 16 * 2 + 1][code % 16] = static_cast<uint8_t>(change >> 24);
   }
   levels.decoding = Decoding::kMirroredTable;
-  return true;
 }
 
 }  // namespace
@@ -74,10 +101,15 @@ Levels levels_from_table(int bits, const float* table) {
   } else if (levels.consecutive) {
     levels.decoding = Decoding::kInteger;
     levels.fit_int8 = true;
-  } else if (!try_mirrored(levels, count)) {
+  } else if (!is_mirrored_bfloat16(table, count)) {
     levels.decoding = Decoding::kGather;
+  } else if (bits == 8 && (try_byte_float(levels, 3) || try_byte_float(levels, 2))) {
+    levels.decoding = Decoding::kByteFloat;
+  } else {
+    use_mirrored_table(levels, count);
   }
-  if (bits < 8 && std::count(table, table + count, -128.0f)) levels.fit_int8 = false;
+  if (bits < 8 && std::count(table, table + count, -128 * levels.int8_unit))
+    levels.fit_int8 = false;
   return levels;
 }
 

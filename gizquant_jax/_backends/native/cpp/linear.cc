@@ -52,7 +52,7 @@ Route choose_route(const Kernels& kernels, const Weight& weight, Rounding roundi
   bool grid = weight.multipliers.present();
   bool streams = tokens == 1 && long_groups &&
                  (!grid || (weight.multipliers.segment_bits >= 4 &&
-                            weight.levels.bits <= kWidestStreamedGrid));
+                            streams_with_multipliers(weight.levels.bits)));
   bool int8 = rounding == Rounding::kInt8ByBlock || rounding == Rounding::kInt8ByToken;
   // A grid is computed in floats, and packing those into bytes pays only if they are reused.
   bool fits_int8 = grid ? !streams && weight.scales.segments() == 1 : weight.levels.fit_int8;

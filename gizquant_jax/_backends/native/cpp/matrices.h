@@ -13,10 +13,11 @@ constexpr int kBlock = 128;
 // Rows are padded to a multiple of this. Their words fill one cache line.
 constexpr int kRowMultiple = 16;
 
-enum class DType : int64_t { kF32, kBF16, kF16, kE4M3, kS8, kU8, kU16, kU32, kS32 };
+// No array arrives as `kE8M0`: an option says that its bytes are such.
+enum class DType : int64_t { kF32, kBF16, kF16, kE4M3, kS8, kU8, kU16, kU32, kS32, kE8M0 };
 
 inline int64_t size_of(DType dtype) {
-  constexpr int64_t kSizes[] = {4, 2, 2, 1, 1, 1, 2, 4, 4};
+  constexpr int64_t kSizes[] = {4, 2, 2, 1, 1, 1, 2, 4, 4, 1};
   return kSizes[static_cast<int>(dtype)];
 }
 

@@ -23,8 +23,8 @@ constexpr bool takes_bytes(Route route) {
   return route == Route::kStreamedBytes || route == Route::kBytes;
 }
 
-// `kStreamedFloats` has no kernel for wider codes with multipliers.
-constexpr int kWidestStreamedGrid = 6;
+// No format has multipliers at other widths, so `kStreamedFloats` is not compiled for them.
+constexpr bool streams_with_multipliers(int bits) { return bits >= 3 && bits <= 6; }
 
 // A float32 of this size has no fraction, so adding and subtracting it rounds to even.
 constexpr float kRoundingShift = 3 << 22;

@@ -39,13 +39,14 @@ void check_subs(const WeightOperands& operands, int64_t count, int64_t rows, int
 }
 
 ScaleArray scale_array_at(const Matrices& array, int64_t index, int64_t columns,
-                          const SubField* sub_fields, int64_t parts) {
+                          const SubField* sub_fields, int64_t parts, bool packed = false) {
   ScaleArray scale_array;
   if (array.empty()) return scale_array;
   scale_array.data = array.matrix(index);
   scale_array.dtype = array.dtype;
-  scale_array.groups = array.height;
-  scale_array.group_size = columns / array.height;
+  scale_array.groups = packed ? 2 * array.height : array.height;
+  scale_array.group_size = columns / scale_array.groups;
+  scale_array.packed = packed;
   scale_array.sub_fields = sub_fields;
   scale_array.parts = parts;
   scale_array.segment_bits =
@@ -63,7 +64,7 @@ void check_weights(const WeightOperands& operands, const WeightOptions& options,
     DType dtype = static_cast<DType>(options.float_codes);
     require(dtype == DType::kBF16 || dtype == DType::kF16, "16-bit codes are bfloat16 or float16");
   } else {
-    require(options.bits >= 2 && options.bits <= 8, "a code has 2 to 8 bits, or 16");
+    require(options.bits >= 1 && options.bits <= 8, "a code has 1 to 8 bits, or 16");
     require_dtype("levels", operands.levels, {DType::kF32});
     require_shape("levels", operands.levels, count, 1, int64_t{1} << options.bits);
   }
@@ -73,9 +74,19 @@ void check_weights(const WeightOperands& operands, const WeightOptions& options,
   check_scale_array("offsets", operands.offsets, count, rows, columns);
   check_scale_array("zero_points", operands.zero_points, count, rows, columns);
   check_scale_array("multipliers", operands.multipliers, count, rows, columns);
+  if (options.e8m0_scales) require_dtype("scales", operands.scales, {DType::kU8});
+  if (options.packed_zero_points) require_dtype("zero_points", operands.zero_points, {DType::kU8});
   if (!operands.zero_points.empty()) {
-    require_shape("scales", operands.scales, count, operands.zero_points.height, rows);
+    int64_t groups = operands.zero_points.height * (options.packed_zero_points ? 2 : 1);
+    require_shape("scales", operands.scales, count, groups, rows);
     require(operands.offsets.empty(), "offsets and zero points exclude each other");
+  }
+  if (options.centre && !operands.offsets.empty()) {
+    require_shape("scales", operands.scales, count, operands.offsets.height, rows);
+  }
+  if (!operands.row_scales.empty()) {
+    require_dtype("row_scales", operands.row_scales, {DType::kF32});
+    require_shape("row_scales", operands.row_scales, count, 1, rows);
   }
   if (!operands.subs.empty()) check_subs(operands, count, rows, columns);
 }
@@ -105,8 +116,12 @@ Weight weight_at(const WeightOperands& operands, const WeightOptions& options, i
   }
   weight.scales = scale_array_at(operands.scales, index, weight.columns, scale_fields, parts);
   weight.offsets = scale_array_at(operands.offsets, index, weight.columns, min_fields, parts);
-  weight.zero_points = scale_array_at(operands.zero_points, index, weight.columns, nullptr, 1);
+  weight.zero_points = scale_array_at(operands.zero_points, index, weight.columns, nullptr, 1,
+                                      options.packed_zero_points);
   weight.multipliers = scale_array_at(operands.multipliers, index, weight.columns, nullptr, 1);
+  if (options.e8m0_scales) weight.scales.dtype = DType::kE8M0;
+  const Matrices& row_scales = operands.row_scales;
+  weight.row_scales = row_scales.empty() ? nullptr : row_scales.matrix<const float>(index);
   return weight;
 }
 

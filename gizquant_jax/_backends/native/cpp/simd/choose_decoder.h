@@ -14,7 +14,7 @@ void use_for_floats(const Weight& weight, Route route, DecodeKernels& kernels) {
   if (route != Route::kStreamedFloats) return;
   kernels.spread = spread_floats;
   kernels.stream = stream_floats<D, Grid::kNone>;
-  if constexpr (D::kBits <= kWidestStreamedGrid) {
+  if constexpr (streams_with_multipliers(D::kBits)) {
     if (weight.multipliers.present()) kernels.stream = stream_with_multipliers<D>;
   }
 }
@@ -46,6 +46,11 @@ void choose_for_width(const Weight& weight, Route route, DecodeKernels& kernels)
         use_for_bytes<Integers<kBits>>(weight, route, kernels);
       return use_for_floats<Integers<kBits>>(weight, route, kernels);
     }
+    if constexpr (kTables != Tables::kGathered && kBits == 8) {
+      if (decoding == Decoding::kByteFloat) {
+        return use_for_floats<ByteFloats<kBits>>(weight, route, kernels);
+      }
+    }
     if constexpr (kTables != Tables::kGathered) {
       if (decoding == Decoding::kMirroredTable) {
         return use_for_floats<MirroredTable<kBits>>(weight, route, kernels);
@@ -75,7 +80,7 @@ DecodeKernels choose_decoder(const Weight& weight, Route route) {
     use_for_floats<HalfFloats<Decoding::kF16>>(weight, route, kernels);
   } else if (weight.levels.bits == kBits) {
     choose_for_width<kBits>(weight, route, kernels);
-  } else if constexpr (kBits > 2) {
+  } else if constexpr (kBits > 1) {
     return choose_decoder<kBits - 1>(weight, route);
   }
   return kernels;

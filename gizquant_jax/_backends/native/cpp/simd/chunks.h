@@ -36,6 +36,7 @@ GIZQUANT_INLINE const uint32_t* codes_of(const Weight& weight, const Chunk& chun
 
 GIZQUANT_INLINE const char* values_of(const Weight& weight, const ScaleArray& scale_array,
                                       int64_t group, const Chunk& chunk) {
+  if (scale_array.packed) group /= 2;
   return scale_array.data + (group * weight.rows + chunk.first_row) * size_of(scale_array.dtype);
 }
 

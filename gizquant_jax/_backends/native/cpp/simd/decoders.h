@@ -112,6 +112,32 @@ struct MirroredTable : BFloat16Shuffles<kBits> {
   }
 };
 
+// E4M3 and E5M2. Their bits move to those of a bfloat16, and a shuffle mends the exceptions.
+template <int kBits>
+struct ByteFloats : BFloat16Shuffles<kBits> {
+  Bytes low_changes, high_changes;
+  Words to_low, to_high, low_mask, high_mask, bias;
+
+  GIZQUANT_INLINE explicit ByteFloats(const Levels& levels)
+      : low_changes(load_table(levels.byte_tables[0])),
+        high_changes(load_table(levels.byte_tables[1])),
+        to_low(splat(static_cast<uint32_t>(levels.float_shift))),
+        to_high(8 - to_low),
+        low_mask(splat((0xFF << levels.float_shift & 0xFF) * kEveryByte)),
+        high_mask(splat((0x7F >> (8 - levels.float_shift)) * kEveryByte)),
+        bias(splat(levels.float_bias * kEveryByte)) {}
+
+  GIZQUANT_INLINE Quad decode(const Slabs<ByteFloats>& slabs, int run) const {
+    const Words codes = slabs[run];
+    const Bytes wrapped = (as<Bytes>(codes) + uint8_t{kExceptionsAtTop}) & uint8_t{0x7F};
+    const Bytes place = wrapped + uint8_t{128 - 16};  // Below 128 only for the exceptions.
+    const Words low = codes << to_low & low_mask;
+    const Words high = ((codes >> to_high & high_mask) + bias) | (codes & 0x80 * kEveryByte);
+    return this->join(as<Bytes>(low) ^ shuffle_or_zero(low_changes, place),
+                      as<Bytes>(high) ^ shuffle_or_zero(high_changes, place));
+  }
+};
+
 template <int kBits>
 struct SmallTable : Decoder<kBits> {
   Bytes tables[4];

@@ -17,6 +17,7 @@ GIZQUANT_INLINE Floats to_float32(Words bits) {
   if constexpr (kType == DType::kBF16) return low_bfloat16(bits);
   if constexpr (kType == DType::kF16) return widen_float16(bits << 16);
   if constexpr (kType == DType::kE4M3) return widen_e4m3(bits << 24);
+  if constexpr (kType == DType::kE8M0) return widen_e8m0(bits);
   if constexpr (kType == DType::kS8) return to_floats(as<Ints>(bits << 24) >> 24);
   if constexpr (kType == DType::kU8) return to_floats(as<Ints>(bits));
 }
@@ -32,11 +33,18 @@ GIZQUANT_INLINE void convert_rows(const char* values, int rows, float* out) {
   }
 }
 
+GIZQUANT_INLINE void convert_nibbles(const char* values, int shift, int rows, float* out) {
+  for (int row = 0; row < rows; row += kLanes) {
+    store(out + row, to_float32<DType::kU8>(load_bits<DType::kU8>(values, row) >> shift & 15));
+  }
+}
+
 // The values of the group that an input of the block belongs to.
 inline void read_scale_array(const Weight& weight, const ScaleArray& scale_array,
                              const Chunk& chunk, int input, float* out) {
   int64_t group = (chunk.block * kBlock + input) / scale_array.group_size;
   const char* values = values_of(weight, scale_array, group, chunk);
+  if (scale_array.packed) return convert_nibbles(values, group % 2 * 4, chunk.rows, out);
   switch (scale_array.dtype) {
     case DType::kBF16:
       return convert_rows<DType::kBF16>(values, chunk.rows, out);
@@ -44,6 +52,8 @@ inline void read_scale_array(const Weight& weight, const ScaleArray& scale_array
       return convert_rows<DType::kF16>(values, chunk.rows, out);
     case DType::kE4M3:
       return convert_rows<DType::kE4M3>(values, chunk.rows, out);
+    case DType::kE8M0:
+      return convert_rows<DType::kE8M0>(values, chunk.rows, out);
     case DType::kS8:
       return convert_rows<DType::kS8>(values, chunk.rows, out);
     case DType::kU8:
@@ -127,13 +137,15 @@ inline void read_factors(const Weight& weight, const Chunk& chunk, const Scratch
   }
   // GGUF's types with sub-scales subtract their mins.
   if (offsets) read_segments(weight, weight.offset_array(), chunk, -1, offsets);
-  if (!weight.zero_points.present()) return;
+  const bool zero_points = weight.zero_points.present();
+  if (!zero_points && !(offsets && weight.options.centre)) return;
   const Floats centre = splat(static_cast<float>(weight.options.centre));
   for (int segment = 0; segment < scratch.offsets.segments(); ++segment) {
     for (int row = 0; row < chunk.rows; row += kLanes) {
       int place = segment * kFactorStride + row;
-      Floats zero_point = load<Floats>(offsets + place);
-      store(offsets + place, (centre - zero_point) * load<Floats>(scales + place));
+      const Floats held = load<Floats>(offsets + place), scale = load<Floats>(scales + place);
+      store(offsets + place,
+            zero_points ? (centre - held) * scale : multiply_add(centre, scale, held));
     }
   }
 }

@@ -54,7 +54,7 @@ void stream_bytes(const Panel& panel, const void* prefetcher, const void* spread
     const auto* inputs = static_cast<const Floats*>(spread_inputs);
     ByteStream::sweep<D, 0>(panel, ahead, inputs);
     if constexpr (StreamPrefetcher::kSweeps == 2) ByteStream::sweep<D, 1>(panel, ahead, inputs);
-  } else if constexpr (kBits > 2) {
+  } else if constexpr (kBits > 1) {
     stream_bytes<kBits - 1>(panel, prefetcher, spread_inputs);
   }
 }

@@ -110,7 +110,9 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
     float* y = product.y + token * weight.rows + first_row;
     for (int64_t row = 0; row < rows; row += kLanes) {
       int64_t place = (row / kPanelRows * tokens + token) * kPanelRows + row % kPanelRows;
-      store(y + row, load<Floats>(scratch.sums + place) * product.gain);
+      Floats result = load<Floats>(scratch.sums + place) * product.gain;
+      if (weight.row_scales) result *= load<Floats>(weight.row_scales + first_row + row);
+      store(y + row, result);
     }
   }
 }

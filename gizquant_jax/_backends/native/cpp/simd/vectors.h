@@ -121,6 +121,11 @@ GIZQUANT_INLINE Floats widen_float(Words leading) {
 GIZQUANT_INLINE Floats widen_float16(Words leading) { return widen_float<5, 0x7C000000>(leading); }
 GIZQUANT_INLINE Floats widen_e4m3(Words leading) { return widen_float<4, 0x7F000000>(leading); }
 
+// 255 is NaN. 0 gives zero, which is what XLA's threads make of the subnormal 2 ** -127.
+GIZQUANT_INLINE Floats widen_e8m0(Words exponents) {
+  return as<Floats>(exponents << 23 | as<Words>(exponents == 255));
+}
+
 // The first row of a panel's vector. If the rows end early, its first vector stands in.
 GIZQUANT_INLINE int row_of(const Panel& panel, int vector) {
   return kPanelRows > kRowMultiple && panel.rows_left < kPanelRows ? 0 : vector * kLanes;
