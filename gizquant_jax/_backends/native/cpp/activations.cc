@@ -173,7 +173,8 @@ void prepare_token(const Product& product, const Rotation& rotation, Rounding ro
     }
     if (takes_bytes(product.route)) {
       store_quads(numbers, weight.scales.segments() > 1, x.words + place * kQuads);
-      x.scales[place] = scale * weight.levels.int8_unit;
+      // With multipliers, the bytes are the INT8 grid and not the levels.
+      x.scales[place] = weight.multipliers.present() ? scale : scale * weight.levels.int8_unit;
       sum_segments(numbers, weight.scales, x.integer_sums + place * weight.scales.segments());
     } else if (product.route == Route::kStreamedGrid) {
       x.scales[place] =
