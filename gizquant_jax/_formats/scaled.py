@@ -302,8 +302,8 @@ class BlockFloat(ScaledLevels):
         GizquantError: For any other value.
 
     Example:
-        >>> gq.formats.parse_format("fp8:block_size=128")
-        BlockFloat(kind='fp8', block_size=128, scale_dtype='float32', element='e4m3')
+        >>> gq.formats.parse_format("fp8:block_size=none")
+        BlockFloat(kind='fp8', block_size=None, scale_dtype='float32', element='e4m3')
     """
 
     kind: str
@@ -359,5 +359,5 @@ NF4 = Table("nf4", 64, "float32")
 BNB_FP4 = Table("bnb_fp4", 64, "float32")
 MXFP4 = Table("mxfp4", 32, E8M0)
 NVFP4 = Table("nvfp4", 16, E4M3.name)
-FP8 = BlockFloat("fp8", None, "float32")
+FP8 = BlockFloat("fp8", 128, "float32")
 MXFP8 = BlockFloat("mxfp8", 32, E8M0)

@@ -33,7 +33,7 @@ OPTIONS = [
     "affine:code_bits=7:block_size=none:zero_points=none:rotation_size=64",
     "affine:code_bits=8:scale_dtype=bfloat16",
     "mxfp4:block_size=128",
-    "fp8:element=e5m2:block_size=128",
+    "fp8:element=e5m2:block_size=none",
 ]
 """Each of these takes a branch of the kernels that no format takes by default."""
 FORMATS = [*EVERY, *OPTIONS]
