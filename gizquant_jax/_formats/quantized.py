@@ -146,11 +146,16 @@ class Quantized:
         """The codes with outputs as their last axis, whatever the layout."""
         return tiles.from_tiles(self.codes) if self.layout == TILE_LAYOUT else self.codes
 
+    @classmethod
+    def leaf_names(cls) -> list[str]:
+        """Those that a weight of this class may have."""
+        return [field.name for field in dataclasses.fields(cls) if "static" not in field.metadata]
+
     @property
     def leaves(self) -> dict[str, Any]:
         """The arrays that the weight holds, by name."""
-        names = [field.name for field in dataclasses.fields(self) if "static" not in field.metadata]
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        leaves = {name: getattr(self, name) for name in self.leaf_names()}
+        return {name: leaf for name, leaf in leaves.items() if leaf is not None}
 
     @property
     def scale_arrays(self) -> dict[str, Array]:
@@ -223,3 +228,16 @@ class Quantized:
             f"Quantized({self.format}, {self.dtype.name}{list(self.shape)}, "
             f"{self.bits_per_weight:.3f} bits a weight, {self.nbytes:,} bytes)"
         )
+
+
+@weight_class
+class GroupedWeight(Quantized):
+    """A weight in a format that brings no class of its own, such as a user's."""
+
+    serialized_name = "gizquant_jax.GroupedWeight"
+
+    scales: Array | None = None
+    zero_points: Array | None = None
+    offsets: Array | None = None
+    tensor_scale: Array | None = None
+    codebook: Array | None = None

@@ -1,5 +1,6 @@
 """The formats, by name and by number."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
@@ -12,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats import input_map
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.builtin import ALIASES, BUILT_IN
 from gizquant_jax._formats.ggml import GGML, K4, K6
-from gizquant_jax._formats.quantized import Layout
+from gizquant_jax._formats.input_map import InputMapped, MappedWeight
+from gizquant_jax._formats.quantized import Layout, Quantized
 from gizquant_jax.errors import GizquantError
 
 FORMATS: dict[str, Format] = {scheme.name: scheme for scheme in BUILT_IN}
@@ -23,6 +26,7 @@ FORMATS: dict[str, Format] = {scheme.name: scheme for scheme in BUILT_IN}
 
 _BY_ID = {scheme.id: scheme for scheme in FORMATS.values() if scheme.id is not None}
 _FIELDS_IN_THE_NAME = ("bits", "signed", "kind")
+_BUILT_IN_CLASSES = set(map(type, BUILT_IN))
 _OPTION_WORDS = {"none": None, "true": True, "false": False}
 
 FormatLike = str | int | Format
@@ -60,13 +64,26 @@ def parse_format(format: FormatLike) -> Format:
     options = {}
     for setting in settings:
         option, _, text = setting.partition("=")
-        options[option] = int(text) if text.isdecimal() else _OPTION_WORDS.get(text, text)
+        options[option] = option_value(text)
     return with_options(known[name], options)
+
+
+def option_value(text: str) -> Any:
+    for number_type in (int, float):
+        with contextlib.suppress(ValueError):
+            return number_type(text)
+    return _OPTION_WORDS.get(text, text)
 
 
 def options_of(scheme: Format) -> dict[str, Any]:
     """What a format's name leaves open."""
-    return {name: value for name, value in vars(scheme).items() if name not in _FIELDS_IN_THE_NAME}
+    if isinstance(scheme, InputMapped):
+        flags = {name: True for name in input_map.OPTIONS if getattr(scheme, name)}
+        return options_of(scheme.stored) | flags
+    fields = dataclasses.fields(scheme)  # type: ignore[arg-type]
+    in_the_name = _FIELDS_IN_THE_NAME if type(scheme) in _BUILT_IN_CLASSES else ()
+    names = [field.name for field in fields if field.name not in in_the_name]
+    return {name: getattr(scheme, name) for name in names}
 
 
 @functools.cache
@@ -76,6 +93,10 @@ def _field_types(format_class: type) -> dict[str, Any]:
 
 def with_options(scheme: Format, options: dict[str, Any]) -> Format:
     """The format with some options changed. Each has to exist, and to have the right type."""
+    flags = {name: True for name in input_map.OPTIONS if options.get(name) is True}
+    if flags:
+        others = {name: value for name, value in options.items() if name not in flags}
+        return InputMapped(with_options(scheme, others), **flags)
     defaults = options_of(scheme)
     for name, value in options.items():
         if name not in defaults:
@@ -89,13 +110,24 @@ def with_options(scheme: Format, options: dict[str, Any]) -> Format:
     return dataclasses.replace(scheme, **options)  # type: ignore[type-var]
 
 
+def check_registered(scheme: Format) -> None:
+    """Refuse a format that its name and options would not bring back."""
+    stored = scheme.stored if isinstance(scheme, InputMapped) else scheme
+    if type(FORMATS.get(stored.name)) is not type(stored):
+        raise GizquantError(
+            f"this {type(stored).__name__} is not what the name {stored.name!r} stands for; pass "
+            "it to `register_format` first"
+        )
+
+
 def spell(scheme: Format) -> str:
     """The shortest text that `parse_format` turns into this format."""
+    check_registered(scheme)
     defaults = options_of(FORMATS[scheme.name])
     changed = [
         f"{name}={value}".lower()
         for name, value in options_of(scheme).items()
-        if value != defaults[name]
+        if name not in defaults or value != defaults[name]
     ]
     return ":".join([scheme.name, *changed])
 
@@ -166,10 +198,15 @@ def _deserialized(data: bytes) -> _StaticFields:
     return parse_format(format), View(tuple(shape), tuple(input_axes)), jnp.dtype(dtype), layout
 
 
-for _type in {scheme.weight_type for scheme in FORMATS.values()}:
+@functools.cache  # JAX refuses a second registration.
+def register_for_export(weight_type: type[Quantized]) -> None:
     jax.export.register_pytree_node_serialization(
-        _type,
-        serialized_name=_type.serialized_name,
+        weight_type,
+        serialized_name=weight_type.serialized_name,
         serialize_auxdata=_serialized,
         deserialize_auxdata=_deserialized,
     )
+
+
+for _type in [MappedWeight, *(scheme.weight_type for scheme in BUILT_IN)]:
+    register_for_export(_type)

@@ -11,7 +11,7 @@ import numpy as np
 from gizquant_jax import rotation
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.registry import FORMATS, options_of, with_options
+from gizquant_jax._formats.registry import FORMATS, check_registered, options_of, with_options
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, checked_shape, parse_json, require
 from gizquant_jax.errors import GizquantError, error_context
 
@@ -88,7 +88,10 @@ def _spec_of(record: Any) -> Quantized:
     require(isinstance(record, dict) and set(record) >= _RECORD_KEYS, "its record is incomplete")
     _refuse_unknown(record, _RECORD_KEYS)
     if str(record["format"]) not in FORMATS:
-        raise GizquantError(f"the format {record['format']!r} is unknown; upgrade gizquant-jax")
+        raise GizquantError(
+            f"the format {record['format']!r} is unknown; upgrade gizquant-jax or, if the format "
+            "is your own, pass it to `register_format` first"
+        )
     stack_dims = record["stack_dims"]
     well_typed = isinstance(record["options"], dict) and type(stack_dims) is int
     require(well_typed and record["dtype"] in _DTYPES, "its record is malformed")
@@ -117,6 +120,7 @@ def _viewed_as(entry: Entry, spec: Quantized, name: str) -> Entry:
 
 
 def _record(weight: Quantized) -> dict[str, Any]:
+    check_registered(weight.scheme)
     return {
         "format": weight.format,
         "options": options_of(weight.scheme),

@@ -14,11 +14,12 @@ from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Chip, Choice, Implementation
 from gizquant_jax._core import jax_compat
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.base import TENSOR_SCALE, Format
+from gizquant_jax._formats.input_map import without_input_map
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._formats.w4 import Int8Grid
-from gizquant_jax._ops import primitive
+from gizquant_jax._ops import input_map, primitive
 from gizquant_jax._ops.definitions import DecodeOp, EncodeOp, RelayoutOp, as_matrix
 from gizquant_jax._ops.no_gradient import refuse_gradient
 from gizquant_jax._ops.operands import checked_weight, float_type, over_stack
@@ -37,6 +38,7 @@ def encode(
     stack_dims: int | None = None,
     importance: ArrayLike | None = None,
     key: Array | None = None,
+    peak: ArrayLike | None = None,
 ) -> Quantized:
     """Pack a weight.
 
@@ -52,6 +54,9 @@ def encode(
         importance: Just the hessian's diagonal, `[*stack, inputs]`, as llama.cpp's imatrix has it.
         key: A PRNG key for stochastic rounding. Scales then clip nothing, so that the mean of many
             draws is `w`, and each draw has more error than the nearest codes would.
+        peak: For nvfp4, whose matrix shares one scale: a magnitude for that scale to reach, if `w`
+            has none as large. Layers that are served fused, and pieces of one matrix, should all
+            get their largest. A scalar, or `[*stack]`.
 
     Returns:
         The packed weight, in the default backend's layout.
@@ -70,7 +75,9 @@ def encode(
         raise GizquantError(f"this weight is already in {w.format}; `decode` it first")
     w = jnp.asarray(w)
     float_type(w.dtype, "a weight")
-    scheme, codebook = parse_format(format).with_codebook(codebook)
+    scheme = parse_format(format)
+    scheme.check_encodes()
+    scheme, codebook = scheme.with_codebook(codebook)
     view = View.of(w.shape, input_axes, stack_dims)
     scheme.check_view(view)
     if sum(option is not None for option in (hessian, importance, key)) > 1:
@@ -80,6 +87,10 @@ def encode(
         hessian = _checked_statistic("hessian", hessian, stack, (view.inputs, view.inputs))
     elif importance is not None:
         hessian = _checked_statistic("importance", importance, stack, (view.inputs,))
+    if peak is not None:
+        if TENSOR_SCALE not in scheme.scale_specs:
+            raise GizquantError(f"{scheme.name} has no scale for a whole matrix; leave `peak` out")
+        peak = _checked_statistic("peak", peak, stack, ())
     operation = EncodeOp(
         scheme=scheme,
         layout=Chip.default().layout,
@@ -87,7 +98,7 @@ def encode(
         inputs_first=view.inputs_first,
         plain=hessian is None and key is None,
     )
-    q = _encode(*lax.stop_gradient((w, codebook, hessian)), key, operation, view)
+    q = _encode(*lax.stop_gradient((w, codebook, hessian, peak)), key, operation, view)
     if not jax_compat.is_traced(q.codes) and w.size:
         _check_range(scheme, *jax.device_get(_extent(lax.stop_gradient(w), q)))
     return q.replace(**refuse_gradient("encode", q.scale_arrays, w, codebook))
@@ -124,11 +135,12 @@ def _check_range(scheme: Format, finite: bool, largest: float, decodes_finite: b
         )
 
 
-@jax.jit(static_argnums=(4, 5))
+@jax.jit(static_argnums=(5, 6))
 def _encode(
     w: Array,
     codebook: Array | None,
     hessian: Array | None,
+    peak: Array | None,
     key: Array | None,
     operation: EncodeOp,
     view: View,
@@ -141,7 +153,13 @@ def _encode(
     if codebook is not None:
         codebook = jnp.broadcast_to(codebook, (*stack, len(codebook)))
     key_data = None if key is None else jax.random.bits(key, (*stack, 2), jnp.uint32)
-    leaves = primitive.apply(operation, len(stack), matrix, codebook, key_data, hessian).leaves
+    tensor_scale = None
+    if TENSOR_SCALE in operation.scheme.scale_specs:
+        largest = jnp.abs(matrix).max(axis=(-2, -1), initial=0).astype(jnp.float32)
+        largest = largest if peak is None else jnp.maximum(largest, peak)
+        tensor_scale = operation.scheme.tensor_scale(largest)
+    operands = matrix, codebook, key_data, hessian
+    leaves = primitive.apply(operation, len(stack), *operands).leaves
     if codebook is not None:
         leaves["codebook"] = codebook
     return operation.scheme.from_leaves(leaves, view, w.dtype, operation.layout)
@@ -198,9 +216,15 @@ def decode_int8(q: Quantized, implementation: Implementation = None) -> Array:
 
 @jax.jit(static_argnums=(1, 2))
 def _decode(q: Quantized, dtype: np.dtype, implementation: Choice) -> Array:
-    scheme, view = q.scheme, q.view
-    operation = DecodeOp(scheme=scheme, layout=q.layout, implementation=implementation, dtype=dtype)
-    matrix = primitive.apply(operation, len(q.stack), as_matrix(q))[..., : view.outputs, :]
+    stored, view = without_input_map(q), q.view
+    scheme = stored.scheme
+    # Scales along the inputs apply afterwards, and the result should be rounded only once.
+    stored_dtype = np.dtype(np.float32) if "input_scales" in q.leaves else dtype
+    operation = DecodeOp(
+        scheme=scheme, layout=q.layout, implementation=implementation, dtype=stored_dtype
+    )
+    matrix = primitive.apply(operation, len(q.stack), as_matrix(stored))
+    matrix = input_map.from_stored_columns(matrix, q).astype(dtype)[..., : view.outputs, :]
     if dtype == np.int8 and isinstance(scheme, Int8Grid):
         return matrix[..., : tiles.round_up(view.inputs, scheme.file_multiple)]
     return over_stack(view.from_matrix, len(q.stack))(matrix[..., : view.inputs])
@@ -244,11 +268,12 @@ def relayout(q: _Tree, layout: Layout, implementation: Implementation = None) ->
 
 @jax.jit(static_argnums=(1, 2))
 def _relayout(q: Quantized, target: Layout, implementation: Choice) -> Quantized:
+    matrix = as_matrix(without_input_map(q))
     operation = RelayoutOp(
-        scheme=q.scheme, layout=q.layout, implementation=implementation, target=target
+        scheme=matrix.scheme, layout=q.layout, implementation=implementation, target=target
     )
     # Only the codes move, so the scales keep their gradients without passing through.
-    moved = primitive.apply(operation, len(q.stack), lax.stop_gradient(as_matrix(q)))
+    moved = primitive.apply(operation, len(q.stack), lax.stop_gradient(matrix))
     return q.replace(codes=moved.codes, layout=target)
 
 

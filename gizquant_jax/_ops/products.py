@@ -15,9 +15,10 @@ from jax.typing import ArrayLike, DTypeLike
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Chip, Implementation, Plan
 from gizquant_jax._core import jax_compat
+from gizquant_jax._formats.input_map import without_input_map
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.w4 import Int8Grid
-from gizquant_jax._ops import auto_sharding, primitive
+from gizquant_jax._ops import auto_sharding, input_map, primitive
 from gizquant_jax._ops.definitions import MatmulOp, as_matrix
 from gizquant_jax._ops.operands import checked_weight, float_type, pad_last_axis
 from gizquant_jax.errors import GizquantError
@@ -36,7 +37,7 @@ def _matmul_op(
     activations: str | None = None,
     precision: lax.PrecisionLike = None,
 ) -> MatmulOp:
-    checked_weight(q)
+    q = without_input_map(checked_weight(q))
     check_activations(activations)
     precision = precision or jax_compat.option("jax_default_matmul_precision")
     precisions = precision if isinstance(precision, tuple) else (precision,)
@@ -146,15 +147,15 @@ def _linear(x: Array, q: Quantized, operation: MatmulOp, dtype: np.dtype) -> Arr
 
 
 def _multiply(x: Array, q: Quantized, operation: MatmulOp) -> Array:
-    padded_outputs, padded_inputs = q.padded
-    if operation.transposed:
-        contracted, kept = padded_outputs, q.view.inputs
-    else:
-        contracted, kept = padded_inputs, q.view.outputs
+    rows, columns = q.padded
+    matrix = as_matrix(without_input_map(q))
     if x.dtype not in (jnp.bfloat16, jnp.float16):
         x = x.astype(jnp.float32)
-    y = primitive.apply(operation, len(q.stack), pad_last_axis(x, contracted), as_matrix(q))
-    return y[..., :kept]
+    if operation.transposed:
+        y = primitive.apply(operation, len(q.stack), pad_last_axis(x, rows), matrix)
+        return input_map.from_stored_columns(y, q)[..., : q.view.inputs]
+    x = input_map.to_stored_columns(pad_last_axis(x, columns), q)
+    return primitive.apply(operation, len(q.stack), x, matrix)[..., : q.view.outputs]
 
 
 def multiply(

@@ -12,23 +12,28 @@ from jax.typing import ArrayLike, DTypeLike
 from gizquant_jax import tiles
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Implementation
+from gizquant_jax._formats.input_map import InputMapped
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import primitive
 from gizquant_jax._ops.definitions import RotateOp
 from gizquant_jax._ops.no_gradient import refuse_gradient
 from gizquant_jax._ops.operands import float_type, pad_last_axis
+from gizquant_jax.errors import GizquantError
 
 
 def _rotate_op(
     format: FormatLike | Quantized, dtype: DTypeLike, implementation: Implementation
 ) -> RotateOp:
     choice, dtype = dispatch.choose(implementation), np.dtype(dtype)
-    if isinstance(format, Quantized):
-        return RotateOp(
-            scheme=format.scheme, layout=format.layout, implementation=choice, dtype=dtype
+    scheme = format.scheme if isinstance(format, Quantized) else parse_format(format)
+    layout = format.layout if isinstance(format, Quantized) else "cpu"
+    if isinstance(scheme, InputMapped):
+        raise GizquantError(
+            f"this {scheme.name} weight has an order or scales of its own for its inputs, which "
+            "are no rotation; `linear` applies them"
         )
-    return RotateOp(scheme=parse_format(format), layout="cpu", implementation=choice, dtype=dtype)
+    return RotateOp(scheme=scheme, layout=layout, implementation=choice, dtype=dtype)
 
 
 @jax.jit(static_argnums=1)

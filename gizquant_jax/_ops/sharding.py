@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 from gizquant_jax import tiles
 from gizquant_jax._core.jax_compat import varying_axes
 from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.input_map import MappedWeight
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops.definitions import labels_of
 from gizquant_jax.errors import GizquantError
@@ -183,7 +184,13 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
     if len(entries) > q.ndim:
         raise GizquantError(f"{spec} has more axes than a weight of shape {q.shape}")
     split, stack = _split_of(q, entries), stack_labels(len(q.stack))
-    specs = jax.tree.map(lambda labels: spec_for(stack + labels.split(), split), labels_of(q))
+    leaf_labels = labels_of(q)
+    if isinstance(q, MappedWeight):
+        # Any stored column may belong to any input, so every shard needs the whole order.
+        label = "in" if q.input_order is None else UNSPLIT
+        input_leaves = q.leaves.keys() & {"input_order", "input_scales"}
+        leaf_labels = leaf_labels.replace(**dict.fromkeys(input_leaves, label))
+    specs = jax.tree.map(lambda labels: spec_for(stack + labels.split(), split), leaf_labels)
     if not isinstance(spec, NamedSharding):
         return specs
     for label, size in zip(("out", "in"), q.padded, strict=True):

@@ -164,6 +164,9 @@ def _shard_map_operand(
         splits = _source_splits(value, mesh, spec)
         if value.fill is not None and any(value.fill.mask.shape[axis] > 1 for axis in splits):
             raise NeedsDense(f"the split {spec} of a gathered axis")
+        is_permuted = value.packed and "input_order" in value.source.leaves
+        if is_permuted and splits.keys() & set(value.source.input_axes):
+            raise NeedsDense(f"the split {spec} of inputs that are stored in activation order")
         source_specs = _leaf_specs(value.source, mesh, splits)
     except NeedsDense as obstacle:
         return interpreter.densify(value, f"shard_map with {obstacle}"), spec, {}

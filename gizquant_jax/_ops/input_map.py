@@ -1,0 +1,62 @@
+"""Applying a weight's permutation and scales to the last axis of an array."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from gizquant_jax._backends.dispatch import Chip, Kind
+from gizquant_jax._formats.input_map import MappedWeight
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._ops import primitive
+from gizquant_jax._ops.definitions import Operation
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InputMapOp(Operation):
+    """Rows of inputs in the order of the stored columns, or if `transposed` the other way.
+
+    It is an operation so that the primitive takes care of stacks and meshes.
+    """
+
+    transposed: bool
+
+    takes_tokens = True
+
+    def labels(self, x: Array, *input_leaves: Array | None) -> tuple[Any, Any]:
+        return ("token -", *jax.tree.map(lambda _: "-", input_leaves)), "token -"
+
+    def result(self, x: Array, order: Array | None, scales: Array | None) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct(x.shape, x.dtype if scales is None else jnp.float32)
+
+    def unsupported(self) -> dict[Kind, str | None]:
+        return dict.fromkeys(("native", "pallas"), "XLA gathers and scales as fast")
+
+    def by_xla(self, chip: Chip, x: Array, order: Array | None, scales: Array | None) -> Array:
+        if order is not None and self.transposed:
+            positions = jnp.arange(len(order), dtype=order.dtype)
+            x = x[:, jnp.zeros_like(order).at[order].set(positions)]
+        if scales is not None:
+            x = x.astype(jnp.float32) * scales.astype(jnp.float32)[None]
+        if order is not None and not self.transposed:
+            x = x[:, order]
+        return x
+
+
+def _mapped(x: Array, q: Quantized, transposed: bool) -> Array:
+    if not isinstance(q, MappedWeight):
+        return x
+    operation = InputMapOp(scheme=q.scheme, layout=q.layout, transposed=transposed)
+    return primitive.apply(operation, len(q.stack), x, q.input_order, q.input_scales)
+
+
+def to_stored_columns(x: Array, q: Quantized) -> Array:
+    """Activations `[*stack, tokens, columns]`, ready for the weight as it is stored."""
+    return _mapped(x, q, transposed=False)
+
+
+def from_stored_columns(rows: Array, q: Quantized) -> Array:
+    """Stored rows `[*stack, rows, columns]`, or sums of them, as the layer sees them."""
+    return _mapped(rows, q, transposed=True)
