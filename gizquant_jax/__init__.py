@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles
     from gizquant_jax._backends.dispatch import Plan
     from gizquant_jax._formats.base import Format
+    from gizquant_jax._formats.custom import register_format
     from gizquant_jax._formats.quantized import Quantized
     from gizquant_jax._io.save_load import load, save
     from gizquant_jax._ops.api import (
@@ -38,7 +39,7 @@ _HOMES = {
     "_transforms.choose_formats": ["choose_formats"],
     "_backends.dispatch": ["Plan"],
     "errors": ["DenseWarning", "GizquantError"],
-    "formats": ["Format", "Quantized"],
+    "formats": ["Format", "Quantized", "register_format"],
     "_transforms.fuse": ["fuse"],
     "_io.save_load": ["load", "save"],
     "_transforms.calibrate": ["calibrate"],

@@ -1,12 +1,16 @@
 """The formats, and how to find one by its name or number."""
 
 from gizquant_jax._formats import floats, ggml, registry
-from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.affine import Affine
+from gizquant_jax._formats.base import Format, ScaleSpec
+from gizquant_jax._formats.custom import register_format as register_format
 from gizquant_jax._formats.floats import Float8, Half
 from gizquant_jax._formats.ggml import GGML
 from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.registry import is_format, is_k, k_format_of, parse_format
 from gizquant_jax._formats.rotated_codebook import Codebook
+from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.scaled import BlockFloat, Table
 from gizquant_jax._formats.w4 import W4, Int8Tensorwise
 from gizquant_jax._ops.operators import Quantized
 
@@ -19,6 +23,8 @@ __all__ = [
     "K4",
     "K6",
     "W4",
+    "Affine",
+    "BlockFloat",
     "Codebook",
     "Float8",
     "Format",
@@ -26,6 +32,9 @@ __all__ = [
     "Int8Tensorwise",
     "Integer",
     "Quantized",
+    "ScalarFormat",
+    "ScaleSpec",
+    "Table",
     "is_format",
     "is_k",
     "k_format_of",
