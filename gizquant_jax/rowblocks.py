@@ -14,16 +14,11 @@ from jax.typing import ArrayLike
 from gizquant_jax import rotation, tiles
 from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.floats import Float8, Half
+from gizquant_jax._formats.ggml import GGML
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
-from gizquant_jax._formats.registry import (
-    GGML,
-    Codebook,
-    Float8,
-    FormatLike,
-    Half,
-    is_k,
-    parse_format,
-)
+from gizquant_jax._formats.registry import FormatLike, is_k, parse_format
+from gizquant_jax._formats.rotated_codebook import Codebook
 from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax._formats.unpacked import from_rows
 from gizquant_jax._ops import api as ops
