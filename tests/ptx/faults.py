@@ -1,0 +1,21 @@
+"""The two ways in which executing a kernel can fail."""
+
+import numpy as np
+
+
+class Fault(Exception):
+    """A chip would refuse the kernel, trap, hang, or give a result that depends on luck."""
+
+
+class NotModelled(Exception):
+    """The kernel may be right, but it uses something that the interpreter does not know."""
+
+
+def require(condition, message):
+    if not np.all(condition):
+        raise Fault(message)
+
+
+def forbid(condition, message):
+    if np.any(condition):
+        raise Fault(message)
