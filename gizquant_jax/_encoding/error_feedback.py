@@ -18,19 +18,14 @@ from jax import Array, lax
 from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.numbers import ceil_div
-from gizquant_jax._encoding import nearest
+from gizquant_jax._encoding import ldl, nearest
+from gizquant_jax._encoding.ldl import dot
 from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.base import Format
 
-_DAMPING = 0.002
-"""Added to the hessian's diagonal, whose mean is 1."""
-_RELATIVE_DAMPING = 0.1
-"""Added too, as a share of each diagonal entry: a sample overstates correlations."""
 _BATCH_SIZE = 16
 """Errors are fed back singly within a batch of inputs, and by one product between batches."""
-
-_dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 class _Schedule(NamedTuple):
@@ -54,10 +49,7 @@ def _in_basis(hessian: Array, scheme: Format, columns: int) -> Array:
 
 
 def _damped(hessian: Array, scheme: Format, columns: int) -> Array:
-    """A hessian that is positive definite, and that trusts the sample less where it says little."""
-    hessian += jnp.diag(_RELATIVE_DAMPING * jnp.diagonal(hessian) + _DAMPING)
-    # Padding is never multiplied, so it takes errors almost for free.
-    return _in_basis(hessian, scheme, columns) + _DAMPING / 10 * jnp.eye(columns)
+    return ldl.with_ridge(_in_basis(ldl.damped(hessian), scheme, columns))
 
 
 def _rounding_order(hessian_block: Array) -> Array:
@@ -78,41 +70,16 @@ def _rounding_order(hessian_block: Array) -> Array:
     return pivots[::-1]
 
 
-def _upper_cholesky(hessian: Array, order: Array) -> Array:
-    """The upper triangle `U` for which the reordered hessian is `U U.T`."""
-    backwards = order[::-1]
-    return jnp.linalg.cholesky(hessian[backwards][:, backwards])[::-1, ::-1]
-
-
-def _diagonal_blocks(matrix: Array, size: int) -> Array:
-    count = len(matrix) // size
-    return jnp.einsum("aiaj->aij", matrix.reshape(count, size, count, size))
-
-
-def _block_ldl(upper: Array, size: int) -> tuple[Array, Array]:
-    """The feedback matrix and error weights, with no feedback within `size` neighbouring inputs."""
-    if size == 1:
-        pivots = jnp.diagonal(upper)
-        return jnp.tril((upper / pivots).T, -1), pivots**2
-    blocks = _diagonal_blocks(upper, size)
-    block_columns = upper.reshape(len(upper), -1, size).swapaxes(0, 1)
-    unit_upper = _dot(block_columns, jnp.linalg.inv(blocks)).swapaxes(0, 1).reshape(upper.shape)
-    vector = jnp.arange(len(upper)) // size
-    feedback_matrix = jnp.where(vector[:, None] > vector, unit_upper.T, 0)
-    return feedback_matrix, (blocks**2).sum(axis=-1).reshape(-1)
-
-
 def _schedule(hessian: Array, scheme: Format) -> _Schedule:
     size = scheme.superblock_size
-    # The superblocks that matter most come first, while most is left to absorb their errors.
-    superblock_order = jnp.argsort(-jnp.diagonal(hessian).reshape(-1, size).sum(axis=1))
+    superblock_order = ldl.block_order(hessian, size)
     input_order = jnp.broadcast_to(jnp.arange(size), (len(superblock_order), size))
-    upper = _upper_cholesky(hessian, _flat_order(superblock_order, input_order))
+    upper = ldl.upper_cholesky(hessian, _flat_order(superblock_order, input_order))
     if scheme.vector_size == 1:  # Inputs that are coded together have to stay neighbours.
-        blocks = _diagonal_blocks(upper, size)
-        input_order = lax.map(_rounding_order, _dot(blocks, blocks.mT))
-        upper = _upper_cholesky(hessian, _flat_order(superblock_order, input_order))
-    return _Schedule(superblock_order, input_order, *_block_ldl(upper, scheme.vector_size))
+        blocks = ldl.diagonal_blocks(upper, size)
+        input_order = lax.map(_rounding_order, dot(blocks, blocks.mT))
+        upper = ldl.upper_cholesky(hessian, _flat_order(superblock_order, input_order))
+    return _Schedule(superblock_order, input_order, *ldl.block_ldl(upper, scheme.vector_size))
 
 
 def _round_superblock(
@@ -145,7 +112,7 @@ def _round_superblock(
             lax.dynamic_slice_in_dim, start_index=start, slice_size=batch_size
         )
         feedback_rows = batch(feedback_matrix)
-        targets = batch(w) + batch(correction) + _dot(feedback_rows, errors)
+        targets = batch(w) + batch(correction) + dot(feedback_rows, errors)
         steps = (
             jnp.arange(0, batch_size, size),
             batch(groups)[::size],
@@ -173,7 +140,7 @@ def _round_rows(
         superblock = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
         feedback_rows = superblock(schedule.feedback_matrix)
         inner_feedback = superblock(feedback_rows, axis=1)
-        correction = _dot(feedback_rows, errors)
+        correction = dot(feedback_rows, errors)
         # The scales are fitted to where the values would come to rest if none were rounded.
         unrounded = superblock(w) + lax.linalg.triangular_solve(
             inner_feedback, correction, left_side=True, lower=True, unit_diagonal=True
@@ -230,7 +197,7 @@ def improve(
             factors = xla.factors(scheme, leaves, columns)
             errors = originals - scheme.decode_block(leaves["codes"], factors, codebook)
             errors = scale_search.divide(errors, jnp.abs(originals).max(axis=0))  # Stays in range.
-            return (errors * _dot(loss_hessian, errors)).sum(axis=0)
+            return (errors * dot(loss_hessian, errors)).sum(axis=0)
 
         better = loss(with_feedback) < loss(without_feedback)
         return jax.tree.map(functools.partial(jnp.where, better), with_feedback, without_feedback)

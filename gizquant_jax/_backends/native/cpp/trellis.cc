@@ -1,0 +1,102 @@
+#include "trellis.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "aligned.h"
+
+namespace gizquant {
+namespace {
+
+// The sums of a task stay in a 512 KiB cache, and its codes are read in runs of up to 4 KiB.
+constexpr int64_t kMostTokensAtOnce = 256, kMostSumsInTask = 32 << 10, kMostStrandsInTask = 1024;
+// Waking a thread takes about as long as this many multiplications of one token.
+constexpr int64_t kWorkForOneThread = 1 << 18;
+
+std::vector<Aligned<float>> for_each_worker(int64_t workers, int64_t floats) {
+  std::vector<Aligned<float>> scratch;
+  for (int64_t worker = 0; worker < workers; ++worker) scratch.push_back(allocate<float>(floats));
+  return scratch;
+}
+
+void multiply_tokens(const TrellisKernels& kernels, const ThreadPool& pool,
+                     const TrellisProduct& product) {
+  const int64_t work = 2 * product.strands * product.columns * product.tokens;
+  const int64_t workers = std::clamp<int64_t>(work / kWorkForOneThread, 1, pool.threads);
+  const int64_t tallest = std::min(kMostSumsInTask / (2 * product.tokens), kMostStrandsInTask);
+  const int64_t tasks = round_up(ceil_div(product.strands, tallest), workers);
+  const int64_t height = round_up(ceil_div(product.strands, tasks), kStrandMultiple);
+  const int64_t sums = 2 * height * product.tokens;
+  const auto scratch = for_each_worker(workers, sums + product.tokens * kSpan);
+  parallel_for(pool, workers, ceil_div(product.strands, height), [&](int64_t task, int64_t worker) {
+    const int64_t first = task * height, count = std::min(height, product.strands - first);
+    kernels.multiply(product, {first, count, scratch[worker].get(), scratch[worker].get() + sums});
+  });
+}
+
+}  // namespace
+
+void call_viterbi(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
+  require(call.operands.size() == 2 && call.results.size() == 1 && call.options.size() == 1,
+          "the search takes two operands and one option, and has one result");
+  const Matrices &targets = call.operands[0], &levels = call.operands[1], &codes = call.results[0];
+  require(call.options[0] >= kNarrowestOwn && call.options[0] <= kWidestOwn,
+          "the search takes 2 to 6 bits");
+  const int bits = static_cast<int>(call.options[0]), windows = 1 << own_window(bits);
+  const int64_t rings = targets.height;
+  require_dtype("targets", targets, {DType::kF32});
+  require_shape("targets", targets, 1, rings, kRingSize);
+  require_dtype("levels", levels, {DType::kF32});
+  require_shape("levels", levels, 1 << bits, 1 << bits, windows >> 2 * bits);
+  require_dtype("codes", codes, {DType::kS32});
+  require_shape("codes", codes, 1, rings, kRingSize);
+
+  const auto search = trellis_kernels(kernels).search;
+  const int64_t workers = std::min(pool.threads, rings);
+  const auto costs = for_each_worker(workers, (kRingSize + 3) * (windows >> bits));
+  parallel_for(pool, workers, rings, [&](int64_t ring, int64_t worker) {
+    search({levels.matrix<const float>(0), targets.matrix<const float>(0) + ring * kRingSize,
+            codes.matrix<int32_t>(0) + ring * kRingSize, costs[worker].get()},
+           bits);
+  });
+}
+
+void call_trellis_linear(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
+  require(call.operands.size() == 2 && call.results.size() == 1 && call.options.size() == 5,
+          "a trellis's product takes two operands and five options, and has one result");
+  const Matrices &x = call.operands[0], &codes = call.operands[1], &y = call.results[0];
+  const int64_t bits = call.options[0], window = call.options[1], mixing = call.options[2];
+  require(bits >= 1 && bits <= kWidestTrellis && window >= bits && window <= kLongestWindow,
+          "a trellis has 1 to 8 bits, and a window of up to 16");
+  require(mixing >= 0 && mixing <= static_cast<int64_t>(Mixing::kHalfFloats),
+          "the mixing is unknown");
+  require(x.width % kSpan == 0 && codes.width % kStrandMultiple == 0,
+          "a trellis has a multiple of 64 columns, and of 32 rows");
+  require_dtype("x", x, {DType::kF32});
+  require_dtype("codes", codes, {DType::kU32});
+  require_shape("codes", codes, x.count, x.width / kTileSize * bits, codes.width);
+  require_dtype("y", y, {DType::kF32});
+  require_shape("y", y, x.count, x.height, 2 * codes.width);
+  if (y.empty()) return;
+
+  TrellisProduct product;
+  product.strands = codes.width;
+  product.columns = x.width;
+  product.bits = static_cast<int>(bits);
+  product.window = static_cast<int>(window);
+  product.mixing = static_cast<Mixing>(mixing);
+  product.multiplier = static_cast<uint32_t>(call.options[3]);
+  product.increment = static_cast<uint32_t>(call.options[4]);
+  const int64_t at_once = ceil_div(x.height, ceil_div(x.height, kMostTokensAtOnce));
+  for (int64_t index = 0; index < x.count; ++index) {
+    product.codes = codes.matrix<const uint32_t>(index);
+    for (int64_t first = 0; first < x.height; first += at_once) {
+      product.tokens = std::min(at_once, x.height - first);
+      product.x = x.matrix<const float>(index) + first * x.width;
+      product.y = y.matrix<float>(index) + first * y.width;
+      multiply_tokens(trellis_kernels(kernels), pool, product);
+    }
+  }
+}
+
+}  // namespace gizquant

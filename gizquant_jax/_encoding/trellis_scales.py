@@ -1,0 +1,118 @@
+"""The scales along both axes that make a rotated matrix look like samples of one Gaussian."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gizquant_jax import rotation
+from gizquant_jax._backends import xla
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.numbers import ceil_div
+from gizquant_jax._formats.scale_search import divide
+from gizquant_jax._formats.trellis import Trellis
+
+_COLUMN_POWER = 0.5
+"""An input's scale is this power of its weights' size, which gives the least squared error."""
+_OVERLOAD_POWER = 4
+"""A block's error grows about as this power of its variance, once its scale is too small."""
+_BALANCING_ROUNDS = 4
+
+
+class Scales(NamedTuple):
+    rows: Array
+    """`[chunks, rows of a chunk]`."""
+    columns: Array
+    """`[columns]`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunks:
+    """A matrix in either orientation, as equal chunks of whole blocks of rows, padded with 0."""
+
+    w: Array
+    scheme: Trellis
+    view: View
+    budget: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of chunks, and the rows of each."""
+        (rows, columns), size = self.scheme.padded(self.view), self.scheme.rotation_size
+        count = ceil_div(rows, xla.rows_in_chunk(columns, self.budget, size))
+        return count, ceil_div(rows // size, count) * size
+
+    def rows(self, chunk: Array) -> Array:
+        """float32 `[rows, columns]`."""
+        (_, height), (_, columns) = self.shape, self.scheme.padded(self.view)
+        axis = 1 if self.view.inputs_first else 0
+        rows = jnp.take(self.w, chunk * height + jnp.arange(height), axis, fill_value=0)
+        rows = jnp.moveaxis(rows, axis, 0).astype(jnp.float32)
+        return jnp.pad(rows, ((0, 0), (0, columns - self.view.inputs)))
+
+    def map(self, function: Callable[..., Any], *for_each_chunk: Array) -> Any:
+        """The stacked results of `function(rows, *values)`."""
+        chunks = jnp.arange(self.shape[0]), *for_each_chunk
+        return lax.map(lambda chunk: function(self.rows(chunk[0]), *chunk[1:]), chunks)
+
+
+def rotated(rows: Array, row_scales: Array, column_scales: Array, scheme: Trellis) -> Array:
+    """What the levels should be: `[columns, rows]`."""
+    unscaled = divide(divide(rows, row_scales[:, None]), column_scales[None])
+    return rotation.transform(rotation.transform(unscaled, scheme.rotation).T, scheme.rotation)
+
+
+def _row_sizes(rows: Array) -> Array:
+    """The root mean squares, without squaring a weight, which could overflow or vanish."""
+    peaks = jnp.abs(rows).max(axis=1)
+    sizes = peaks * jnp.sqrt(jnp.square(divide(rows, peaks[:, None])).mean(axis=1))
+    return jnp.where(jnp.isfinite(rows).all(axis=1), sizes, jnp.nan)
+
+
+def _balanced(variances: Array) -> tuple[Array, Array]:
+    """The factors for rows and columns of blocks whose product serves their variances best.
+
+    A scale that is too small costs far more than one that is too large, so they lean upwards.
+    """
+
+    def fit(variances: Array, other: Array) -> Array:
+        ratios = divide(variances, other[None])
+        shares = divide(other, other.sum())[None]
+        return (ratios**_OVERLOAD_POWER * shares).sum(axis=1) ** (1 / _OVERLOAD_POWER)
+
+    def refit(_: Any, of_columns: Array) -> Array:
+        return fit(variances.T, fit(variances, of_columns))
+
+    of_columns = lax.fori_loop(0, _BALANCING_ROUNDS, refit, jnp.ones_like(variances[0]))
+    return fit(variances, of_columns), of_columns
+
+
+def fit(chunks: Chunks) -> Scales:
+    """float32 scales for which the rotated matrix has a variance of 1. They carry random signs."""
+    scheme, (_, height) = chunks.scheme, chunks.shape
+    size, (_, columns) = scheme.rotation_size, scheme.padded(chunks.view)
+    input_signs = np.resize(rotation.signs(), columns)
+    output_signs = np.resize(rotation.signs()[:size][::-1], height)
+
+    def column_energies(rows: Array) -> Array:
+        return jnp.square(divide(rows, _row_sizes(rows)[:, None])).sum(axis=0)
+
+    energies = chunks.map(column_energies).sum(axis=0)
+    column_scales = divide(energies, energies.mean()) ** (_COLUMN_POWER / 2) * input_signs
+
+    def measure(rows: Array) -> tuple[Array, Array]:
+        row_scales = _row_sizes(divide(rows, column_scales[None])) * output_signs
+        values = rotated(rows, row_scales, column_scales, scheme)
+        # The variance of a Gaussian with the same fourth moment, so that heavy tails get room.
+        fourth_moments = (values**4).reshape(-1, size, height // size, size).mean(axis=(1, 3))
+        return row_scales, jnp.sqrt(fourth_moments.T / 3)
+
+    row_scales, variances = chunks.map(measure)
+    of_rows, of_columns = _balanced(variances.reshape(-1, columns // size))
+    return Scales(
+        row_scales * jnp.repeat(jnp.sqrt(of_rows), size).reshape(chunks.shape),
+        column_scales * jnp.repeat(jnp.sqrt(of_columns), size),
+    )

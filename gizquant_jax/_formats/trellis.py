@@ -1,0 +1,262 @@
+"""t2 to t6: trellis codes, rotated on both sides. docs/trellis.md specifies the bytes.
+
+A tile of 16 x 16 weights is coded as a *ring* of bits. Each weight adds `bits` of them, and its
+level is a hash of the *window* that ends there. A ring has 8 *strands*, each of which codes two
+rows of the tile in `bits` words.
+"""
+
+import abc
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
+
+from gizquant_jax import rotation
+from gizquant_jax._core.numbers import ceil_div
+from gizquant_jax._core.packing import SLAB, as_signed
+from gizquant_jax._formats import trellis_search
+from gizquant_jax._formats.base import Format, ScaleSpec
+from gizquant_jax._formats.quantized import Quantized, weight_class
+from gizquant_jax.errors import GizquantError
+
+TILE_SIZE = 16
+"""The rows of a tile, and its inputs."""
+STRANDS = 8
+"""In a ring."""
+STRAND_SIZE = 32
+RING_SIZE = STRANDS * STRAND_SIZE
+
+_PLACE_SHAPE = (4, 2, 2, 2)
+"""A place in a strand, by pair of inputs, half of the rows, half of the inputs, and parity."""
+
+# Each is the best of 240 drawn at random. Their low bits are zero, so a kernel may mask a window
+# where it lies, one code above the bottom of a word, and use the multiplier shifted down.
+_MULTIPLIERS = {2: 0x214B2230, 3: 0x425BA848, 4: 0x07A1B7B0, 5: 0xFB1E4B20, 6: 0x613928C0}
+
+
+class Mixing(enum.IntEnum):
+    """How the 32 bits of a hash add up to a level, which is nearly Gaussian."""
+
+    SIGNED_BYTES = 0
+    """The sum of four int8 numbers."""
+    SCALED_BYTES = 1
+    """The sum of four uint8 numbers, standardized and rounded to float16."""
+    HALF_FLOATS = 2
+    """The float16 sum of two float16 numbers, with their exponents forced into a range."""
+
+
+class Hash(NamedTuple):
+    """A promise that a level is the mixing of `window * multiplier + increment`, modulo 2 ** 32."""
+
+    mixing: Mixing
+    multiplier: int
+    increment: int = 0
+
+
+@weight_class
+class TrellisWeight(Quantized):
+    """A weight in t2 to t6, or in exl3."""
+
+    serialized_name = "gizquant_jax.TrellisWeight"
+
+    row_scales: Array
+    """`[..., 1, rows]`."""
+    column_scales: Array
+    """`[..., columns]`."""
+
+
+class TwoSidedFormat(Format):
+    """A format whose matrix is `diag(row_scales) H levels H diag(column_scales)`.
+
+    Each `H` has Sylvester's matrix along its diagonal. `decode_block` gives just the levels, and
+    `_backends/two_sided.py` does the rest.
+    """
+
+    rotation_size: int
+    scale_dtype: DTypeLike
+
+    weight_type = TrellisWeight
+
+    @property
+    def rotation(self) -> np.ndarray:
+        return rotation.hadamard(self.rotation_size)
+
+    @property
+    def output_rotation(self) -> np.ndarray | None:
+        """Like `rotation`, for each block of outputs."""
+        return self.rotation
+
+    @property
+    def group_size(self) -> int:
+        return self.rotation_size
+
+    @property
+    def superblock_size(self) -> int:
+        return self.rotation_size
+
+    @property
+    def scale_specs(self) -> dict[str, ScaleSpec]:
+        return {"row_scales": ScaleSpec(self.scale_dtype, 0)}
+
+    def leaf_specs(self, rows: int, columns: int) -> dict[str, ShapeDtypeStruct]:
+        column_scales = ShapeDtypeStruct((columns,), self.scale_dtype)
+        return super().leaf_specs(rows, columns) | {"column_scales": column_scales}
+
+    def quantize_block(
+        self, targets: Array, factors: Sequence[Array], codebook: Any, threshold: Array | None
+    ) -> tuple[Array, Array]:
+        raise GizquantError(f"{self.name} codes whole tiles, and no part of a row by itself")
+
+
+class RingFormat(TwoSidedFormat):
+    """A format whose codes are rings. A subclass says how a window becomes a level."""
+
+    rows_in_word = 2
+
+    @property
+    @abc.abstractmethod
+    def window(self) -> int:
+        """The bits that decide a level, at most 16."""
+
+    @property
+    @abc.abstractmethod
+    def hash(self) -> Hash:
+        """What `level` comes to, for the kernels that have instructions for it."""
+
+    @abc.abstractmethod
+    def level(self, windows: Array) -> Array:
+        """The float32 level of each uint32 window. It is elementwise, so it suits a kernel."""
+
+    @property
+    def output_multiple(self) -> int:
+        return self.rotation_size
+
+    def window_at(self, words: Sequence[Array], place: int) -> Array:
+        """The window of a place in a strand. `words` are the strand's, after the one before it."""
+        last, shift = _window_end(place, self.bits)
+        window = words[last] >> shift if shift else words[last]
+        if shift + self.window > 32:
+            window |= words[last - 1] << (32 - shift)
+        return window & np.uint32((1 << self.window) - 1)
+
+    def decode_block(self, words: Array, factors: Sequence[Array], codebook: Any) -> Array:
+        strands = words.shape[1]
+        own = words.reshape(-1, self.bits, SLAB, strands // STRANDS, STRANDS)
+        stream = jnp.concatenate([jnp.roll(own[:, -1:], 1, axis=-1), own], axis=1)
+        # All places at once, which compiles far sooner than `window_at` for each.
+        last, shift = _window_end(np.arange(STRAND_SIZE), self.bits)
+        shift = shift.astype(np.uint32).reshape(1, -1, 1, 1, 1)
+        windows = (stream[:, last] >> shift) | (stream[:, last - 1] << 1 << (31 - shift))
+        levels = self.level(windows & np.uint32((1 << self.window) - 1))
+        by_place = levels.reshape(len(own), *_PLACE_SHAPE, *own.shape[2:])
+        block, pair, row_half, input_half, parity, tile, row_block, strand = range(8)
+        inputs, rows = (block, tile, input_half, pair, parity), (row_block, row_half, strand)
+        return by_place.transpose(*inputs, *rows).reshape(-1, self.rows_in_word * strands)
+
+    def pack_rings(self, codes: Array) -> Array:
+        """The words `[words, strands]` of codes `[input tiles, row-blocks, 256]`."""
+        *tiles, _ = codes.shape
+        by_strand = codes.astype(jnp.uint32).reshape(*tiles, STRANDS, 1, STRAND_SIZE)
+        # How far the end of each word lies beyond the end of each code.
+        word_ends = 32 * np.arange(1, self.bits + 1)[:, None]
+        distance = (word_ends - self.bits * np.arange(1, STRAND_SIZE + 1))[None, None, None]
+        # A shift of 32 or more gives zero, which leaves out the codes of other words.
+        parts = by_strand << distance.clip(0).astype(np.uint32)
+        parts >>= (-distance).clip(0).astype(np.uint32)
+        return words_of_strands(parts.sum(axis=-1, dtype=jnp.uint32))
+
+
+def _window_end(place: Any, bits: int) -> tuple[Any, Any]:
+    """The word in which a window ends, counted from 1, and the bits of it that follow."""
+    end = (place + 1) * bits
+    return ceil_div(end, 32), -end % 32
+
+
+def words_of_strands(words: Array) -> Array:
+    """From `[input tiles, row-blocks, 8, bits]` to `[words, strands]`, as the leaf has them."""
+    _, row_blocks, _, bits = words.shape
+    by_block = words.reshape(-1, SLAB, row_blocks * STRANDS, bits)
+    return by_block.transpose(0, 3, 1, 2).reshape(-1, row_blocks * STRANDS)
+
+
+def to_rings(values: Array) -> Array:
+    """From `[16, rows]` to `[row-blocks, 256]`, in the order of a ring's places."""
+    input_half, pair, parity, row_block, row_half, strand = range(6)
+    split = values.reshape(2, 4, 2, -1, 2, STRANDS)
+    by_place = split.transpose(row_block, strand, pair, row_half, input_half, parity)
+    return by_place.reshape(-1, RING_SIZE)
+
+
+def from_rings(rings: Array) -> Array:
+    """The inverse of `to_rings`."""
+    row_block, strand, pair, row_half, input_half, parity = range(6)
+    split = rings.reshape(-1, STRANDS, *_PLACE_SHAPE)
+    by_input = split.transpose(input_half, pair, parity, row_block, row_half, strand)
+    return by_input.reshape(TILE_SIZE, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trellis(RingFormat):
+    """t2 to t6: trellis codes, with a bfloat16 scale for each output and for each input.
+
+    They have the least error for their size, and are slower than q2 to q6 to encode and to run.
+
+    Args:
+        bits: The bits of code for each weight, from 2 to 6.
+
+    Raises:
+        GizquantError: For another width.
+
+    Example:
+        >>> gq.formats.Trellis(3).name
+        't3'
+    """
+
+    bits: int
+
+    rotation_size: ClassVar[int] = 64  # type: ignore[misc]
+    scale_dtype: ClassVar[DTypeLike] = jnp.bfloat16  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        if self.bits not in _MULTIPLIERS:
+            raise GizquantError(f"a trellis has 2 to 6 bits, not {self.bits!r}")
+
+    @property
+    def name(self) -> str:
+        return f"t{self.bits}"
+
+    @property
+    def window(self) -> int:
+        return 12 if self.bits <= 3 else 13
+
+    @property
+    def hash(self) -> Hash:
+        return Hash(Mixing.SIGNED_BYTES, _MULTIPLIERS[self.bits])
+
+    @property
+    def smallest_magnitude(self) -> float:
+        return 2.0**-100  # Levels are in the hundreds, so the scales lie well below the weights.
+
+    def level(self, windows: Array) -> Array:
+        biased = (windows * np.uint32(self.hash.multiplier)) ^ np.uint32(0x80808080)
+        return (sum_of_bytes(biased) - 4 * 128).astype(jnp.float32)
+
+    def every_level(self) -> Array:
+        """float32 `[2 ** window]`."""
+        return self.level(jnp.arange(1 << self.window, dtype=jnp.uint32))
+
+    def ring_levels(self, codes: Array) -> Array:
+        """The levels of rings of codes `[..., 256]`."""
+        return self.level(trellis_search.windows_of(codes, self.bits, self.window))
+
+
+def sum_of_bytes(words: Array) -> Array:
+    """int32, from 0 to 1020."""
+    low_bytes = np.uint32(0x00FF00FF)
+    pairs = (words & low_bytes) + ((words >> 8) & low_bytes)
+    return as_signed((pairs + (pairs >> 16)) & np.uint32(0xFFFF))

@@ -1,0 +1,74 @@
+"""EXL3, the trellis of exllamav3: the rings of t2 to t6, with longer windows and other hashes."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from gizquant_jax._formats.trellis import Hash, Mixing, RingFormat, sum_of_bytes
+from gizquant_jax.errors import GizquantError
+
+_HASHES = {
+    "3inst": Hash(Mixing.HALF_FLOATS, 89226354, 64248484),
+    "mcg": Hash(Mixing.HALF_FLOATS, 0xCBAC1FED),
+    "mul1": Hash(Mixing.SCALED_BYTES, 0x83DCD12D),
+}
+_STEP, _OFFSET = np.array([0x1EEE, 0xC931], np.uint16).view(np.float16).astype(np.float32)
+
+
+def _float16_in_low_half(words: Array) -> Array:
+    return lax.bitcast_convert_type(words.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class EXL3(RingFormat):
+    """exl3: the layers of an exllamav3 checkpoint. They can be loaded, but not encoded.
+
+    Args:
+        width: The bits of code for each weight, from 1 to 8.
+        codebook: The hash: "mul1", "mcg", or "3inst", which a file does not mark.
+
+    Raises:
+        GizquantError: For any other value.
+
+    Example:
+        >>> gq.formats.parse_format("exl3:width=3")
+        EXL3(width=3, codebook='mul1')
+    """
+
+    width: int = 4
+    codebook: str = "mul1"
+
+    rotation_size: ClassVar[int] = 128  # type: ignore[misc]
+    scale_dtype: ClassVar[DTypeLike] = jnp.float16  # type: ignore[misc]
+    name = "exl3"
+    window = 16
+    encodes = False
+
+    def __post_init__(self) -> None:
+        if self.width not in range(1, 9):
+            raise GizquantError(f"exl3 has a width of 1 to 8 bits, not {self.width!r}")
+        if self.codebook not in _HASHES:
+            raise GizquantError(f"exl3's codebook is {', '.join(_HASHES)}, not {self.codebook!r}")
+
+    @property
+    def bits(self) -> int:  # type: ignore[override]
+        return self.width
+
+    @property
+    def hash(self) -> Hash:
+        return _HASHES[self.codebook]
+
+    def level(self, windows: Array) -> Array:
+        mixing, multiplier, increment = self.hash
+        hashed = windows * np.uint32(multiplier) + np.uint32(increment)
+        if mixing is Mixing.SCALED_BYTES:
+            exact = (1024 + sum_of_bytes(hashed)).astype(jnp.float32) * _STEP + _OFFSET
+        else:
+            halves = (hashed & np.uint32(0x8FFF8FFF)) ^ np.uint32(0x3B603B60)
+            exact = _float16_in_low_half(halves) + _float16_in_low_half(halves >> 16)
+        # To float16's precision. A level too small for its exponent has few enough digits already.
+        return lax.reduce_precision(exact, exponent_bits=8, mantissa_bits=10)
