@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +25,13 @@ _ALIGNMENT = 64
 CONFIG = "config.json"
 ANNOUNCEMENT = {"quant_method": "gizquant"}
 """The `quantization_config` by which a packed folder tells other loaders what it holds."""
+QUANTIZATION_FILES = {
+    "quantize_config.json": "qweight",
+    "quant_config.json": "qweight",
+    "quantization_config.json": "qweight",
+    "hf_quant_config.json": "weight_scale",
+}
+"""Where some writers put that instead, and the last part of the tensors' names that go with it."""
 
 Container = Literal["safetensors", "gguf", "onnx"]
 Spec = jax.ShapeDtypeStruct | Quantized
@@ -118,11 +125,26 @@ class Checkpoint:
 
     @property
     def config(self) -> dict[str, Any]:
-        """The model's config.json without our announcement, or nothing."""
+        """The model's config.json, or nothing. How the weights are quantized is left to them."""
         config = read_config(self.sidecar_files)
-        if config.get("quantization_config") == ANNOUNCEMENT:
-            del config["quantization_config"]
+        for section in sections_of(config).values():
+            for key in announcing_keys(section):
+                del section[key]
         return config
+
+
+def sections_of(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A config under "", then its sections by key. A multimodal model has one for each part."""
+    announcements = announcing_keys(config)
+    sections = {key: value for key, value in config.items() if isinstance(value, dict)}
+    return {"": config} | {key: sections[key] for key in sections if key not in announcements}
+
+
+def announcing_keys(section: Mapping[str, Any]) -> list[str]:
+    """The keys that say how the weights are quantized, the one that rules first."""
+    keys = [key for key in ("quantization_config", "compression_config") if section.get(key)]
+    is_mlx = isinstance(section.get("quantization"), dict) and "bits" in section["quantization"]
+    return ["quantization", *keys] if is_mlx else keys
 
 
 def require(condition: object, message: str) -> None:
@@ -192,10 +214,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_json_bytes(path), str(path))
 
 
-def read_config(files: Sequence[Path]) -> dict[str, Any]:
-    """The config.json among some files. Of a repeated key the last counts, as in transformers."""
+def read_config(files: Sequence[Path], name: str = CONFIG) -> dict[str, Any]:
+    """The config among some files. Of a repeated key the last counts, as in transformers."""
     for path in files:
-        if path.name == CONFIG:
+        if path.name == name:
             return parse_json(read_json_bytes(path), str(path), unique_keys=False)
     return {}
 

@@ -10,12 +10,13 @@ import shutil
 import tempfile
 import urllib.parse
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from gizquant_jax._io import file_names
 from gizquant_jax._io.checkpoint import CONFIG, MAX_HEADER, is_relative_name, read_config
-from gizquant_jax._io.safetensors import comfy
 from gizquant_jax._io.safetensors import container as safetensors_file
+from gizquant_jax._io.safetensors import importers
 from gizquant_jax._io.safetensors import shards as safetensors_shards
 from gizquant_jax.errors import GizquantError
 
@@ -26,6 +27,7 @@ _ID = re.compile(
 )
 _FILE_SUFFIXES = (".safetensors", ".sft", ".gguf", ".onnx", ".json", ".bin", ".pt", ".pth", ".ckpt")
 _FIRST_REQUEST_BYTES = 1 << 16
+_PARALLEL_REQUESTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,6 +206,17 @@ def _write_stand_in(repository: _Repository, file: PurePosixPath, target: Path) 
         header_end = 8 + min(int.from_bytes(start[:8], "little"), MAX_HEADER)
         repository.copy_range(file, target, fetched, min(size, header_end))
         os.truncate(target, size)
-        for name, (begin, end) in safetensors_file.byte_ranges(target).items():
-            if name.rpartition(".")[2] == comfy.MARKER:  # A header in all but name.
-                repository.copy_range(file, target, begin, end)
+        ranges = safetensors_file.byte_ranges(target)
+        needed = _joined(ranges[name] for name in ranges if importers.is_read_for_listing(name))
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            list(pool.map(lambda limits: repository.copy_range(file, target, *limits), needed))
+
+
+def _joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The same bytes, with ranges that touch as one."""
+    joined: list[tuple[int, int]] = []
+    for begin, end in sorted(ranges):
+        if joined and joined[-1][1] == begin:
+            begin, _ = joined.pop()
+        joined.append((begin, end))
+    return joined

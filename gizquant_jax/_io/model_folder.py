@@ -1,12 +1,19 @@
 """The files that a folder output holds beside its weights, and those that a later one removes."""
 
+import dataclasses
 import json
 import re
 import shutil
 from pathlib import Path
 
 from gizquant_jax._io import file_names
-from gizquant_jax._io.checkpoint import ANNOUNCEMENT, CONFIG, Checkpoint, read_config
+from gizquant_jax._io.checkpoint import (
+    ANNOUNCEMENT,
+    CONFIG,
+    QUANTIZATION_FILES,
+    Checkpoint,
+    read_config,
+)
 from gizquant_jax._io.safetensors import container as safetensors_file
 from gizquant_jax._io.safetensors import shards as safetensors_shards
 from gizquant_jax.errors import GizquantError
@@ -18,11 +25,19 @@ _USUAL_SIDECARS = (
     *("vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json"),
     *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "NOTICE.md"),
+    *QUANTIZATION_FILES,
 )
 """What is taken for a model's own, where its weights do not list their sidecar files."""
 
 
+def without_quantization_files(checkpoint: Checkpoint) -> Checkpoint:
+    """They describe the tensors of the source, and would mislead those who read the output."""
+    kept = (file for file in checkpoint.sidecar_files if file.name not in QUANTIZATION_FILES)
+    return dataclasses.replace(checkpoint, sidecar_files=tuple(kept))
+
+
 def write(folder: Path, checkpoint: Checkpoint, shard_size: int) -> None:
+    checkpoint = without_quantization_files(checkpoint)
     safetensors_shards.write_shards(folder, checkpoint, shard_size)
     for file in checkpoint.sidecar_files:
         shutil.copyfile(file, folder / file.name)
@@ -31,7 +46,7 @@ def write(folder: Path, checkpoint: Checkpoint, shard_size: int) -> None:
     config = checkpoint.config
     config.pop(file_names.CHOSEN_WEIGHTS, None)  # That file is not in this folder.
     if any(entry.packed for entry in checkpoint.entries.values()):
-        config.setdefault("quantization_config", ANNOUNCEMENT)
+        config["quantization_config"] = ANNOUNCEMENT
     if config != read_config(checkpoint.sidecar_files):
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 

@@ -82,7 +82,7 @@ def _read_weights(path: Path, sidecar_files: Sequence[Path]) -> Checkpoint:
     if start.startswith(b"version https://git-lfs"):
         cause = "it is a Git LFS pointer, not the weights; run `git lfs pull`"
     elif start[8:9] == b"{" or file_names.is_index(path.name):
-        return safetensors_shards.read(path, read_config(sidecar_files))
+        return safetensors_shards.read(path, sidecar_files)
     elif path.suffix.lower() == ".onnx" and start:
         from gizquant_jax._io.onnx import graph as onnx_graph
 

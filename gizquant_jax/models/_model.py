@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -180,6 +181,7 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
 
     Args:
         source: A folder, a GGUF file or a hub id. A GGUF's own keys rule over files beside it.
+            If it has scales for activations or the KV cache, a warning says that those stay floats.
         tokenizer: A tokenizer.json to use in place of the model's own.
 
     Returns:
@@ -199,5 +201,11 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
         roles = roles_of(checkpoint)
         model_tokenizer = _tokenizer.of_checkpoint(checkpoint, replacement)
         params = roles.params(functools.cache(functools.partial(tensor_of, checkpoint)))
+    if unused := roles.activation_scales:
+        warnings.warn(
+            f"{source}: activations and the KV cache stay floats, so {len(unused)} tensors for "
+            f"quantizing them go unused, such as {unused[0]!r}",
+            stacklevel=2,
+        )
     read_template = functools.partial(_chat.template_of, checkpoint)
     return Model(roles.config, params, model_tokenizer, read_template)

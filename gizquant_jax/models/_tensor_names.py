@@ -12,6 +12,7 @@ import numpy as np
 
 from gizquant_jax._io import manifest
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
+from gizquant_jax._io.safetensors.methods.layers import is_for_activations
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _gguf_config, _hf_config
 from gizquant_jax.models._config import Config
@@ -35,6 +36,8 @@ class Roles:
     vocabulary: int
     copies_of_embeddings: tuple[str, ...] = ()
     """The entry of a tied head that is stored too, with the very same values."""
+    activation_scales: tuple[str, ...] = ()
+    """The tensors that say how to quantize activations or the KV cache, which we keep as floats."""
 
     def of_block(self, layer: int | None) -> dict[str, str]:
         """The names of one block's parts, or of those outside all blocks."""
@@ -70,6 +73,9 @@ def roles_of(checkpoint: Checkpoint) -> Roles:
             f"its {len(entry_names)} tensors are too few for {config.layers} layers; "
             "download it again"
         )
+    activation_scales = () if described_by_gguf else tuple(filter(is_for_activations, entry_names))
+    for name in activation_scales:
+        del entry_names[name]
     names = entry_names if described_by_gguf else _hf_parts(config, entry_names)
     copies_of_embeddings: tuple[str, ...] = ()
     if config.tied and HEAD in names:
@@ -82,8 +88,19 @@ def roles_of(checkpoint: Checkpoint) -> Roles:
     specs = {part: checkpoint.entries[name].spec for part, name in names.items()}
     has_embeddings = EMBEDDINGS in specs and specs[EMBEDDINGS].ndim
     vocabulary = specs[EMBEDDINGS].shape[0] if has_embeddings else 0
-    _check(config, _shapes(config, vocabulary), specs, names)
-    return Roles(config, names, vocabulary, copies_of_embeddings)
+    shapes = _shapes(config, vocabulary)
+    for part in specs.keys() - shapes.keys():
+        if _is_idle_bias(checkpoint, names, part):
+            del specs[part], names[part]
+    _check(config, shapes, specs, names)
+    return Roles(config, names, vocabulary, copies_of_embeddings, activation_scales)
+
+
+def _is_idle_bias(checkpoint: Checkpoint, names: Mapping[str, str], part: str) -> bool:
+    """AutoGPTQ gives a bias of zeros to the layers that had none."""
+    is_bias = part.endswith(".bias") and not checkpoint.entries[names[part]].packed
+    has_weight = part.removesuffix("bias") + "weight" in names
+    return is_bias and has_weight and not checkpoint.entries[names[part]].read().any()
 
 
 def _hf_parts(config: Config, entry_names: Mapping[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""W4 and int8_tensorwise layers among the tensors of a safetensors file, as ComfyUI has them."""
+"""ComfyUI's markers, and the layers that we both read and write in its form: W4 and INT8."""
 
 import dataclasses
 import functools
@@ -18,6 +18,8 @@ from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.unpacked import from_rows, to_rows
 from gizquant_jax._formats.w4 import W4, Int8Grid, Int8Tensorwise
 from gizquant_jax._io.checkpoint import Entry, parse_json, require
+from gizquant_jax._io.safetensors.methods import comfy_layouts, layers
+from gizquant_jax._io.safetensors.methods.comfy_layouts import DEFAULT_ROTATION, HARMLESS_SETTINGS
 from gizquant_jax.errors import GizquantError, error_context
 
 KEY = "_quantization_metadata"
@@ -29,15 +31,13 @@ _INT8 = "int8_tensorwise"
 _W4_NAMES = {3: "w3a8_int8", 4: "asym_w4a8_int8", 5: "w5a8_int8", 6: "w6a8_int8"}
 _W4_BITS = {name: bits for bits, name in _W4_NAMES.items()} | {"w4a8_int8": 4}
 _SETTINGS = ("format", "group_size", "convrot", "convrot_groupsize")
-_HARMLESS_SETTINGS = ("full_precision_matrix_mult", "orig_dtype", "orig_shape", "per_row")
-_DEFAULT_ROTATION = 256
 _MAX_MARKER_BYTES = 1 << 16
 
 # A layer's tensors are known by the last parts of their names.
 _W4_REQUIRED = ("weight_s_rel", "weight_s_channel")
 _W4_OPTIONAL = ("weight_codebook", "weight_correction")
 _TELLTALES = (MARKER, *_W4_REQUIRED)
-_OTHER_SCALES = ("weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale")
+_OTHER_SCALES = ("weight_scale", "weight_scale_2", "pre_quant_scale")
 _PARTS = ("weight", *_TELLTALES, *_W4_OPTIONAL, *_OTHER_SCALES)
 _FLOAT32 = np.dtype(np.float32)
 
@@ -59,7 +59,7 @@ def _suffixes(layer: str) -> list[str]:
     return [".".join(parts[start:]) for start in range(len(parts))]
 
 
-def _header_markers(layers: list[str], listed: Mapping[str, Any]) -> dict[str, Any]:
+def _header_markers(names: list[str], listed: Mapping[str, Any]) -> dict[str, Any]:
     """Each layer's marker in the header, or None.
 
     Converters add and strip prefixes of tensors' names, but leave the header as it was.
@@ -68,7 +68,7 @@ def _header_markers(layers: list[str], listed: Mapping[str, Any]) -> dict[str, A
         suffix: marker for name, marker in listed.items() for suffix in _suffixes(name)[1:]
     }
     markers = {}
-    for layer in layers:
+    for layer in names:
         if_added = next((listed[suffix] for suffix in _suffixes(layer) if suffix in listed), None)
         markers[layer] = if_added or if_stripped.get(layer)
     return markers
@@ -82,18 +82,36 @@ def from_tensors(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dic
     """The tensors, with all those of a quantized layer as one entry under its weight's name."""
     listed = config.get(KEY, {})
     split_names = (name.rpartition(".") for name in tensors)
-    layers = [layer for layer, _, part in split_names if part in ("weight", *_TELLTALES)]
+    names = [layer for layer, _, part in split_names if part in ("weight", *_TELLTALES)]
     entries = dict(tensors)
-    for layer, marker in _header_markers(layers, listed).items():
+    other_markers = {}
+    for layer, marker in _header_markers(names, listed).items():
         prefix = f"{layer}." if layer else ""
         parts = {part: tensors[prefix + part] for part in _PARTS if prefix + part in tensors}
         is_listed = layer in listed or (marker and "weight_scale" in parts)
         if is_listed or any(part in parts for part in _TELLTALES):
             with error_context(f"layer {layer!r}"):
-                entries[prefix + "weight"] = _read_layer(parts, _settings(parts, marker))
+                settings = _settings(parts, marker)
+                if str(settings.get("format")) in comfy_layouts.FORMATS:
+                    other_markers[layer] = settings
+                    entries.pop(prefix + MARKER, None)
+                    continue
+                entries[prefix + "weight"] = _read_layer(parts, settings)
             for part in parts.keys() - {"weight"}:
                 del entries[prefix + part]
-    return entries
+    return _with_other_layouts(entries, other_markers) if other_markers else entries
+
+
+def _with_other_layouts(tensors: dict[str, Entry], markers: Mapping[str, Any]) -> dict[str, Entry]:
+    if missing := sorted(markers.keys() - {name.rpartition(".")[0] for name in tensors}):
+        raise GizquantError(f"layer {missing[0]!r} has only a marker; download the file again")
+    formats = " and ".join(sorted({marker["format"] for marker in markers.values()}))
+    return layers.imported(
+        f"ComfyUI's {formats}",
+        tensors,
+        lambda layer: layer.name in markers,
+        lambda layer: comfy_layouts.read_layer(layer, markers[layer.name]),
+    )
 
 
 def _settings(parts: Mapping[str, Entry], marker: Any) -> dict[str, Any]:
@@ -113,13 +131,14 @@ def _settings(parts: Mapping[str, Entry], marker: Any) -> dict[str, Any]:
 def _read_layer(parts: Mapping[str, Entry], settings: Mapping[str, Any]) -> Entry:
     format = settings.get("format")
     if format not in (*_W4_BITS, _INT8):
+        supported = ", ".join(["W4", _INT8, *comfy_layouts.FORMATS])
         raise GizquantError(
             f"it is already quantized, and ComfyUI's format {format!r} is not supported; "
-            f"W4 and {_INT8} are. Use the float checkpoint that it was made from"
+            f"{supported} are. Use the float checkpoint that it was made from"
         )
     required = ("weight", "weight_scale") if format == _INT8 else ("weight", *_W4_REQUIRED)
     optional = (MARKER,) if format == _INT8 else (MARKER, *_W4_OPTIONAL)
-    unknown_settings = settings.keys() - {*_SETTINGS, *_HARMLESS_SETTINGS}
+    unknown_settings = settings.keys() - {*_SETTINGS, *HARMLESS_SETTINGS}
     unknown_parts = parts.keys() - {*required, *optional}
     if unknown := sorted(unknown_settings | unknown_parts):
         raise GizquantError(
@@ -133,7 +152,7 @@ def _read_layer(parts: Mapping[str, Entry], settings: Mapping[str, Any]) -> Entr
     for key in ("group_size", "convrot_groupsize"):
         require(type(settings.get(key, 0)) is int, f"the {key} in its marker is no integer")
     entry = _read_int8(parts, settings) if format == _INT8 else _read_w4(parts, settings)
-    harmless = {key: value for key, value in settings.items() if key in _HARMLESS_SETTINGS}
+    harmless = {key: value for key, value in settings.items() if key in HARMLESS_SETTINGS}
     return dataclasses.replace(entry, marker=harmless)
 
 
@@ -149,7 +168,7 @@ def _view(scheme: Int8Grid, outputs: int, inputs: int) -> View:
 
 
 def _read_int8(parts: Mapping[str, Entry], settings: Mapping[str, Any]) -> Entry:
-    rotation_size = settings.get("convrot_groupsize", _DEFAULT_ROTATION)
+    rotation_size = settings.get("convrot_groupsize", DEFAULT_ROTATION)
     scheme = Int8Tensorwise(rotation_size if settings.get("convrot") else None)
     view = _view(scheme, *parts["weight"].spec.shape)
     _require_floats(parts, "weight_scale", (view.outputs, 1), (view.outputs,), (1,), (1, 1), ())
@@ -176,7 +195,7 @@ def _w4_scheme(parts: Mapping[str, Entry], settings: Mapping[str, Any]) -> tuple
     scheme = W4(
         bits=bits,
         group_size=group_size,
-        rotation_size=settings.get("convrot_groupsize", _DEFAULT_ROTATION),
+        rotation_size=settings.get("convrot_groupsize", DEFAULT_ROTATION),
         has_codebook="weight_codebook" in parts,
         group_dtype="float8_e4m3fn" if groups.dtype == np.uint8 else groups.dtype.name,
         correction_dtype=correction.spec.dtype.name if correction else None,
@@ -284,9 +303,9 @@ def to_tensors(name: str, entry: Entry, weight: Quantized | None) -> dict[str, A
 
 def header(entries: Mapping[str, Entry]) -> dict[str, str]:
     """The metadata that lists the layers. WanGP, a video generator, looks for them only there."""
-    layers = {
+    markers = {
         name.rpartition(".")[0]: _marker_of(entry)
         for name, entry in entries.items()
         if entry.packed and can_hold(name, entry.packed_spec)
     }
-    return {KEY: json.dumps({"format_version": "1.0", "layers": layers})} if layers else {}
+    return {KEY: json.dumps({"format_version": "1.0", "layers": markers})} if markers else {}

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,9 @@ from gizquant_jax._io.checkpoint import (
     require,
 )
 from gizquant_jax._io.file_names import INDEX, SINGLE
-from gizquant_jax._io.safetensors import comfy, importers, unsupported
+from gizquant_jax._io.safetensors import comfy, importers
 from gizquant_jax._io.safetensors import container as safetensors_file
+from gizquant_jax._io.safetensors.methods import settings
 from gizquant_jax._ops.definitions import reordered
 from gizquant_jax.errors import GizquantError, error_context
 
@@ -30,7 +31,7 @@ _FOLDER_KEY = f"{manifest.KEY}.folder"
 """The metadata in which a folder's first file lists the sidecar files written with it."""
 
 
-def read(path: Path, config: Mapping[str, Any] | None = None) -> Checkpoint:
+def read(path: Path, sidecar_files: Sequence[Path] = ()) -> Checkpoint:
     """The checkpoint in a file, or in the shards of an index. Only what an index names counts."""
     is_index = file_names.is_index(path.name)
     file_of = _shard_paths(path) if is_index else {}
@@ -54,10 +55,12 @@ def read(path: Path, config: Mapping[str, Any] | None = None) -> Checkpoint:
     with error_context(str(path)):
         for name, file in file_of.items():
             require(name in tensors, f"it puts {name!r} in {file.name}, which lacks that tensor")
-        settings = {**(config or {}), comfy.KEY: markers}
-        entries = _from_tensors(importers.run(settings, tensors), description.weights)
-        if not is_ours:  # Ours hold whatever tree was saved, under any names.
-            unsupported.refuse_quantized(settings, entries)
+        if is_ours:  # Ours hold whatever tree was saved, under any names and beside any config.
+            entries = comfy.from_tensors({comfy.KEY: markers}, tensors)
+            entries = _from_tensors(entries, description.weights)
+        else:
+            config = settings.gathered(sidecar_files, tensors)
+            entries = importers.run({**config, comfy.KEY: markers}, tensors)
         sources = (path, *files) if is_index else (path,)
         return description.applied(Checkpoint(entries, files=sources, metadata=metadata))
 

@@ -1,15 +1,21 @@
 """Refusing quantized checkpoints that no importer reads. Their raw codes would pass for weights."""
 
 import collections
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 
 from gizquant_jax._io.checkpoint import ANNOUNCEMENT, Entry, Spec
+from gizquant_jax._io.safetensors.methods import compressed_tensors, modelopt
+from gizquant_jax._io.safetensors.methods.settings import Settings, disagreement
 from gizquant_jax.errors import GizquantError
 
-IMPORTED_METHODS = (ANNOUNCEMENT["quant_method"],)
+_OURS = ANNOUNCEMENT["quant_method"]
+IMPORTED_METHODS = (
+    *("gptq", "awq", "auto-round", "compressed-tensors", "fp8", "mxfp4", "modelopt"),
+    *("bitsandbytes", "MLX"),
+)
 """The values of a config's `quant_method` that are understood."""
 
 _TELLTALES = {
@@ -36,26 +42,73 @@ _CODE_NAMES = {
 }
 """Last parts of names under which codes lie beside their scales."""
 
-_REMEDY = "which cannot be read yet; use the float checkpoint that it was made from"
+_SCALE_NAMES = re.compile(
+    r"(.*_)?weight_(scales?|scale_2|global_scale|zero_point|g_idx|shape)|.*_scale_inv"
+    r"|qzeros|g_idx|pre_quant_scale|scale_weight|(nested_)?absmax"
+)
+"""Last parts of names that mean something only together with a weight's codes."""
+
+_UNREADABLE = ("EXL3", "EXL2", "HQQ", "quanto", "torchao", _CODE_NAMES["codes"])
+_USE_FLOATS = "use the float checkpoint that it was made from"
 
 
-def refuse_quantized(config: Mapping[str, Any], entries: Mapping[str, Entry]) -> None:
-    """Raise if the config, or the tensors that the importers have left, tell of quantization."""
-    if method := _configured_method(config):
+def refuse_method(settings: Settings) -> None:
+    if settings.method not in (None, _OURS, *IMPORTED_METHODS):
         raise GizquantError(
-            f"its config.json says that it is already quantized with {method}, {_REMEDY}"
+            f"its config says that it is already quantized with {settings.method}, which cannot "
+            f"be read yet; {_USE_FLOATS}"
         )
+
+
+def refuse_leftovers(settings: Settings, entries: Mapping[str, Entry]) -> None:
+    """Raise if the importers have left codes or scales, or found none of what was announced."""
+    announced = None if settings.method == _OURS else settings.method
+    has_packed = any(entry.packed for entry in entries.values())
     layers: dict[str, dict[str, Spec]] = collections.defaultdict(dict)
     for name, entry in entries.items():
         if not entry.packed:
             layer, _, part = name.rpartition(".")
             layers[layer][part] = entry.spec
     for layer, parts in layers.items():
+        prefix = f"{layer}." if layer else ""
         for part, method in _evidence(parts):
-            name = f"{layer}.{part}".removeprefix(".")
             raise GizquantError(
-                f"{name!r} shows that it is already quantized with {method}, {_REMEDY}"
+                f"{prefix + part!r} shows that it is already quantized with {method}, "
+                f"{_why_unread(method, announced)}"
             )
+        for part, spec in parts.items():
+            if announced and part == "weight" and _could_be_codes(spec):
+                raise disagreement(f"{prefix + part!r} is {spec.dtype}, but has no scales")
+            if (announced or has_packed) and _is_scale(part, parts):
+                raise GizquantError(
+                    f"{prefix + part!r} belongs to no quantized weight, and its layer may be "
+                    f"wrong without it; {_USE_FLOATS}"
+                )
+    if announced and not has_packed and not _quantizes_no_weights(settings):
+        raise disagreement(
+            f"its config says that it is already quantized with {announced}, but no tensor is"
+        )
+
+
+def _why_unread(method: str, announced: str | None) -> str:
+    if method in _UNREADABLE:
+        return f"which cannot be read yet; {_USE_FLOATS}"
+    if announced:
+        return f"but not as the config's {announced} has it; mend the config, or {_USE_FLOATS}"
+    return f"but no config says how; name the folder that has its config.json, or {_USE_FLOATS}"
+
+
+def _quantizes_no_weights(settings: Settings) -> bool:
+    if settings.method == "compressed-tensors":
+        return not compressed_tensors.weight_groups(settings)
+    return settings.method == "modelopt" and modelopt.quantizes_only_the_cache(settings)
+
+
+def _is_scale(part: str, parts: Mapping[str, Spec]) -> bool:
+    # Models have vectors of these names too. So has AWQ, to divide some activations by.
+    is_beside_weight = part in ("scale", "biases") and "weight" in parts
+    is_matrix_of_scales = (part.endswith("scales") or is_beside_weight) and parts[part].ndim > 1
+    return is_matrix_of_scales or bool(_SCALE_NAMES.fullmatch(part))
 
 
 def _evidence(parts: Mapping[str, Spec]) -> Iterator[tuple[str, str]]:
@@ -65,24 +118,6 @@ def _evidence(parts: Mapping[str, Spec]) -> Iterator[tuple[str, str]]:
     for part in parts:
         if method := _method_of_codes(part, parts, has_scales):
             yield part, method
-
-
-def _configured_method(config: Mapping[str, Any]) -> str | None:
-    if isinstance(config.get("quantization"), dict) and "bits" in config["quantization"]:
-        return "MLX"
-    sections = [config, *(value for value in config.values() if isinstance(value, dict))]
-    for section in sections:  # A multimodal model has a section for each of its parts.
-        settings = section.get("quantization_config") or section.get("compression_config")
-        if not settings:
-            continue
-        if not isinstance(settings, dict):
-            return repr(settings)
-        if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-            return "bitsandbytes"
-        method = settings.get("quant_method") or "the unnamed method of its quantization_config"
-        if method not in IMPORTED_METHODS:
-            return str(method)
-    return None
 
 
 def _could_be_codes(spec: Spec) -> bool:
