@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import gizquant_jax as gq
-from gizquant_jax._backends.native import encode
+from gizquant_jax._backends.native import encode, linear
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.narrow_floats import E4M3
+from gizquant_jax._formats import unpacked
+from gizquant_jax._formats.base import TENSOR_SCALE
 from gizquant_jax._formats.registry import spell
 from gizquant_jax._ops.definitions import MatmulOp
 from tests.helpers import EVERY, distance, gaussian, random_weight, weight
@@ -36,7 +39,8 @@ OPTIONS = [
     "fp8:element=e5m2:block_size=none",
 ]
 """Each of these takes a branch of the kernels that no format takes by default."""
-FORMATS = [*EVERY, *OPTIONS]
+SERVED = [name for name in EVERY if not linear.unsupported(gq.formats.FORMATS[name])]
+FORMATS = [*SERVED, *OPTIONS]
 
 # With INT8, a sum in another order may move an activation to the next step.
 TOLERANCES = {"float32": 2e-6, "int8": 1e-3, "bfloat16": 8e-3}
@@ -53,6 +57,9 @@ class Case(NamedTuple):
         found = np.asarray(results[0])[0, :, : self.wanted.shape[1]]
         if not np.array_equal(np.isnan(found), np.isnan(self.wanted)):
             return f"{self.name}: NaN in other places than the reference"
+        if self.tolerance == 0:
+            is_exact = np.array_equal(found, self.wanted, equal_nan=True)
+            return None if is_exact else f"{self.name}: not exact"
         error = distance(np.nan_to_num(found), np.nan_to_num(self.wanted))
         return None if error <= self.tolerance else f"{self.name}: off by {error:.2g}"
 
@@ -112,6 +119,29 @@ def of_nans():
         cases += cases_for(q.replace(**{side: spoiled}), x, [1, 3], ["float32", "bfloat16"])
         x[0, 200] = np.nan
         cases += cases_for(q, x, [1, 3])
+    return cases
+
+
+@functools.cache
+def of_every_byte():
+    """Row `n` has the byte `n` as its codes or its scale, and has to come out exactly."""
+    every_byte, cases = np.arange(256, dtype=np.uint8)[:, None], []
+    ones, e2m1_ones = np.ones((256, 1), np.float32), np.full((256, 128), 2, np.uint8)
+    for format, codes, scale_arrays in [
+        ("fp8", every_byte.repeat(128, axis=1), {"scales": ones}),
+        ("fp8:element=e5m2", every_byte.repeat(128, axis=1), {"scales": ones}),
+        # Arithmetic takes the first scale for zero.
+        ("mxfp4:block_size=128", e2m1_ones, {"scales": every_byte.clip(1)}),
+        ("nvfp4:block_size=128", e2m1_ones, {"scales": every_byte.view(E4M3), TENSOR_SCALE: ones}),
+    ]:
+        scheme, view = gq.formats.parse_format(format), View((256, 128), (1,))
+        q = unpacked.from_rows(scheme, view, np.dtype("float32"), codes, scale_arrays)
+        x = np.full((2, 128), 1 / 128, np.float32)
+        if (
+            scheme.bits == 4
+        ):  # Where the scale is least, its product with a small input would vanish.
+            x = np.eye(2, 128, dtype=np.float32)
+        cases += [case._replace(tolerance=0) for case in cases_for(q, x, [1, 2], ["float32"])]
     return cases
 
 

@@ -11,13 +11,14 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax._backends.native import library
+from gizquant_jax._formats.scalar import ScalarFormat
 from tests.helpers import (
-    EVERY,
     FAMILIES,
     NEEDS_NATIVE,
     ROOT,
     dense,
     distance,
+    formats_of,
     gaussian,
     random_weight,
     squared_error,
@@ -32,8 +33,8 @@ def calls_native(function, *args):
     return "gizquant_linear" in jax.jit(function).lower(*args).as_text()
 
 
-@pytest.mark.parametrize("format", EVERY)
-def test_every_format_is_served(format):
+@pytest.mark.parametrize("format", formats_of(ScalarFormat))
+def test_every_format_with_a_code_for_each_weight_is_served(format):
     q = random_weight(format, 20, 200)
     x = gaussian(3, q.shape[1])
     assert gq.plan(q).implementation == "native"

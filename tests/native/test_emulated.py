@@ -45,6 +45,7 @@ def test_products_in_every_format(program, instruction_set):
     build, emulator = RUNS[instruction_set]
     chosen = [case for format in cases.FORMATS for case in cases.of_format(format)]
     chosen += cases.of_sizes() + cases.of_grids_within_int8() + cases.of_nans()
+    chosen += cases.of_every_byte()
     assert failures([*emulator, program(build)], instruction_set, chosen) == []
 
 

@@ -44,6 +44,10 @@ def test_a_nan_spreads_as_in_the_reference():
     assert failures(cases.of_nans()) == []
 
 
+def test_every_narrow_float_is_exact():
+    assert failures(cases.of_every_byte()) == []
+
+
 def test_the_encoder_writes_the_same_bytes():
     for call in cases.encodings():
         results = on_each_instruction_set(call)
@@ -73,7 +77,7 @@ def test_the_handler_refuses_arrays_that_do_not_fit():
         call._replace(operands=[*call.operands[:-1], call.operands[-1] + 1000]),
         *(
             call._replace(options=[*call.options[:at], 99, *call.options[at + 1 :]])
-            for at in (0, 3)
+            for at in (0, 3, 8, 9)
         ),
     ]
     for misfit in [*misfits(call), *others]:

@@ -16,7 +16,6 @@ GIZQUANT_INLINE Floats to_float32(Words bits) {
   if constexpr (kType == DType::kF32) return as<Floats>(bits);
   if constexpr (kType == DType::kBF16) return low_bfloat16(bits);
   if constexpr (kType == DType::kF16) return widen_float16(bits << 16);
-  if constexpr (kType == DType::kE4M3) return widen_e4m3(bits << 24);
   if constexpr (kType == DType::kE8M0) return widen_e8m0(bits);
   if constexpr (kType == DType::kS8) return to_floats(as<Ints>(bits << 24) >> 24);
   if constexpr (kType == DType::kU8) return to_floats(as<Ints>(bits));
@@ -31,6 +30,18 @@ GIZQUANT_INLINE void convert_rows(const char* values, int rows, float* out) {
       store(out + row, to_float32<kType>(load_bits<kType>(values, row)));
     }
   }
+}
+
+// An E4M3 is 256 times the float16 with the same fields, and a CPU converts that in one step.
+// There are at most `kChunkRows` of them.
+GIZQUANT_INLINE void convert_e4m3(const char* values, int rows, float* out) {
+  uint16_t halves[kChunkRows];
+  for (int row = 0; row < rows; ++row) {
+    const uint16_t shifted = static_cast<uint16_t>(static_cast<int8_t>(values[row]) * 0x80);
+    // The exponent's top bit holds a copy of the sign. This clears it, unless NaN carries into it.
+    halves[row] = shifted ^ ((shifted + 0x80) & 0x4000);
+  }
+  for (int row = 0; row < rows; row += kLanes) store(out + row, load_float16(halves + row) * 256);
 }
 
 GIZQUANT_INLINE void convert_nibbles(const char* values, int shift, int rows, float* out) {
@@ -51,7 +62,7 @@ inline void read_scale_array(const Weight& weight, const ScaleArray& scale_array
     case DType::kF16:
       return convert_rows<DType::kF16>(values, chunk.rows, out);
     case DType::kE4M3:
-      return convert_rows<DType::kE4M3>(values, chunk.rows, out);
+      return convert_e4m3(values, chunk.rows, out);
     case DType::kE8M0:
       return convert_rows<DType::kE8M0>(values, chunk.rows, out);
     case DType::kS8:

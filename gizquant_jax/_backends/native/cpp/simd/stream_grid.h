@@ -13,7 +13,7 @@ class GridStream {
     uint8_t every_byte[256];
     float multipliers[256];
     for (int byte = 0; byte < 256; ++byte) every_byte[byte] = static_cast<uint8_t>(byte);
-    convert_rows<DType::kE4M3>(reinterpret_cast<const char*>(every_byte), 256, multipliers);
+    convert_e4m3(reinterpret_cast<const char*>(every_byte), 256, multipliers);
     int32_t numbers[256 * 16];
     for (int place = 0; place < 256 * 16; place += kLanes) {
       Floats values = load<Floats>(levels.table + place % 16) * multipliers[place / 16];

@@ -104,22 +104,17 @@ GIZQUANT_INLINE Words to_bfloat16(Floats values) {
   return values == values ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : splat(0x7FC0u);
 }
 
-// A narrow float in the top bits of each word, above zeros. Magnitudes from `kNotFinite` up are
-// infinite or NaN. It meets no float32 subnormal, since XLA's threads flush those to zero.
-template <int kExponentBits, uint32_t kNotFinite>
-GIZQUANT_INLINE Floats widen_float(Words leading) {
-  constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
-  constexpr int kShift = 8 - kExponentBits;
+// A float16 in the top bits of each word, above zeros. It meets no float32 subnormal, since XLA's
+// threads flush those to zero.
+GIZQUANT_INLINE Floats widen_float16(Words leading) {
+  constexpr int kBias = 15, kShift = 3, kInfinity = 0x7C000000;
   constexpr float kLeastNormal = 1.0f / (1 << (kBias - 1));
   Ints fields = as<Ints>(leading & ~kSignBit) >> kShift;
   Floats value = as<Floats>(fields + ((127 - kBias) << 23));
   value = fields < (1 << 23) ? multiply_add(value, splat(2.0f), splat(-kLeastNormal)) : value;
-  Ints not_finite = (fields >= static_cast<int32_t>(kNotFinite >> kShift)) & 0x7F800000;
+  Ints not_finite = (fields >= (kInfinity >> kShift)) & 0x7F800000;
   return as<Floats>(as<Words>(value) | as<Words>(not_finite) | (leading & kSignBit));
 }
-
-GIZQUANT_INLINE Floats widen_float16(Words leading) { return widen_float<5, 0x7C000000>(leading); }
-GIZQUANT_INLINE Floats widen_e4m3(Words leading) { return widen_float<4, 0x7F000000>(leading); }
 
 // 255 is NaN. 0 gives zero, which is what XLA's threads make of the subnormal 2 ** -127.
 GIZQUANT_INLINE Floats widen_e8m0(Words exponents) {
