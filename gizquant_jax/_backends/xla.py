@@ -73,19 +73,20 @@ def from_basis(values: Array, scheme: Format, inputs: int) -> Array:
     return values[:, :inputs]
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     """Some rows of a weight, with outputs as the last axis."""
 
     words: Array
     factors: list[Array]
 
     @classmethod
-    def of(cls, q: Quantized, start: Array, count: int) -> "_Chunk":
-        """`count` of the padded rows. Both numbers are multiples of 16."""
+    def of(cls, q: Quantized, start: Array, count: int) -> "Chunk":
+        """`count` of the padded rows. Both numbers are multiples of `output_multiple`."""
+        first, size = start // q.scheme.rows_in_word, count // q.scheme.rows_in_word
         if q.layout == TILE_LAYOUT:
-            codes = lax.dynamic_slice_in_dim(q.codes, start // tiles.ROWS, count // tiles.ROWS)
+            codes = lax.dynamic_slice_in_dim(q.codes, first // tiles.ROWS, size // tiles.ROWS)
         else:
-            codes = lax.dynamic_slice_in_dim(q.codes, start, count, axis=1)
+            codes = lax.dynamic_slice_in_dim(q.codes, first, size, axis=1)
         scale_arrays = {
             name: lax.dynamic_slice_in_dim(array, start, count, axis=1)
             for name, array in q.scale_arrays.items()
@@ -101,8 +102,8 @@ class _Chunk(NamedTuple):
         return q.scheme.decode_grid(self.words, self.factors, q.codebook).astype(jnp.int8)
 
 
-def _scan_row_chunks(
-    q: Quantized, budget: int, step: Callable[[Array, _Chunk, Array, Array], Array], result: Array
+def scan_row_chunks(
+    q: Quantized, budget: int, step: Callable[[Array, Chunk, Array, Array], Array], result: Array
 ) -> Array:
     """Update `result` by `step(result, chunk, start, first_new_row)` for each chunk.
 
@@ -113,14 +114,14 @@ def _scan_row_chunks(
 
     # Each trip cuts out the next one's chunk. Were that fused with the decoding, a CPU would work
     # out the factors again for every weight, and would not vectorize.
-    def trip(carry: tuple[Array, _Chunk], first_new: Array) -> tuple[tuple[Array, _Chunk], None]:
+    def trip(carry: tuple[Array, Chunk], first_new: Array) -> tuple[tuple[Array, Chunk], None]:
         result, chunk = carry
         start = jnp.minimum(first_new, rows - count)
         next_start = jnp.minimum(first_new + count, rows - count)
-        return (step(result, chunk, start, first_new), _Chunk.of(q, next_start, count)), None
+        return (step(result, chunk, start, first_new), Chunk.of(q, next_start, count)), None
 
     first_new_rows = jnp.arange(0, rows, count, dtype=jnp.int32)
-    carry = result, _Chunk.of(q, first_new_rows[0], count)
+    carry = result, Chunk.of(q, first_new_rows[0], count)
     # The checkpoint keeps decoded rows from being saved for a backward pass.
     (result, _), _ = lax.scan(jax.checkpoint(trip, prevent_cse=False), carry, first_new_rows)
     return result
@@ -129,14 +130,14 @@ def _scan_row_chunks(
 def decode(q: Quantized, dtype: DTypeLike, budget: int) -> Array:
     """The padded matrix `[rows, columns]` in its original basis, or for int8 its grid."""
 
-    def write(matrix: Array, chunk: _Chunk, start: Array, _: Array) -> Array:
+    def write(matrix: Array, chunk: Chunk, start: Array, _: Array) -> Array:
         if dtype == jnp.int8:
             rows = chunk.int8_grid(q).T
         else:
             rows = from_basis(chunk.values(q).T, q.scheme, q.padded[1]).astype(dtype)
         return lax.dynamic_update_slice_in_dim(matrix, rows, start, 0)
 
-    return _scan_row_chunks(q, budget, write, jnp.zeros(q.padded, dtype))
+    return scan_row_chunks(q, budget, write, jnp.zeros(q.padded, dtype))
 
 
 def matmul(x: Array, q: Quantized, budget: int, precision: lax.Precision | None = None) -> Array:
@@ -146,13 +147,13 @@ def matmul(x: Array, q: Quantized, budget: int, precision: lax.Precision | None 
     """
     in_integers = x.dtype == jnp.int8
 
-    def write(y: Array, chunk: _Chunk, start: Array, _: Array) -> Array:
+    def write(y: Array, chunk: Chunk, start: Array, _: Array) -> Array:
         weights = chunk.int8_grid(q) if in_integers else chunk.values(q).astype(x.dtype)
         product = jnp.dot(x, weights, precision=precision, preferred_element_type=y.dtype)
         return lax.dynamic_update_slice_in_dim(y, product, start, 1)
 
     zeros = jnp.zeros((x.shape[0], q.padded[0]), jnp.int32 if in_integers else jnp.float32)
-    return _scan_row_chunks(q, budget, write, zeros)
+    return scan_row_chunks(q, budget, write, zeros)
 
 
 def transposed_matmul(
@@ -160,7 +161,7 @@ def transposed_matmul(
 ) -> Array:
     """float32 `[tokens, columns]` in the format's basis, for `y` of `[tokens, rows]`."""
 
-    def add(total: Array, chunk: _Chunk, start: Array, first_new: Array) -> Array:
+    def add(total: Array, chunk: Chunk, start: Array, first_new: Array) -> Array:
         weights = chunk.values(q).astype(y.dtype).T
         cotangents = lax.dynamic_slice_in_dim(y, start, len(weights), axis=1)
         is_new = start + jnp.arange(len(weights))[None] >= first_new
@@ -169,4 +170,4 @@ def transposed_matmul(
             cotangents, weights, precision=precision, preferred_element_type=jnp.float32
         )
 
-    return _scan_row_chunks(q, budget, add, jnp.zeros((y.shape[0], q.padded[1]), jnp.float32))
+    return scan_row_chunks(q, budget, add, jnp.zeros((y.shape[0], q.padded[1]), jnp.float32))

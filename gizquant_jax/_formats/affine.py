@@ -15,25 +15,10 @@ from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.base import AffineForm, ScaleReader, ScaleSpec
 from gizquant_jax._formats.integer import GroupedIntegers, Integer
-from gizquant_jax._formats.quantized import Quantized, weight_class
 from gizquant_jax._formats.scalar import check_block_size, check_choice
 from gizquant_jax.errors import GizquantError
 
 _NIBBLE_BITS = 4
-
-
-@weight_class
-class AffineWeight(Quantized):
-    """A weight in affine."""
-
-    serialized_name = "gizquant_jax.AffineWeight"
-
-    scales: Array
-    """`[..., blocks, rows]`."""
-    zero_points: Array | None = None
-    """uint8 `[..., blocks, rows]`, or half as many if they are packed."""
-    offsets: Array | None = None
-    """`[..., blocks, rows]`, of the scales' dtype."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +53,6 @@ class Affine(GroupedIntegers):
 
     name = "affine"
     signed = False
-    weight_type = AffineWeight
 
     def __post_init__(self) -> None:
         check_choice("code_bits", self.code_bits, range(2, 9))

@@ -15,16 +15,24 @@ from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
 from gizquant_jax._formats.ggml_types import SubScales
-from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
+from gizquant_jax._formats.quantized import TILE_LAYOUT, GroupedWeight, Layout, Quantized
 from gizquant_jax.errors import GizquantError
 
 
 class ScaleSpec(NamedTuple):
-    """A scale array: a leaf `[values, rows]` of scales, offsets or zero points."""
+    """A scale array: a leaf `[values, rows]` of scales, offsets or zero points.
+
+    Args:
+        dtype: The type in which it is held.
+        values_per_superblock: For each row. 0 means that one value serves the whole row.
+
+    Example:
+        >>> gq.formats.parse_format("int4").scale_specs["scales"].values_per_superblock
+        4
+    """
 
     dtype: DTypeLike
     values_per_superblock: int = 1
-    """For each row. 0 means that one value serves the whole row."""
 
 
 class ScaleReader(Protocol):
@@ -95,6 +103,9 @@ class Format(abc.ABC):
     vector_size: ClassVar[int] = 1
     """The neighbouring inputs of a row that are coded together. It divides `group_size`."""
 
+    rows_in_word: ClassVar[int] = 1
+    """The rows whose codes share a word. Codes are laid out as if those were one longer row."""
+
     @property
     def id(self) -> int | None:
         """The format's number in gizml:quant, if it has one."""
@@ -132,9 +143,14 @@ class Format(abc.ABC):
         return math.lcm(self.superblock_size, rotation_size)
 
     @property
-    @abc.abstractmethod
+    def output_multiple(self) -> int:
+        """Outputs are padded with zeros to a multiple of this, and split only there."""
+        return tiles.ROWS
+
+    @property
     def weight_type(self) -> type[Quantized]:
         """The pytree that holds a weight in this format."""
+        return GroupedWeight
 
     @property
     def scale_specs(self) -> dict[str, ScaleSpec]:
@@ -240,13 +256,13 @@ class Format(abc.ABC):
 
     def padded(self, view: View) -> tuple[int, int]:
         """The rows and columns that are really held for a view."""
-        rows = tiles.round_up(view.outputs, tiles.ROWS)
+        rows = tiles.round_up(view.outputs, self.output_multiple)
         return rows, tiles.round_up(view.inputs, self.input_multiple)
 
     def leaf_specs(self, rows: int, columns: int) -> dict[str, ShapeDtypeStruct]:
         """The shape and dtype of each leaf in tile order, for padded sizes."""
-        slabs = columns // BLOCK_SIZE * self.bits
-        codes_shape = (rows // tiles.ROWS, slabs, tiles.ROWS * SLAB)
+        slabs = columns * self.rows_in_word * self.bits // BLOCK_SIZE
+        codes_shape = (rows // self.rows_in_word // tiles.ROWS, slabs, tiles.ROWS * SLAB)
         specs = {"codes": ShapeDtypeStruct(codes_shape, jnp.uint32)}
         superblocks = columns // self.superblock_size
         for name, (dtype, values_per_superblock) in self.scale_specs.items():

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from gizquant_jax._core import jax_compat, lookup, packing
 from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE
-from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.base import AffineForm, Format
 from gizquant_jax.errors import GizquantError
 
 
@@ -44,6 +44,21 @@ class Shortcut(enum.Enum):
     """W4's INT8 number follows from a 4-bit code and the E4M3 scale in the leaf "groups"."""
 
 
+_DECODING = {
+    *("table", "mirrored", "computed_levels", "levels", "every_level"),
+    *("scale_specs", "factors", "apply_factors", "grid", "from_grid", "rotation"),
+}
+"""The attributes of a format that decide what its codes stand for."""
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] == "gizquant_jax"
+
+
+def _defining_class(cls: type, attribute: str) -> type:
+    return next(base for base in cls.__mro__ if attribute in vars(base))
+
+
 class ScalarFormat(Format):
     """A format that decodes each element by itself, in three steps. The examples are for "uint4".
 
@@ -51,11 +66,47 @@ class ScalarFormat(Format):
     2. `factors`: the scale arrays give the parameters of its group (scale 0.02, zero point 8).
     3. `apply_factors`: the two are combined: (11.0 - 8) * 0.02.
 
-    All three must be elementwise, because they also run inside Pallas kernels.
+    All three must be elementwise, because they also run inside Pallas kernels. A subclass has to
+    give only `nearest_codes`, besides its name, bits and scales. By default a level is its code, or
+    its entry in `table`, and is multiplied by its first factor.
+
+    Example:
+        >>> gq.formats.parse_format("int2").every_level(None).tolist()
+        [0.0, 1.0, -2.0, -1.0]
     """
 
     mirrored: bool = False
     """Whether the table holds magnitudes, and a code's top bit is its sign."""
+
+    def __init_subclass__(cls) -> None:
+        """Withdraw what a format promised the kernels, if a user's subclass decodes otherwise."""
+        super().__init_subclass__()
+        if _is_built_in(cls):
+            return
+        for name in ("pack", "decode_block"):
+            if not _is_built_in(_defining_class(cls, name)):
+                raise GizquantError(
+                    f"{cls.__name__} overrides `{name}`, which the kernels of a ScalarFormat would "
+                    "not follow; derive it from Format"
+                )
+        for promise in ("affine_form", "shortcut", "scaled"):
+            subclasses = cls.__mro__[: cls.__mro__.index(_defining_class(cls, promise))]
+            if any(_DECODING & vars(c).keys() for c in subclasses if not _is_built_in(c)):
+                setattr(cls, promise, getattr(ScalarFormat, promise))
+
+    @property
+    def affine_form(self) -> AffineForm | None:
+        """By default, found for a format that only multiplies its levels by float scales."""
+        specs, groups = self.scale_specs, self.superblock_size // self.group_size
+        if specs.keys() != {"scales"} or self.rotation is not None or self.bits > 8:
+            return None
+        steps = ("levels", "every_level", "factors", "apply_factors")
+        is_plain = (
+            all(getattr(type(self), step) is getattr(ScalarFormat, step) for step in steps)
+            and jnp.issubdtype(specs["scales"].dtype, jnp.floating)
+            and specs["scales"].values_per_superblock in (0, groups)
+        )
+        return AffineForm(scales="scales") if is_plain else None
 
     @property
     def shortcut(self) -> Shortcut | None:

@@ -16,7 +16,7 @@ from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.base import TENSOR_SCALE, AffineForm, Format, ScaleReader, ScaleSpec
-from gizquant_jax._formats.quantized import Quantized, weight_class
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import (
     ScalarFormat,
     Shortcut,
@@ -46,28 +46,12 @@ _LEAST_TENSOR_SCALE = 2.0**-117
 """Times the least E4M3, it is still a normal float32."""
 
 
-@weight_class
-class ScaledWeight(Quantized):
-    """A weight in nf4, bnb_fp4, mxfp4, nvfp4, fp8 or mxfp8."""
-
-    serialized_name = "gizquant_jax.ScaledWeight"
-
-    scales: Array
-    """`[..., blocks, rows]`."""
-    tensor_scale: Array | None = None
-    """float32 `[..., 1, rows]`. It multiplies E4M3 scales."""
-    codebook: Array | None = None
-    """float32 `[..., 16]`, in any order."""
-
-
 class ScaledLevels(ScalarFormat):
     """`level * scale`, with a scale for a block of inputs or for a row."""
 
     kind: str
     block_size: int | None
     scale_dtype: str
-
-    weight_type = ScaledWeight
 
     def __post_init__(self) -> None:
         check_block_size(self.block_size)

@@ -3,12 +3,14 @@
 // With no argument it lists this CPU's instruction sets. Given one of them, it answers the calls on
 // its standard input. `runner.py` writes those and reads the answers.
 
+#include <array>
 #include <iostream>
 #include <list>
 #include <thread>
 #include <vector>
 
 #include "call.h"
+#include "trellis.h"
 
 namespace gizquant {
 namespace {
@@ -36,7 +38,8 @@ std::vector<Matrices> read_shapes(std::list<std::vector<char>>& memory) {
 }
 
 void answer_call(const Kernels& kernels) {
-  const auto handler = read_number() ? call_encode : call_linear;
+  const std::array handlers{call_linear, call_encode, call_viterbi, call_trellis_linear};
+  const auto handler = handlers.at(read_number());
   std::list<std::vector<char>> memory;
   Call call{read_shapes(memory), read_shapes(memory), std::vector<int64_t>(read_number())};
   for (int64_t& option : call.options) option = read_number();

@@ -12,6 +12,8 @@ import numpy as np
 from gizquant_jax._backends.native import linear, sources
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+_HANDLERS = ["linear", "encode", "viterbi", "trellis_linear"]
+"""In the order of `runner.cc`."""
 _DTYPES = [*linear.DTYPES, "int32"]
 _UNITS = [Path(__file__).with_suffix(".cc"), *(p for p in sources.UNITS if p.name != "ffi.cc")]
 
@@ -37,7 +39,7 @@ def instruction_sets(command):
 
 
 def _request(call):
-    numbers = [call.handler == "encode"]
+    numbers = [_HANDLERS.index(call.handler)]
     for arrays in (call.operands, call.results):
         numbers.append(len(arrays))
         for array in arrays:

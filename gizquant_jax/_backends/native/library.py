@@ -14,7 +14,7 @@ from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax._backends.native import sources
 
-_HANDLERS = ("linear", "encode")
+_HANDLERS = ("linear", "encode", "viterbi", "trellis_linear")
 _FILE = "gizquant_jax/_backends/native/_kernels*.so"
 
 

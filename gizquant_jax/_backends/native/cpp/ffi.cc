@@ -6,6 +6,7 @@
 
 #include "call.h"
 #include "kernels.h"
+#include "trellis.h"
 #include "xla/ffi/api/ffi.h"
 
 #define GIZQUANT_EXPORT extern "C" __attribute__((visibility("default")))
@@ -88,6 +89,8 @@ auto binding() {
 
 XLA_FFI_DEFINE_HANDLER(linear_handler, handle<call_linear>, binding());
 XLA_FFI_DEFINE_HANDLER(encode_handler, handle<call_encode>, binding());
+XLA_FFI_DEFINE_HANDLER(viterbi_handler, handle<call_viterbi>, binding());
+XLA_FFI_DEFINE_HANDLER(trellis_linear_handler, handle<call_trellis_linear>, binding());
 
 }  // namespace
 
@@ -97,6 +100,14 @@ GIZQUANT_EXPORT XLA_FFI_Error* gizquant_linear(XLA_FFI_CallFrame* frame) {
 
 GIZQUANT_EXPORT XLA_FFI_Error* gizquant_encode(XLA_FFI_CallFrame* frame) {
   return encode_handler(frame);
+}
+
+GIZQUANT_EXPORT XLA_FFI_Error* gizquant_viterbi(XLA_FFI_CallFrame* frame) {
+  return viterbi_handler(frame);
+}
+
+GIZQUANT_EXPORT XLA_FFI_Error* gizquant_trellis_linear(XLA_FFI_CallFrame* frame) {
+  return trellis_linear_handler(frame);
 }
 
 // The instruction sets that this CPU runs, slowest first, and then null.
