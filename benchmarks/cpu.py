@@ -31,11 +31,24 @@ def gaussian(*shape):
 LINEAR_TARGETS = {("q4", 1): 3, ("q4", 16): 0.95, ("q4", 512): 0.95}
 LINEAR_TARGETS |= {(format, 1): 2.5 for format in ("k4", "k6", "w4", "int4")}
 
+HUB_FORMATS = {
+    "GPTQ, AWQ": ("uint4:block_size=128:scale_dtype=float16", 2.5),
+    "MLX": ("affine:scale_dtype=float16", 2.5),
+    "W4A4": ("affine:block_size=none:zero_points=none:rotation_size=256", 2.5),
+    **{format: (format, 2.5) for format in ("nf4", "mxfp4", "nvfp4", "q4_1")},
+    **{format: (format, None) for format in ("q2_k", "q3_k", "fp8", "mxfp8")},
+}
+"""The format of each kind of checkpoint, and its target at one token."""
+
+
+def dense_forms(w):
+    return [(lambda x, w: x @ w.T, w), (lambda x, w: w @ x.T, w), (lambda x, w: x @ w, w.T)]
+
 
 def linear():
     """`linear` at 8192 x 8192, beside the fastest of three dense float32 forms"""
     w = jnp.asarray(gaussian(8192, 8192))
-    forms = [(lambda x, w: x @ w.T, w), (lambda x, w: w @ x.T, w), (lambda x, w: x @ w, w.T)]
+    forms = dense_forms(w)
     packed = {format: gq.encode(w, format) for format in ("q4", "k4", "k6", "w4", "int4")}
     onnxruntime = peers.matmul_nbits(*w.shape)
     print(f"  {gq.plan(packed['q4']).reason}")
@@ -63,6 +76,27 @@ def linear():
             f"{dense / times['int8']:.2f}x; {ratio:.2f}x onnxruntime's MatMulNBits",
             verdict(ratio, least=1),
         )
+
+
+def hub():
+    """`linear` at 8192 x 8192 in the formats of the hub's checkpoints, beside dense float32"""
+    w = jnp.asarray(gaussian(8192, 8192))
+    products = {n: (jax.jit(form), weight) for n, (form, weight) in enumerate(dense_forms(w))}
+    dense_names = list(products)
+    for name, (format, _) in HUB_FORMATS.items():
+        products[name] = jax.jit(gq.linear), gq.encode(w, format)
+    for tokens, rounds in ((1, 100), (16, 15)):
+        x = jnp.asarray(gaussian(tokens, 8192))
+        calls = {name: functools.partial(run, x, q) for name, (run, q) in products.items()}
+        times = medians(calls, rounds)
+        dense = min(times[n] for n in dense_names)
+        print(f"  {tokens} tokens, dense {1e3 * dense:.1f} ms:")
+        for name, (_, target) in HUB_FORMATS.items():
+            ratio = dense / times[name]
+            print(
+                f"    {name:9} {1e3 * times[name]:6.2f} ms, {ratio:.2f}x",
+                verdict(ratio, least=target if tokens == 1 else None),
+            )
 
 
 def encoders():
@@ -154,7 +188,7 @@ def loading():
 
 def main(arguments):
     print(f"Timed on this CPU, with jax {jax.__version__}.")
-    for section in (linear, encoders, errors, convert, loading):
+    for section in (linear, hub, encoders, errors, convert, loading):
         if not arguments.only or section.__name__ in arguments.only:
             print(f"{section.__doc__}:", flush=True)
             section()
