@@ -9,6 +9,7 @@ import gizquant_jax as gq
 from tests.helpers import (
     CODEBOOKS,
     ENCODED,
+    EVERY,
     FAMILIES,
     assert_same,
     dense,
@@ -96,10 +97,11 @@ def test_nan_is_refused_or_under_jit_stays_visible(format):
         assert not np.isfinite(through(w)[3, 5])
 
 
-@pytest.mark.parametrize("format", ENCODED)
+@pytest.mark.parametrize("format", EVERY)
 def test_xla_s_linear_equals_the_decoded_product(format):
     q = weight(format, 256)
-    for tokens in (1, 17):
+    # One token has a decoder of its own. More of them decode as `decode` does, in any format.
+    for tokens in (1, 17) if format in FAMILIES else (1,):
         x = gaussian(tokens, 256, seed=1)
         assert distance(gq.linear(x, q, "xla"), x @ dense(q).T) < 1e-5
 
@@ -140,10 +142,15 @@ UNUSUAL_OPTIONS = [
     "w4:correction_dtype=float16:group_dtype=float32",
     "int4:block_size=none:scale_dtype=float16",
     "uint4:zero_points=float:scale_dtype=bfloat16",
+    "affine:code_bits=3:block_size=16:zero_points=packed",
 ]
+OTHER_WIDTHS = {"q3", "q5", "q6", "q7", "w5", "w6", "k5", "q5_0", "q5_1", "int2", "uint8"}
+"""Each differs from another format in nothing but its width."""
 
 
-@pytest.mark.parametrize("format", [*ENCODED, *UNUSUAL_OPTIONS])
+@pytest.mark.parametrize(
+    "format", [*(f for f in ENCODED if f not in OTHER_WIDTHS), *UNUSUAL_OPTIONS]
+)
 def test_stochastic_rounding_is_unbiased(format):
     """Each row draws by itself, so copies of a row are that many draws."""
     rows = gaussian(4, 256)
