@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from gizquant_jax._transforms.find_linears import Linear, find_linears
     from gizquant_jax._transforms.fuse import fuse
     from gizquant_jax._transforms.quantize import quantize
+    from gizquant_jax._transforms.quantize_blocks import quantize_blocks
     from gizquant_jax._transforms.summary import summary
     from gizquant_jax.errors import DenseWarning, GizquantError
 
@@ -50,6 +51,7 @@ _HOMES = {
     ],
     "_ops.sharding": ["partition_specs"],
     "_transforms.quantize": ["quantize"],
+    "_transforms.quantize_blocks": ["quantize_blocks"],
     "_transforms.summary": ["summary"],
 }
 _SUBMODULES = ["codebook", "formats", "models", "onnx", "rotation", "rowblocks", "tiles"]

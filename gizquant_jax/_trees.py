@@ -1,6 +1,7 @@
 """Naming the leaves of a pytree, with each packed weight as one leaf."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import jax
@@ -90,3 +91,13 @@ def _with_lists(node: Any) -> Any:
     if node and set(node) == set(range(len(node))):
         return [_with_lists(node[index]) for index in range(len(node))]
     return {key: _with_lists(child) for key, child in node.items()}
+
+
+@jax.jit(donate_argnums=0)
+def _add(total: Any, term: Any) -> Any:
+    return jax.tree.map(jnp.add, total, term)
+
+
+def sum_over(trees: Iterable[Any]) -> Any:
+    """The sum of some pytrees. Each is waited for, so that only one at a time takes memory."""
+    return functools.reduce(lambda total, term: jax.block_until_ready(_add(total, term)), trees)

@@ -1,7 +1,5 @@
 """Hessians, error feedback, drift correction and budgets, as functions."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +7,9 @@ import pytest
 from jax import lax
 
 import gizquant_jax as gq
-from gizquant_jax._convert.blockwise import drift_correction
-from gizquant_jax._convert.blockwise.drift_correction import ModelState
-from gizquant_jax._transforms import sensitivity
-from gizquant_jax.models._config import Sublayer
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._transforms import drift_correction, sensitivity
+from gizquant_jax._transforms.taps import Block
 from tests.helpers import assert_same, dense, distance, gaussian, weight
 
 W = gaussian(32, 256)
@@ -182,17 +179,6 @@ def test_sensitivity_predicts_the_change_of_the_output(metric):
     assert float(samples.mean()) == pytest.approx(float(change), rel=0.1)
 
 
-class Orientation(NamedTuple):
-    """All that drift correction asks of a model's config."""
-
-    inputs_first: bool
-
-
-def feed_forward(config, params, x):
-    up, down = (params[part] if config.inputs_first else params[part].T for part in ("up", "down"))
-    return x + jnp.tanh(x @ up) @ down
-
-
 @pytest.mark.parametrize("inputs_first", [True, False])
 @pytest.mark.parametrize("part", ["up", "down"])
 def test_drift_correction_is_a_ridge_regression_toward_the_float_model(part, inputs_first):
@@ -209,14 +195,16 @@ def test_drift_correction_is_a_ridge_regression_toward_the_float_model(part, inp
     def oriented(matrix):
         return matrix if inputs_first else matrix.T
 
-    config = Orientation(inputs_first)
-    exact = ModelState({"up": oriented(up), "down": oriented(down)}, x.reshape(4, 50, 16))
-    quantized = ModelState(exact.params | {"up": oriented(rounded_up)}, drifted.reshape(4, 50, 16))
-    sublayer = Sublayer(("up",), ("down",), feed_forward)
+    def feed_forward(params, x):
+        return x + jnp.tanh(x @ oriented(params["up"])) @ oriented(params["down"])
+
+    exact = Block.of(feed_forward, {"up": oriented(up), "down": oriented(down)})
+    rounded = exact.with_weights({"up": oriented(rounded_up)}) if part == "down" else exact
     hessian, moments = drift_correction.gather_statistics(
-        config, sublayer, (part,), exact, quantized
+        (part,), exact, rounded, np.split(x, 4), np.split(drifted, 4)
     )
-    corrected = drift_correction.corrected_weight(config, oriented(matrix), hessian, moments[part])
+    view = View(oriented(matrix).shape, (0 if inputs_first else 1,))
+    corrected = drift_correction.corrected_weight(oriented(matrix), view, hessian, moments[part])
     corrected = oriented(np.asarray(corrected))
 
     # Ridge regression is least squares with one more sample for each input.

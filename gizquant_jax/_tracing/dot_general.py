@@ -79,6 +79,15 @@ class DotGeneral:
             x, [*self.weight.source.shape[:stack_dims], tokens, math.prod(sizes(inputs))]
         )
 
+    def result_rows(self, result: Array) -> Array:
+        """`[tokens, outputs]` of an array like the result, for a weight that is one matrix."""
+        free = [factor for factor in self.weight.factors() if factor not in self.contracted_factors]
+        tokens, outputs = math.prod(self._token_shape), math.prod(sizes(free))
+        rows = result.reshape(outputs, tokens).T if self.weight_first else result
+        by_factor = rows.reshape(tokens, *sizes(free))
+        source_order = [1 + free.index(factor) for factor in sorted(free)]
+        return by_factor.transpose(0, *source_order).reshape(tokens, outputs)
+
     def packed(
         self, implementation: Implementation = None, activations: Literal["int8"] | None = None
     ) -> Array:

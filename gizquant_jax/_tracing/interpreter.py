@@ -99,14 +99,15 @@ class Interpreter(abc.ABC):
             name_stack = source_info_util.current_name_stack() + source.name_stack
             source_context = source_info_util.user_context(source.traceback, name_stack=name_stack)
             with source_context, equation.ctx.manager:
-                results = self._evaluate(equation, [read(var) for var in equation.invars])
+                results = self.evaluate(equation, [read(var) for var in equation.invars])
             write(equation.outvars, results)
             for var in equation.invars:  # Outside `jit`, this is what frees activations.
                 if last_use[id(var)] is equation and not isinstance(var, Literal):
                     environment.pop(var, None)
         return [read(var) for var in jaxpr.outvars]
 
-    def _evaluate(self, equation: JaxprEqn, operands: Values) -> Values:
+    def evaluate(self, equation: JaxprEqn, operands: Values) -> Values:
+        """The results of any one equation."""
         if not any(map(is_lazy, operands)):
             return jax_compat.bind(equation, operands)
         try:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -117,7 +117,7 @@ def _input_key(product: DotGeneral, linear: Linear) -> Hashable:
     )
 
 
-def _hessian_owners(finder: Finder, weights: Mapping[str, Any]) -> dict[str, str]:
+def hessian_owners(finder: Finder, weights: Mapping[str, Any]) -> dict[str, str]:
     """For each weight, the first that sees the very same inputs, as queries do for keys."""
     first_with_key: dict[Hashable, str] = {}
     owners = {}
@@ -164,9 +164,28 @@ def calibrate(apply: Callable[..., Any], params: Any, batches: Iterable[Any]) ->
         raise GizquantError("`batches` is empty; calibration needs at least one")
     finder = run_finder(apply, (params, first[0]), {})
     finder.warn_of_unfollowed()
+    return _measured(apply, params, itertools.chain(first, remaining), finder, finder.linears)
+
+
+def calibrate_named(
+    apply: Callable[..., Any], params: Any, batches: Sequence[Any], names: Collection[str]
+) -> dict[str, Linear]:
+    """`calibrate`, for just some of the weights."""
+    return _measured(apply, params, batches, run_finder(apply, (params, batches[0]), {}), names)
+
+
+def _measured(
+    apply: Callable[..., Any],
+    params: Any,
+    batches: Iterable[Any],
+    finder: Finder,
+    names: Collection[str],
+) -> dict[str, Linear]:
     linears = finder.linears
     weights, _ = _trees.flatten(params)
-    owners = _hessian_owners(finder, weights)
+    owners = {
+        name: owner for name, owner in hessian_owners(finder, weights).items() if name in names
+    }
     arrays, rebuild_params = split_off_static(params)
 
     @jax.jit(donate_argnames="sums")
@@ -176,10 +195,10 @@ def calibrate(apply: Callable[..., Any], params: Any, batches: Iterable[Any]) ->
         return accumulator.sums()
 
     sums = {name: _zero_sums(weights[name].shape, linears[name]) for name in set(owners.values())}
-    for batch in itertools.chain(first, remaining):
+    for batch in batches:
         sums = add_batch(arrays, batch, sums)
     hessians = {name: outer_products.mean() for name, outer_products in sums.items()}
     return {
-        name: dataclasses.replace(linear, hessian=hessians[owners[name]])
-        for name, linear in linears.items()
+        name: dataclasses.replace(linears[name], hessian=hessians[owner])
+        for name, owner in owners.items()
     }

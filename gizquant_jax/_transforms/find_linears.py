@@ -42,6 +42,8 @@ class Linear:
         stack_dims: How many leading axes count separate weights, such as layers or experts.
         hessian: The mean of `x x.T` over the weight's inputs, `[*stack, inputs, inputs]`. It turns
             on error feedback.
+        output_hessian: The mean of `g g.T` over the gradients of the weight's outputs,
+            `[*stack, outputs, outputs]`. With `hessian`, it turns on feedback across outputs too.
 
     Example:
         >>> linears = {"kernel": gq.Linear(input_axes=(0,))}
@@ -52,10 +54,21 @@ class Linear:
     input_axes: tuple[int, ...]
     stack_dims: int = 0
     hessian: Array | None = dataclasses.field(default=None, repr=False)
+    output_hessian: Array | None = dataclasses.field(default=None, repr=False, kw_only=True)
+
+    @classmethod
+    def inputs_last(cls, w: Array) -> "Linear":
+        """For a weight of `[..., outputs, inputs]`, which also suits embeddings."""
+        return cls(input_axes=(-1,), stack_dims=w.ndim - 2)
+
+    @property
+    def statistics(self) -> dict[str, Array | None]:
+        """Those arguments of `gq.encode`."""
+        return {"hessian": self.hessian}
 
     def encode(self, w: Array, format: FormatLike) -> Quantized:
         """`gq.encode`, with the fields as its arguments of the same names."""
-        return ops.encode(w, format, self.input_axes, self.hessian, stack_dims=self.stack_dims)
+        return ops.encode(w, format, self.input_axes, stack_dims=self.stack_dims, **self.statistics)
 
 
 def _linear_for(product: DotGeneral) -> Linear | None:

@@ -11,7 +11,7 @@ from gizquant_jax.errors import GizquantError, error_context
 Rule = FormatLike | Mapping[str, FormatLike | None] | Callable[[str, Any], FormatLike | None]
 
 
-def _formats_by_name(
+def formats_by_name(
     format: Rule, matrices: Mapping[str, Any], linears: Mapping[str, Linear] | None
 ) -> dict[str, FormatLike | None]:
     if isinstance(format, Mapping):
@@ -51,7 +51,7 @@ def quantize(params: Any, format: Rule = "q4", linears: Mapping[str, Linear] | N
     """
     leaves, structure = _trees.flatten(params)
     matrices = {name: leaf for name, leaf in leaves.items() if _trees.is_matrix(leaf)}
-    formats = _formats_by_name(format, matrices, linears)
+    formats = formats_by_name(format, matrices, linears)
     linears = linears or {}
     if unknown := sorted({*formats, *linears} - set(matrices)):
         raise GizquantError(f"{unknown[0]!r} is no dense floating-point matrix of `params`")
@@ -59,7 +59,7 @@ def quantize(params: Any, format: Rule = "q4", linears: Mapping[str, Linear] | N
     if not chosen:
         raise GizquantError("no weight was chosen, so nothing would be packed; check the rule")
     for name, choice in chosen.items():
-        inputs_last = Linear(input_axes=(-1,), stack_dims=matrices[name].ndim - 2)
+        inputs_last = Linear.inputs_last(matrices[name])
         with error_context(repr(name)):
             leaves[name] = linears.get(name, inputs_last).encode(matrices[name], choice)
     return structure.unflatten(leaves.values())

@@ -39,8 +39,8 @@ class Watcher(Interpreter):
 
     def watch(
         self, apply: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
-        trace.run(self, trace.Call(apply, args, kwargs), _is_weight)
+    ) -> Any:
+        return trace.run(self, trace.Call(apply, args, kwargs), _is_weight)
 
 
 def split_off_static(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:

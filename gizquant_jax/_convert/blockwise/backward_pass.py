@@ -9,12 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from gizquant_jax._convert import recode
 from gizquant_jax._convert.blockwise.calibrate import head_hessian
 from gizquant_jax._convert.blockwise.disk_model import DiskModel, block_input_axes
-from gizquant_jax._convert.blockwise.drift_correction import advance
 from gizquant_jax._encoding.hessian import OuterProducts
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._transforms import sensitivity
@@ -67,11 +66,17 @@ def _block_hessians(config: Config, params: Params, residual_stream: Array) -> d
     return {part: OuterProducts.of(rows).total for part, rows in inputs.items()}
 
 
+@jax.jit(static_argnums=0)
+def _advance(config: Config, params: Params, residual_stream: Array) -> Array:
+    """The residual stream after a block. One window at a time spares memory."""
+    return lax.map(lambda window: _decoder.block(config, params, window[None])[0], residual_stream)
+
+
 def _residual_streams(model: DiskModel, tokens: np.ndarray) -> list[Array]:
     """The input of each block, and then of the head."""
     streams = [model.embedded(tokens)]
     for layer in model.progress.over(range(model.config.layers), "running"):
-        streams.append(advance(model.config, _decoder.block, model.params(layer), streams[-1]))
+        streams.append(_advance(model.config, model.params(layer), streams[-1]))
     return streams
 
 
@@ -141,7 +146,7 @@ def measure_sensitivities(
     stream = streams.pop()
     hessians = {}
     if calibrated:
-        hessians[model.head_part] = head_hessian(config, outer_params, stream[:hessian_windows])
+        hessians[model.head_part] = head_hessian(config, outer_params, [stream[:hessian_windows]])
     outer_errors = backward.rounding_errors(None, outer_params, hessians)
     keys = jax.random.split(jax.random.key(0), windows)
     cotangents = backward.take_step(_head_step, None, outer_params, outer_errors, stream, keys)

@@ -1,7 +1,7 @@
-"""Quantizing a decoder block by block, with drift correction and error feedback (GPTQ)."""
+"""Calibrating a decoder that stays on disk, as `quantize_blocks` does, into the resume store."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -9,99 +9,124 @@ from jax import Array
 
 from gizquant_jax import _trees
 from gizquant_jax._convert import recode
-from gizquant_jax._convert.blockwise import drift_correction
 from gizquant_jax._convert.blockwise.disk_model import DiskModel, block_input_axes
-from gizquant_jax._convert.blockwise.drift_correction import ModelState, advance
 from gizquant_jax._convert.plan import Spec
 from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._encoding.hessian import OuterProducts
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._io.save_load import placed
 from gizquant_jax._transforms.linears import inputs_seen
+from gizquant_jax._transforms.output_hessians import Backpropagation
+from gizquant_jax._transforms.quantize_blocks import Calibration, Target
+from gizquant_jax._transforms.taps import Block
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _decoder
-from gizquant_jax.models._config import Config, Params, Sublayer
+from gizquant_jax.models._config import Config, Params
 
 
 @jax.jit(static_argnums=0)
-def head_hessian(config: Config, outer_params: Params, residual_stream: Array) -> Array:
-    head = functools.partial(_decoder.head, config)
-    [inputs] = inputs_seen(head, outer_params, residual_stream).values()
-    return OuterProducts.of(inputs).mean()
+def _head_sums(config: Config, outer_params: Params, x: Array) -> OuterProducts:
+    [inputs] = inputs_seen(functools.partial(_decoder.head, config), outer_params, x).values()
+    return OuterProducts.of(inputs)
+
+
+def head_hessian(config: Config, outer_params: Params, batches: Sequence[Array]) -> Array:
+    return _trees.sum_over(_head_sums(config, outer_params, x) for x in batches).mean()
+
+
+class _Sublayers:
+    """The decoder after its embeddings, as blocks: each layer's sublayers, and then the head."""
+
+    def __init__(self, model: DiskModel) -> None:
+        config = model.config
+        self.model = model
+        self.functions = [functools.partial(each.run, config) for each in config.family.sublayers]
+        self.head = functools.partial(_decoder.head, config)
+        self.head_index = config.layers * len(self.functions)
+        self.params = functools.lru_cache(maxsize=1)(model.params)
+
+    def block_at(self, index: int) -> Block:
+        if index == self.head_index:
+            return Block.of(self.head, self.params(None))
+        layer, sublayer = divmod(index, len(self.functions))
+        return Block.of(self.functions[sublayer], self.params(layer))
+
+    def names_at(self, index: int) -> dict[str, str]:
+        """The checkpoint's name for each part of that block's layer."""
+        return self.model.roles.of_block(index // len(self.functions))
+
+
+class _KeptOnDisk:
+    """The batches of a backward pass, each an array or a list of one, by their block's index."""
+
+    def __init__(self, store: ResumeStore) -> None:
+        self.store = store
+        self.structures: dict[int, jax.tree_util.PyTreeDef] = {}
+
+    def __setitem__(self, index: int, batches: Sequence[object]) -> None:
+        arrays, self.structures[index] = jax.tree.flatten(batches)
+        np.save(self.store.folder / f"batches-{index}.npy", np.stack(arrays))
+
+    def __getitem__(self, index: int) -> Sequence[object]:
+        return self.structures[index].unflatten(np.load(self.store.folder / f"batches-{index}.npy"))
 
 
 def run(
     model: DiskModel, tokens: np.ndarray, specs: Mapping[str, Spec], store: ResumeStore
 ) -> None:
     """Put the blocks' packed matrices and the head into the store. What is there already stays."""
-    config = model.config
     packed_specs = {name: spec for name, spec in specs.items() if _trees.is_packed(spec)}
-    exact_stream = drifted_stream = model.embedded(tokens)
-    for layer in model.progress.over(range(config.layers), "calibrating"):
-        block = _BlockQuantizer(model, layer, packed_specs, store)
-        for sublayer in config.family.sublayers:
-            # The inputs of the matrices that write depend on how those that read were rounded.
-            for parts in (sublayer.reads, sublayer.writes):
-                block.quantize(sublayer, parts, exact_stream, drifted_stream)
-            exact_stream = advance(config, sublayer.run, block.exact_params, exact_stream)
-            drifted_stream = advance(config, sublayer.run, block.rounded_params, drifted_stream)
-        del block  # Before the next one is read.
+    _check_input_axes(model, packed_specs)
+    blocks, batches = _Sublayers(model), list(model.embedded(tokens)[:, None])
+    count = blocks.head_index + 1
+    gradients = Backpropagation(blocks.block_at, count, batches, "kl", _KeptOnDisk(store))
+    gradients.run(model.progress.over)
+    calibration = Calibration(batches, gradients)
+    del batches
+    for index in model.progress.over(range(blocks.head_index), "calibrating"):
+        block, names = blocks.block_at(index), blocks.names_at(index)
+        parts = [part for part in calibration.finder(block).linears if names[part] in packed_specs]
+        pack = functools.partial(_pack_into_store, block, names, packed_specs, store)
+        calibration.move_on(block, calibration.quantize(block, parts, pack))
+        del block, pack  # Before the next one is read.
+    _pack_head(model, calibration.drifted_batches, packed_specs, store)
 
+
+def _check_input_axes(model: DiskModel, specs: Mapping[str, Quantized]) -> None:
+    for layer in range(model.config.layers):
+        for name in model.roles.of_block(layer).values():
+            if name in specs and specs[name].input_axes != block_input_axes(model.config):
+                raise GizquantError(
+                    f"the model sums {name!r} over its other axis; leave --input-axis out"
+                )
+
+
+def _pack_into_store(
+    block: Block,
+    names: Mapping[str, str],
+    specs: Mapping[str, Quantized],
+    store: ResumeStore,
+    part: str,
+    measure: Callable[[], Target],
+) -> Quantized:
+    name = names[part]
+    if name not in store:
+        target, linear = measure()
+        q = recode.pack(name, target, specs[name], **linear.statistics)
+        store.put(name, recode.measure(block.params[part], q))
+    return placed(store.get(name).value)
+
+
+def _pack_head(
+    model: DiskModel, batches: Sequence[Array], specs: Mapping[str, Quantized], store: ResumeStore
+) -> None:
+    """The head may be the embeddings too, so it is not moved to make up for drift."""
     head = model.roles.names[model.head_part]
-    if head in packed_specs and head not in store:
-        hessian = head_hessian(config, model.params(None), drifted_stream)
+    if head in specs and head not in store:
+        hessian = head_hessian(model.config, model.params(None), batches)
         entry = model.checkpoint.entries[head]
-        store.put(head, recode.recode(head, entry, packed_specs[head], hessian=hessian))
+        store.put(head, recode.recode(head, entry, specs[head], hessian=hessian))
     # A tied model may store its head a second time. Were the two to differ, that copy would rule.
     for copy in model.roles.copies_of_embeddings:
-        if (
-            head in store
-            and copy in packed_specs
-            and packed_specs[copy].scheme == packed_specs[head].scheme
-        ):
+        if head in store and copy in specs and specs[copy].scheme == specs[head].scheme:
             store.put(copy, store.get(head))
-
-
-class _BlockQuantizer:
-    """One block in memory, as the float model has it and as far as it is quantized."""
-
-    def __init__(
-        self, model: DiskModel, layer: int, specs: Mapping[str, Quantized], store: ResumeStore
-    ) -> None:
-        self.model = model
-        self.specs = specs
-        self.store = store
-        self.names = model.roles.of_block(layer)
-        self.exact_params = model.params(layer)
-        self.rounded_params = dict(self.exact_params)
-
-    def quantize(
-        self, sublayer: Sublayer, parts: tuple[str, ...], exact_stream: Array, drifted_stream: Array
-    ) -> None:
-        """Round those of `parts` that are to be packed. They share their inputs."""
-        parts = tuple(part for part in parts if self.names.get(part) in self.specs)
-        for part in parts:
-            self._check_input_axis(self.names[part])
-        unfinished = [part for part in parts if self.names[part] not in self.store]
-        if unfinished:
-            exact = ModelState(self.exact_params, exact_stream)
-            quantized = ModelState(self.rounded_params, drifted_stream)
-            hessian, cross_moments = drift_correction.gather_statistics(
-                self.model.config, sublayer, parts, exact, quantized
-            )
-            for part in unfinished:
-                self._pack_into_store(part, hessian, cross_moments[part])
-        for part in parts:
-            self.rounded_params[part] = recode.to_float32(self.store.get(self.names[part]).value)
-
-    def _check_input_axis(self, name: str) -> None:
-        if self.specs[name].input_axes != block_input_axes(self.model.config):
-            raise GizquantError(
-                f"the model sums {name!r} over its other axis; leave --input-axis out"
-            )
-
-    def _pack_into_store(self, part: str, hessian: Array, cross_moment: Array) -> None:
-        name = self.names[part]
-        weight = self.exact_params[part]
-        target = drift_correction.corrected_weight(self.model.config, weight, hessian, cross_moment)
-        q = recode.pack(name, target, self.specs[name], hessian=hessian)
-        self.store.put(name, recode.measure(weight, q))

@@ -1,0 +1,238 @@
+"""Quantizing a model block by block, each matrix for the inputs that it will really see."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gizquant_jax import _trees
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.registry import FormatLike, parse_format
+from gizquant_jax._ops import api as ops
+from gizquant_jax._transforms import drift_correction
+from gizquant_jax._transforms.calibrate import calibrate_named, hessian_owners
+from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
+from gizquant_jax._transforms.output_hessians import MOST_OUTPUTS, Backpropagation
+from gizquant_jax._transforms.quantize import Rule, formats_by_name
+from gizquant_jax._transforms.sensitivity import Metric
+from gizquant_jax._transforms.taps import Block, advance, run_tapped
+from gizquant_jax.errors import GizquantError, error_context
+
+
+class Target(NamedTuple):
+    """What to encode in place of a weight, and the statistics to do it with."""
+
+    weight: Array
+    linear: Linear
+
+
+Pack = Callable[[str, Callable[[], Target]], Quantized]
+"""Packs a weight, given its name and a function that measures its target, which takes long."""
+
+
+class Calibration:
+    """The activations of the float and of the quantized model, as they pass from block to block."""
+
+    def __init__(self, batches: Sequence[Any], gradients: Backpropagation | None) -> None:
+        self.exact_batches = self.drifted_batches = batches
+        self.gradients = gradients
+        self.index = 0
+
+    def finder(self, block: Block) -> Finder:
+        return run_finder(block.apply, (block.params, self.exact_batches[0]), {})
+
+    def quantize(self, block: Block, names: Collection[str], pack: Pack) -> Block:
+        """Pack some weights of the next block, in the order of their use. Gives it as rounded."""
+        rounded, weights = block, _trees.flatten(block.params)[0]
+        finder = self.finder(block)
+        # The inputs of each stage depend on how the stages before it were rounded.
+        for stage in _stages(finder, weights, names):
+            linears = {name: finder.linears.get(name) for name in stage}
+            targets = functools.cache(functools.partial(self._targets, block, rounded, linears))
+            for name in stage:
+                q = pack(name, lambda name=name, targets=targets: targets()[name])  # type: ignore[misc]
+                values = ops.decode(q, jnp.float32).astype(weights[name].dtype)
+                rounded = rounded.with_weights({name: values})
+        return rounded
+
+    def move_on(self, exact: Block, rounded: Block) -> None:
+        self.exact_batches = advance(exact, self.exact_batches)
+        self.drifted_batches = advance(rounded, self.drifted_batches)
+        self.index += 1
+
+    def _targets(
+        self, exact: Block, rounded: Block, linears: Mapping[str, Linear | None]
+    ) -> dict[str, Target]:
+        weights, _ = _trees.flatten(exact.params)
+        names = tuple(linears)
+        multiplied = {name: linear for name, linear in linears.items() if linear is not None}
+        if not multiplied:
+            return {
+                name: Target(weights[name], Linear.inputs_last(weights[name])) for name in names
+            }
+        tapped = jax.eval_shape(_tapped_names, exact, self.exact_batches[0])
+        if not tapped.keys() >= set(names):
+            measured = calibrate_named(rounded.apply, rounded.params, self.drifted_batches, names)
+            return {name: Target(weights[name], measured[name]) for name in names}
+        views = {
+            name: View(weights[name].shape, linear.input_axes)
+            for name, linear in multiplied.items()
+        }
+        output_hessians = self._output_hessians(exact, views)
+        hessian, cross_moments = drift_correction.gather_statistics(
+            names, exact, rounded, self.exact_batches, self.drifted_batches
+        )
+        return {
+            name: Target(
+                drift_correction.corrected_weight(
+                    weights[name], views[name], hessian, cross_moments[name]
+                ),
+                dataclasses.replace(
+                    linear, hessian=hessian, output_hessian=output_hessians.get(name)
+                ),
+            )
+            for name, linear in multiplied.items()
+        }
+
+    def _output_hessians(self, exact: Block, views: Mapping[str, View]) -> dict[str, Array]:
+        names = tuple(name for name, view in views.items() if view.outputs <= MOST_OUTPUTS)
+        if self.gradients is None or not names:
+            return {}
+        return self.gradients.output_hessians(self.index, exact, names, self.exact_batches)
+
+
+def _tapped_names(block: Block, x: Any) -> dict[str, None]:
+    return dict.fromkeys(run_tapped(block, x)[1])
+
+
+def _stages(finder: Finder, weights: Mapping[str, Any], names: Collection[str]) -> list[list[str]]:
+    """First the weights that are only looked up. Then those that share an input, in turn."""
+    by_owner: dict[str, list[str]] = {}
+    for name, owner in hessian_owners(finder, weights).items():
+        if name in names:
+            by_owner.setdefault(owner, []).append(name)
+    return [[name for name in names if name not in finder.linears], *by_owner.values()]
+
+
+def _formats_of_block(
+    format: Rule, index: int, params: Any, linears: Mapping[str, Linear]
+) -> dict[str, FormatLike]:
+    """The chosen weights of one block. A rule sees their names with the block's index in front."""
+    prefix = f"{index}."
+    leaves, _ = _trees.flatten(params)
+    matrices = {prefix + name: leaf for name, leaf in leaves.items() if _trees.is_matrix(leaf)}
+    formats = formats_by_name(format, matrices, {prefix + name: linears[name] for name in linears})
+    if unknown := [name for name in formats if name.startswith(prefix) and name not in matrices]:
+        raise GizquantError(f"{unknown[0]!r} is no dense floating-point matrix of `blocks`")
+    return {
+        name.removeprefix(prefix): choice
+        for name, choice in formats.items()
+        if name in matrices and choice is not None
+    }
+
+
+def _check_arguments(count: int, format: Rule, batches: Sequence[Any], metric: Any) -> None:
+    if not batches:
+        raise GizquantError("`batches` is a list of one or more batches, such as `[x]`")
+    if metric not in (None, *get_args(Metric)):
+        raise GizquantError(f'the metric is None, "kl" or "mse", not {metric!r}')
+    if isinstance(format, Mapping):
+        indices = set(map(str, range(count)))
+        for name in format:
+            index, dot, _ = name.partition(".")
+            if not dot or index not in indices:
+                raise GizquantError(f"{name!r} must start with its block's index, as in '0.{name}'")
+    elif not callable(format):
+        parse_format(format).check_encodes()
+
+
+def quantize_blocks(
+    blocks: Sequence[tuple[Callable[[Any, Any], Any], Any]],
+    format: Rule,
+    batches: Iterable[Any],
+    *,
+    metric: Metric | None = None,
+) -> list[Any]:
+    """Calibrate and pack a model one block at a time. This is the best calibration that we have.
+
+    Each matrix is rounded with error feedback for the inputs that the quantized model gives it,
+    and is first moved so as to make up for the error of all before it. A matrix that is part of a
+    stack, is used twice, or is used within a loop gets only the feedback.
+
+    Args:
+        blocks: Pairs `(apply, params)`, where `apply(params, x)` gives the next block's `x`. One
+            is taken at a time, so the sequence may load them as it is indexed. Blocks with the same
+            `apply` and shapes compile once.
+        format: As for `quantize`. Names start with the block's index, as in `3.mlp.up`.
+        batches: One or more inputs of the first block, each an array or a pytree of arrays. Every
+            position counts, so leave padding out.
+        metric: What should change least in the last block's output: "kl" for logits, or "mse".
+            Errors are then fed across each matrix's outputs too. That takes a backward pass, which
+            keeps one set of activations for each block in host memory.
+
+    Returns:
+        Each block's `params`, with a `Quantized` for each chosen weight.
+
+    Raises:
+        GizquantError: As `quantize` does, and for no batches or an unknown metric.
+
+    Example:
+        >>> def layer(params, x):
+        ...     return x + jnp.tanh(x @ params["w"])
+        >>> rng = np.random.default_rng(0)
+        >>> blocks = [(layer, {"w": jnp.float32(rng.normal(0, 0.1, (128, 128)))}) for _ in range(2)]
+        >>> packed = gq.quantize_blocks(blocks, "q4", [jnp.float32(rng.normal(size=(512, 128)))])
+        >>> packed[1]["w"].format
+        'q4'
+    """
+    batches = [] if _trees.is_tensor(batches) else list(batches)
+    count = len(blocks)
+    _check_arguments(count, format, batches, metric)
+
+    def block_at(index: int) -> Block:
+        return Block.of(*blocks[index])
+
+    gradients = None
+    if metric is not None:
+        gradients = Backpropagation(block_at, count, batches, metric, {})
+        gradients.run(lambda indices, _: indices)
+    calibration = Calibration(batches, gradients)
+    results = []
+    anything_packed = False
+    for index in range(count):
+        block = block_at(index)
+        finder = calibration.finder(block)
+        finder.warn_of_unfollowed()
+        packer = _Packer(
+            index, block, _formats_of_block(format, index, block.params, finder.linears)
+        )
+        rounded = calibration.quantize(block, packer.formats, packer.pack)
+        if index + 1 < count:
+            calibration.move_on(block, rounded)
+        results.append(block.with_weights(packer.packed).params)
+        anything_packed |= bool(packer.packed)
+    if not anything_packed:
+        raise GizquantError("no weight was chosen, so nothing would be packed; check the rule")
+    return results
+
+
+class _Packer:
+    """Collects the packed weights of one block."""
+
+    def __init__(self, index: int, block: Block, formats: Mapping[str, FormatLike]) -> None:
+        self.index = index
+        self.weights, _ = _trees.flatten(block.params)
+        self.formats = formats
+        self.packed: dict[str, Quantized] = {}
+
+    def pack(self, name: str, measure: Callable[[], Target]) -> Quantized:
+        with error_context(repr(f"{self.index}.{name}")):
+            target, linear = measure()
+            q = linear.encode(target, self.formats[name])
+        self.packed[name] = q.replace(dtype=jax.dtypes.canonicalize_dtype(self.weights[name].dtype))
+        return q

@@ -1,0 +1,136 @@
+"""Running a block of a model with a tap on each matrix: what it reads, and where that is summed."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
+from jax.tree_util import PyTreeDef
+
+from gizquant_jax import _trees
+from gizquant_jax._core import jax_compat
+from gizquant_jax._tracing.dot_general import DotGeneral
+from gizquant_jax._tracing.interpreter import Values, is_lazy
+from gizquant_jax._transforms.watcher import Watcher
+
+_INLINED_CALLS = (primitives.jit_p, primitives.remat_p)
+"""The interpreter runs these bodies in place. No value can leave the others, such as a loop's."""
+_SUM_STEPS = (lax.add_p, lax.reshape_p, lax.convert_element_type_p)
+"""These keep a product's elements in their order, and change them only by adding."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """A function and its parameters as a pytree of arrays, so that like blocks compile once."""
+
+    arrays: list[Any]
+    """The leaves of the parameters, with None for each that is no array."""
+    apply: Callable[[Any, Any], Any] = jax.tree.static()  # noqa: RUF009
+    other_leaves: tuple[Hashable, ...] = jax.tree.static()
+    structure: PyTreeDef = jax.tree.static()  # noqa: RUF009
+
+    @classmethod
+    def of(cls, apply: Callable[[Any, Any], Any], params: Any) -> "Block":
+        leaves, structure = jax.tree.flatten(params)
+        arrays = [leaf if _trees.is_tensor(leaf) else None for leaf in leaves]
+        other_leaves = tuple(None if _trees.is_tensor(leaf) else leaf for leaf in leaves)
+        return cls(arrays, apply, other_leaves, structure)
+
+    @property
+    def params(self) -> Any:
+        pairs = zip(self.arrays, self.other_leaves, strict=True)
+        return self.structure.unflatten(other if array is None else array for array, other in pairs)
+
+    def with_weights(self, weights: Mapping[str, Any]) -> "Block":
+        leaves, structure = _trees.flatten(self.params)
+        return Block.of(self.apply, structure.unflatten({**leaves, **weights}.values()))
+
+
+class Tap(NamedTuple):
+    """One product with a whole matrix."""
+
+    product: DotGeneral
+    result: Array
+    total: Array
+    """The result plus whatever is then added to it, such as a bias and the residual stream."""
+
+    @property
+    def inputs(self) -> Array:
+        """`[tokens, inputs]`."""
+        return self.product.rows(0, self.product.contracted_axes)
+
+
+class _Tapper(Watcher):
+    def __init__(self, nudges: Mapping[str, Array]) -> None:
+        super().__init__()
+        self.nudges = nudges
+        self.taps: dict[str, Tap] = {}
+        self.untappable: set[str] = set()
+        self._open_sums: set[str] = set()
+        """The taps whose total nothing has used yet, so that more may be added to it."""
+        self._enclosing_bodies = 0
+        self._product: DotGeneral | None = None
+
+    def see(self, product: DotGeneral) -> None:
+        weight = product.weight
+        is_whole = not weight.indices and product.contracts(0, product.contracted_axes)
+        if is_whole and not self._enclosing_bodies and weight.name not in self.taps:
+            self._product = product
+        else:
+            self.untappable.add(weight.name)
+
+    def evaluate(self, equation: JaxprEqn, operands: Values) -> Values:
+        primitive = jax_compat.primitive_of(equation)
+        if any(map(is_lazy, operands)) and primitive in _INLINED_CALLS:
+            return super().evaluate(equation, operands)
+        has_body = any(True for _ in jaxprs_in_params(equation.params))
+        self._enclosing_bodies += has_body
+        results = super().evaluate(equation, operands)
+        self._enclosing_bodies -= has_body
+        if not self._enclosing_bodies:
+            self._follow_sums(operands, results, primitive in _SUM_STEPS)
+        return results if self._product is None else [self._tapped(*results)]
+
+    def _tapped(self, result: Array) -> Array:
+        assert self._product is not None
+        name = self._product.weight.name
+        if name in self.nudges:
+            result += self.nudges[name]
+        self.taps[name] = Tap(self._product, result, result)
+        self._open_sums.add(name)
+        self._product = None
+        return result
+
+    def _follow_sums(self, operands: Values, results: Values, is_sum_step: bool) -> None:
+        for name in list(self._open_sums):
+            tap = self.taps[name]
+            uses = sum(operand is tap.total for operand in operands)
+            if uses == 1 and is_sum_step and results[0].size == tap.total.size:
+                self.taps[name] = tap._replace(total=results[0])
+            elif uses:
+                self._open_sums.remove(name)
+
+
+def run_tapped(
+    block: Block, x: Any, nudges: Mapping[str, Array] | None = None
+) -> tuple[Any, dict[str, Tap]]:
+    """A block's output, and a tap on each matrix that it uses once, whole and outside any loop.
+
+    `nudges` are added to the results of products, so that their gradients are those results'.
+    """
+    tapper = _Tapper(nudges or {})
+    output = tapper.watch(block.apply, (block.params, x), {})
+    return output, {name: tap for name, tap in tapper.taps.items() if name not in tapper.untappable}
+
+
+@jax.jit
+def _output(block: Block, x: Any) -> Any:
+    return run_tapped(block, x)[0]
+
+
+def advance(block: Block, batches: Sequence[Any]) -> list[Any]:
+    """The block's output for each batch."""
+    return [_output(block, x) for x in batches]
