@@ -35,8 +35,8 @@ class Layer(NamedTuple):
         return {name + ("" if k[0] == "_" else ".") + k: v for k, v in self.tensors.items()}
 
 
-def write_tensors(path, tensors):
-    header, data = {}, b""
+def write_tensors(path, tensors, **metadata):
+    header, data = {"__metadata__": metadata}, b""
     for name, array in tensors.items():
         offsets = [len(data), len(data) + array.nbytes]
         dtype = container._NAMES[array.dtype]

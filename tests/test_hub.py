@@ -16,6 +16,7 @@ from safetensors.numpy import save
 
 import gizquant_jax as gq
 from gizquant_jax._io import reading
+from tests import hub_layers
 from tests.helpers import assert_same, gaussian
 from tests.test_gguf import write as write_gguf
 
@@ -208,3 +209,20 @@ def test_headers_only_fetches_comfy_s_markers(hub):
     [entry] = reading.read("me/x", headers_only=True).entries.values()
     assert entry.spec.format == "int8_tensorwise"
     assert hub.sent["m.safetensors"] < 100_000
+
+
+@pytest.mark.parametrize("make", [hub_layers.ct_packed, hub_layers.bnb, hub_layers.gptq])
+def test_headers_only_fetches_what_a_quantized_layer_s_format_depends_on(make, hub, tmp_path):
+    options = {} if make is hub_layers.bnb else {"act_order": True}
+    layer = make(shape=(512, 1024), **options)
+    # What is needed lies behind the codes, beyond the first request.
+    tensors = dict(sorted(layer.named("fc").items(), key=lambda pair: -pair[1].nbytes))
+    hub_layers.write(folder := tmp_path / "model", tensors, layer.settings)
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    if make is hub_layers.gptq:
+        files |= {"config.json": b"{}", "quantize_config.json": json.dumps(layer.settings).encode()}
+    hub.publish("me/x", files)
+    [entry] = reading.read("me/x", headers_only=True).entries.values()
+    assert hub.sent["model.safetensors"] < 72_000
+    wanted = reading.read(folder).entries["fc.weight"].spec
+    assert (entry.spec.scheme, entry.spec.shape) == (wanted.scheme, (512, 1024))

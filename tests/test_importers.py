@@ -10,7 +10,7 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax._io import checkpoint, reading
-from gizquant_jax._io.safetensors import container
+from gizquant_jax._io.safetensors import comfy, container
 from gizquant_jax._io.safetensors.methods import streams
 from tests import hub_layers as hub
 from tests.helpers import DATA, assert_same, dense, distance, formats_in, gaussian
@@ -77,7 +77,9 @@ VARIANTS = {
     ),
     "ct, asymmetric": lambda: hub.ct_packed(symmetric=False),
     "ct, 3 bits, asymmetric": lambda: hub.ct_packed(3, symmetric=False),
-    "ct, 3 bits, none straddling": lambda: hub.ct_packed(3, symmetric=False, straddle=False),
+    "ct, 3 bits, none straddling": lambda: hub.ct_packed(
+        3, symmetric=False, straddle=False, shape=(16, 256)
+    ),
     "ct, 7 bits, ragged": lambda: hub.ct_packed(7, "channel", symmetric=False, shape=(21, 75)),
     "ct, act-order": lambda: hub.ct_packed(symmetric=False, act_order=True),
     "ct, unset g_idx and zero points of 0": lambda: hub.ct_packed().having(
@@ -144,6 +146,13 @@ def test_stacked_fp8_experts_are_a_parameter_without_weight(tmp_path):
 def test_comfy_s_padding_is_cut_where_the_marker_has_the_shape(tmp_path):
     layer = hub.comfy_nvfp4(orig_shape=[20, 250])
     assert_means(gq.load(written(tmp_path, layer))["fc.weight"], layer.weight[:20, :250])
+
+
+def test_comfy_s_marker_may_be_in_the_header_under_another_prefix(tmp_path):
+    layer = hub.comfy_nvfp4().having(comfy_quant=None)
+    listing = json.dumps({"layers": {"fc": {"format": "nvfp4"}}})
+    hub.write_tensors(path := tmp_path / "m.sft", layer.named("model.fc"), **{comfy.KEY: listing})
+    assert_means(gq.load(path)["model.fc.weight"], layer.weight)
 
 
 def test_scaled_fp8_with_bytes_and_a_layer_left_dense(tmp_path):

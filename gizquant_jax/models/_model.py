@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -15,6 +14,7 @@ from jax.typing import ArrayLike
 from gizquant_jax import _trees
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Choice
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io import reading
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax._io.save_load import placed
@@ -160,17 +160,25 @@ def checked_tokens(
     return tokens.astype(np.int32)
 
 
+@jax.jit
+def _is_finite(weight: Quantized) -> Array:
+    return weight.scheme.is_finite(weight)
+
+
 def check_finite(name: str, tensor: Any) -> None:
-    """Refuse an array, or the scales of a packed weight, with a NaN or an infinity."""
-    for leaf in jax.tree.leaves(tensor):
-        if jnp.issubdtype(leaf.dtype, jnp.floating) and not np.isfinite(leaf).all():
-            raise GizquantError(f"{name!r} has NaN or infinite values; mend the checkpoint")
+    """Refuse an array or a packed weight with a NaN or an infinity."""
+    if not (_is_finite(tensor) if _trees.is_packed(tensor) else np.isfinite(tensor).all()):
+        raise GizquantError(f"{name!r} has NaN or infinite values; mend the checkpoint")
 
 
 def tensor_of(checkpoint: Checkpoint, name: str) -> Any:
     """A tensor on the default device. A CPU gets float32, which it would make at every step."""
     tensor = checkpoint.entries[name].read()
-    if not _trees.is_packed(tensor) and jax.default_backend() == "cpu":
+    if _trees.is_packed(tensor):
+        weight = placed(tensor)
+        check_finite(name, weight)
+        return weight
+    if jax.default_backend() == "cpu":
         tensor = np.asarray(tensor, np.float32)
     check_finite(name, tensor)
     return placed(tensor)

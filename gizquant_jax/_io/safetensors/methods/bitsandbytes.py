@@ -63,7 +63,7 @@ def _read_layer(settings: Settings, layer: Layer) -> Entry:
 def _read_int8(layer: Layer) -> Entry:
     weight = layer.claim_matrix("weight", ("int8",))
     grid = Grid(weight.spec.shape)
-    largest = grid.claim(layer, "SCB", ("float32",))
+    largest = weights.widened(grid.claim(layer, "SCB", FLOAT_DTYPES))
     order = layer.claim("weight_format", ("uint8",), (), (1,)) if "weight_format" in layer else None
 
     def codes() -> Codes:
@@ -100,7 +100,7 @@ def _absmax(layer: Layer, state: Settings, blocks: int) -> Read:
     """The float32 scale of each block. With double quantization, those are quantized too."""
     why = f"its quant_state's {state.describe('shape', 'blocksize')}"
     if not _NESTED_KEYS & state.values.keys():
-        return layer.claim("weight.absmax", ("float32",), (blocks,), why=why).read
+        return weights.widened(layer.claim("weight.absmax", FLOAT_DTYPES, (blocks,), why=why)).read
     size, offset = _block_size(state, "nested_blocksize"), state.get("nested_offset")
     require(type(offset) in (int, float), "its quant_state has no nested_offset")
     codes = layer.claim("weight.absmax", ("uint8",), (blocks,), why=why)

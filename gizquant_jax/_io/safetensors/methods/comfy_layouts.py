@@ -89,13 +89,13 @@ def _read_convrot_w4a4(layer: Layer, marker: Settings) -> Entry:
     )
     require(shape[1] % rotation_size == 0, f"{shape[1]} inputs do not fill its rotation")
     grid = Grid(shape)
-    scales = grid.claim(layer, "weight_scale", FLOAT_DTYPES)
+    scales = weights.widened(grid.claim(layer, "weight_scale", FLOAT_DTYPES))
     return weights.packed(
         Affine(4, None, None, "float32", rotation_size),
         shape,
         # Flipping the top bit of two's complement makes codes count from the lowest level.
         lambda: Codes.along_rows(weight.read().view(np.uint8) ^ np.uint8(0x88), 4),
-        lambda: {"scales": grid.by_row(scales.read().astype(np.float32))},
+        lambda: {"scales": grid.by_row(scales.read())},
     )
 
 

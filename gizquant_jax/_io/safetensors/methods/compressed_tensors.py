@@ -143,41 +143,41 @@ def _made_unsigned(values: np.ndarray, bits: int, part: str) -> np.ndarray:
     return values.view(np.uint8) + np.uint8(half)
 
 
-def _stream(words: int, bits: int, count: int, part: str) -> Callable[[np.ndarray], Codes]:
-    """How to find `count` codes in columns of so many words. Older releases let none straddle."""
-    per_word = 32 // bits
-
-    def without_straddling(array: np.ndarray) -> Codes:
-        word, field = np.divmod(np.arange(count, dtype=np.uint32), per_word)
-        return Codes(array.view(np.uint32), 32 * word + bits * field)
-
-    if words == ceil_div(count * bits, 32):
-        return lambda array: Codes.down_columns(array, bits, count)
-    if words == ceil_div(count, per_word):
-        return without_straddling
-    raise disagreement(f"its {part} has {words} words for {count} values, but num_bits={bits}")
+def _word_count(count: int, bits: int, straddle: bool) -> int:
+    return ceil_div(count * bits, 32) if straddle else ceil_div(count, 32 // bits)
 
 
-def _zero_points(layer: Layer, grid: Grid, bits: int, why: str) -> Read:
+def _down_columns(words: np.ndarray, bits: int, count: int, straddle: bool) -> Codes:
+    """Older releases let no code straddle two words, and left each word's spare bits empty."""
+    if straddle:
+        return Codes.down_columns(words, bits, count)
+    word, field = np.divmod(np.arange(count, dtype=np.uint32), 32 // bits)
+    return Codes(words.view(np.uint32), 32 * word + bits * field)
+
+
+def _zero_points(layer: Layer, grid: Grid, bits: int, straddle: bool, why: str) -> Read:
     if not layer.has(_ZERO_POINT, WORDS):
         signed = grid.claim(layer, _ZERO_POINT, ("int8",), why)
         return lambda: _made_unsigned(signed.read(), bits, _ZERO_POINT)
     *stack, outputs, groups = grid.scales_shape
-    words = layer.claim_matrix(_ZERO_POINT, WORDS, stacked=True)
-    count = words.spec.shape[-2]
-    layer.claim(_ZERO_POINT, WORDS, (*stack, count, groups), why=why)
-    codes_of = _stream(count, bits, outputs, _ZERO_POINT)
-    return lambda: streams.unpack(codes_of(words.read()), bits)
+    shape = (*stack, _word_count(outputs, bits, straddle), groups)
+    words = layer.claim(_ZERO_POINT, WORDS, shape, why=why)
+    return lambda: streams.unpack(_down_columns(words.read(), bits, outputs, straddle), bits)
 
 
 def _integers(
-    layer: Layer, group: Settings, shape: Shape, bits: int, codes: Callable[[], Codes]
+    layer: Layer,
+    group: Settings,
+    shape: Shape,
+    bits: int,
+    codes: Callable[[], Codes],
+    straddle: bool = True,
 ) -> Entry:
     grid, why = _grid(group, shape)
     scales = grid.claim(layer, "weight_scale", FLOAT_DTYPES, why)
     zero_points = None
     if not group.choice("symmetric", (True, False), True):
-        zero_points = _zero_points(layer, grid, bits, why)
+        zero_points = _zero_points(layer, grid, bits, straddle, why)
     elif layer.has(_ZERO_POINT, WORDS):
         raise disagreement(f"it has a {_ZERO_POINT}, but the config says symmetric=true")
     else:
@@ -206,10 +206,17 @@ def _read_packed_integers(layer: Layer, group: Settings) -> Entry:
     *rows, words = packed.spec.shape
     stated = layer.claim("weight_shape", ("int64", "int32"), (packed.spec.ndim,))
     shape = checked_shape(stated.read().tolist(), "its weight")
-    if list(shape[:-1]) != rows or shape[-1] > 32 * words:
+    if list(shape[:-1]) != rows:
         raise disagreement(f"its weight_shape, {list(shape)}, is not that of its weight_packed")
-    codes_of = _stream(words, bits, shape[-1], "weight_packed")
-    return _integers(layer, group, shape, bits, lambda: codes_of(packed.read().swapaxes(-1, -2)))
+    inputs = shape[-1]
+    straddle = words == _word_count(inputs, bits, straddle=True)
+    if words != _word_count(inputs, bits, straddle):
+        raise disagreement(f"its rows have {words} words for {inputs} inputs, but num_bits={bits}")
+
+    def codes() -> Codes:
+        return _down_columns(packed.read().swapaxes(-1, -2), bits, inputs, straddle)
+
+    return _integers(layer, group, shape, bits, codes, straddle)
 
 
 def _read_bytes(layer: Layer, group: Settings) -> Entry:

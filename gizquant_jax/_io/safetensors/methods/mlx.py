@@ -24,8 +24,6 @@ def detect(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> bool:
 
 def from_tensors(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dict[str, Entry]:
     settings = Settings.of(config)
-    # A layer's name may be a key too, and hold any word.
-    settings.refuse_extensions(understood=[key for key in settings.values if "." in key])
 
     def read(layer: Layer) -> Entry:
         overrides = settings.get(layer.name)

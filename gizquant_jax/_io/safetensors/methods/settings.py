@@ -1,6 +1,7 @@
 """The settings by which a config.json, or a file beside it, announces quantized weights."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -27,12 +28,13 @@ _METHOD_SYNONYMS = {
     "mlx": "MLX",
     "sparseml": "compressed-tensors",
 }
-_MUST_AGREE = (METHOD, "checkpoint_format", "format", "packing_format", "quant_algo")
+_MUST_AGREE = ("checkpoint_format", "format", "packing_format", "quant_algo")
 """What no shape would show to be wrong."""
 _CHANGES_THE_MODEL = re.compile(r"rotat|hadamard|transform(?!ers)|spars|adapter|planar|is_marlin")
 """Writers also record their recipe, in keys without number. Those leave the layers as they are."""
 
 _Result = TypeVar("_Result")
+_compiled = functools.lru_cache(1 << 16)(re.compile)  # A config may have more than `re` keeps.
 
 
 def unsupported(what: str, remedy: str = "") -> GizquantError:
@@ -110,7 +112,7 @@ class Settings:
 def matches(pattern: str, layer: str) -> bool:
     """Whether a regular expression from a config matches the start of a layer's name."""
     try:
-        return re.match(pattern, layer) is not None
+        return _compiled(pattern).match(layer) is not None
     except re.error as error:
         raise GizquantError(
             f"the config's pattern {pattern!r} is invalid ({error}); mend it"
@@ -173,7 +175,7 @@ def _merged(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for source, settings in sources.items():
         for key in _MUST_AGREE:
-            if key in merged and str(settings.get(key, merged[key])) != str(merged[key]):
+            if len({str(each[key]).lower() for each in (merged, settings) if key in each}) > 1:
                 raise GizquantError(
                     f"{source} says {key}={settings[key]!r}, but {next(iter(sources))} says "
                     f"{merged[key]!r}; mend the one that is wrong"
@@ -190,7 +192,5 @@ def gathered(sidecar_files: Sequence[Path], tensors: Iterable[str]) -> dict[str,
     for name, telltale in QUANTIZATION_FILES.items():
         # Without the tensors it is stale: a float model may have inherited it.
         if telltale in parts and (values := read_config(sidecar_files, name)):
-            if sources:
-                values.setdefault(METHOD, next(iter(sources.values()))[METHOD])
             sources[name] = _normalized(values, name, parts)
     return {**config, KEY: _merged(sources)}

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import ShapeDtypeStruct
 
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.numbers import FLOAT_DTYPES, ceil_div
@@ -85,8 +86,14 @@ class Grid:
 
 
 def transformed(entry: Entry, change: Callable[[np.ndarray], np.ndarray]) -> Entry:
-    """An entry whose values are changed as they are read. They must keep their dtype."""
+    """An entry whose values are changed as they are read. Only its spec's dtype stays true."""
     return dataclasses.replace(entry, read=lambda: change(entry.read()))
+
+
+def widened(entry: Entry) -> Entry:
+    """Floats as float32, for the leaves that have no other dtype."""
+    spec = ShapeDtypeStruct(entry.spec.shape, np.float32)
+    return Entry(spec, lambda: entry.read().astype(np.float32, copy=False))
 
 
 def packed(
@@ -188,7 +195,7 @@ def with_pre_quant_scale(layer: Layer, entry: Entry) -> Entry:
     if "pre_quant_scale" not in layer:
         return entry
     scales = layer.claim("pre_quant_scale", FLOAT_DTYPES, entry.spec.shape[-1:])
-    return _input_mapped(entry, scales=lambda: scales.read().astype(np.float32))
+    return _input_mapped(entry, scales=widened(scales).read)
 
 
 def with_group_index(
