@@ -5,28 +5,43 @@ import shutil
 import subprocess
 
 import gguf
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
 import gizquant_jax as gq
 from gizquant_jax import rowblocks
-from gizquant_jax._io import gguf_container, reading
-from tests.helpers import dense, formats_in, gaussian, refusal, run, weight
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._io import gguf_blocks, gguf_container, reading
+from tests.helpers import assert_same, dense, distance, formats_in, gaussian, refusal, run, weight
 
-PACKED = [
-    scheme.kind for scheme in gq.formats.FORMATS.values() if isinstance(scheme, gq.formats.GGML)
-]
+PACKED = list(gguf_blocks.FORMATS)
 
 
 def random_blocks(kind, *shape):
-    """Any bytes are blocks, as long as their float16 scales are finite."""
+    """Any bytes are blocks, as long as their scales are finite."""
     inputs, size = gguf.GGML_QUANT_SIZES[Type[kind]]
     data = np.random.default_rng(0).integers(
         256, size=(*shape[:-1], shape[-1] // inputs, size), dtype=np.uint8
     )
-    data[..., [1, 3, -1]] &= 0xFB
+    if kind == "MXFP4":
+        data[..., 0] = 100 + data[..., 0] % 50
+    elif kind == "NVFP4":
+        data[..., :4] %= 0x7F
+    else:  # These bytes hold an exponent in one type or another.
+        data[..., [1, 3, -3, -1]] &= 0xBF
     return data.reshape(*shape[:-1], -1)
+
+
+def dequantized(data, kind):
+    if kind != "Q1_0":
+        return gguf.dequantize(data, Type[kind])
+    blocks = data.reshape(-1, 18)  # gguf-py has no decoder for it.
+    scales = blocks[:, :2].copy().view("f2").astype("f4")
+    is_positive = np.unpackbits(blocks[:, 2:], axis=-1, bitorder="little")
+    return np.where(is_positive, scales, -scales).reshape(*data.shape[:-1], -1)
 
 
 def write(path, tensors, **options):
@@ -58,14 +73,53 @@ def keys_of(path):
 
 @pytest.mark.parametrize("kind", PACKED)
 def test_blocks_decode_exactly_and_come_back_byte_for_byte(kind, tmp_path):
-    data = random_blocks(kind, 3, 17, 512 if kind[-1] in "KS" else 160)
+    inputs = gguf.GGML_QUANT_SIZES[Type[kind]][0]
+    data = random_blocks(kind, 3, 17, 512 if inputs == 256 else 5 * inputs)
     loaded = gq.load(write(tmp_path / "a.gguf", {"experts": (kind, data)}))
     assert loaded["experts"].stack == (3,)
-    assert dense(loaded["experts"]).tobytes() == gguf.dequantize(data, Type[kind]).tobytes()
+    assert np.array_equal(dense(loaded["experts"]), dequantized(data, kind))
     gq.save(tmp_path / "ours", loaded)
     gq.save(tmp_path / "b.gguf", gq.load(tmp_path / "ours"))
-    [tensor] = gguf.GGUFReader(tmp_path / "b.gguf").tensors
+    tensor = gguf.GGUFReader(tmp_path / "b.gguf").tensors[0]
     assert tensor.tensor_type == Type[kind] and np.array_equal(tensor.data, data)
+
+
+def test_every_type_that_files_hold_stays_packed_in_about_their_bytes():
+    only_for_activations = {"Q8_1", "Q8_K"}
+    in_blocks = {kind.name for kind, (inputs, _) in gguf.GGML_QUANT_SIZES.items() if inputs > 1}
+    assert in_blocks - only_for_activations == set(PACKED)
+    for kind, scheme in gguf_blocks.FORMATS.items():
+        inputs, size = gguf.GGML_QUANT_SIZES[Type[kind]]
+        in_memory = scheme.abstract(View.of((4096, 4096), -1), "float32").nbytes
+        assert 1 <= in_memory / (4096 * 4096 // inputs * size) < 1.04
+
+
+@pytest.mark.parametrize("kind", ["IQ2_XS", pytest.param("IQ1_M", marks=pytest.mark.slow)])
+def test_a_vector_type_works_like_any_weight(kind, tmp_path):
+    data = random_blocks(kind, 32, 512)
+    path = write(tmp_path / "m.gguf", {"w": (kind, data)})
+    q, w, x = gq.load(path)["w"], dequantized(data, kind), gaussian(2, 512)
+
+    def loss(w, x):
+        return jnp.square(x @ w.T).sum() + (w[jnp.array([31, 4])] * x).sum()
+
+    assert distance(jax.grad(gq.fuse(loss), argnums=1)(q, x), jax.grad(loss, 1)(w, x)) < 1e-5
+    assert distance(jax.vmap(gq.linear, (0, None))(x, q), x @ w.T) < 1e-5
+    mesh = jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))
+    for spec in (jax.P("model"), jax.P(None, "model")):
+        sharded = gq.load(path, sharding=jax.NamedSharding(mesh, spec))["w"]
+        assert sharded.codes.addressable_shards[0].data.size == q.codes.size // 2
+        assert distance(jax.jit(gq.linear)(x, sharded), x @ w.T) < 1e-5
+
+
+def test_a_type_without_an_encoder_is_refused_at_once(tmp_path):
+    path = write(tmp_path / "m.gguf", {"w": ("IQ2_XS", random_blocks("IQ2_XS", 16, 256))})
+    assert formats_in(path) == {"w": "iq2_xs"}
+    for format in ("iq3_s", "tq2_0"):
+        words = f"{format} can be loaded but not encoded"
+        assert words in refusal("convert", path, "-o", tmp_path / "b.gguf", "-f", format)
+        with pytest.raises(gq.GizquantError, match=words):
+            gq.encode(gaussian(16, 256), format)
 
 
 @pytest.mark.parametrize("format", ["k4", "k6"])
@@ -80,14 +134,6 @@ def test_one_value_of_a_row_block():
     block, code = rowblocks.k_packed(data.tobytes(), 3, "k4"), int(data[2, 144 + 16 + 5]) >> 4
     assert rowblocks.k_value("k4", block, 2, 293, code) == gguf.dequantize(data, Type.Q4_K)[2, 293]
     assert (rowblocks.k_sub("k4"), rowblocks.k_sub("k6")) == (32, 16)
-
-
-def test_other_types_load_dense_with_a_warning(tmp_path):
-    data = gguf.quantize(gaussian(4, 64), Type.Q4_1)
-    path = write(tmp_path / "m.gguf", {"w": ("Q4_1", data)})
-    with pytest.warns(UserWarning, match="Q4_1 cannot stay packed"):
-        assert np.array_equal(gq.load(path)["w"], gguf.dequantize(data, Type.Q4_1))
-    assert formats_in(path) == {"w": "q4_1"}
 
 
 def test_a_split_file_of_mixed_types(tmp_path):
@@ -190,13 +236,26 @@ def test_its_own_keys_rule_over_the_files_beside_it(tmp_path):
     assert checkpoint.sidecar_files == (tmp_path / "LICENSE",)
 
 
-def test_nvfp4_is_not_decoded_without_its_scale_tensor(tmp_path):
-    tensors = {
-        "a.weight": ("NVFP4", random_blocks("NVFP4", 2, 64)),
-        "a.scale": ("F32", gaussian(1)),
-    }
-    with pytest.raises(gq.GizquantError, match=r"'a\.weight' is in NVFP4 with a separate"):
-        gq.load(write(tmp_path / "m.gguf", tensors))
+@pytest.mark.parametrize("scales", [[0.3], [0.3, 2, 5]])
+def test_nvfp4_takes_in_its_scale_tensor_and_gives_it_back(scales, tmp_path):
+    data, scales = random_blocks("NVFP4", 3, 17, 320), np.float32(scales)
+    data[0, 0, :2] = 0x7F, 0xB8  # ggml reads these as 0 and 1.
+    tensors = {"a.weight": ("NVFP4", data), "a.scale": ("F32", scales)}
+    loaded = gq.load(write(tmp_path / "a.gguf", tensors))
+    assert list(loaded) == ["a.weight"]
+    assert distance(dense(loaded["a.weight"]), (dequantized(data, "NVFP4").T * scales).T) < 1e-7
+    gq.save(tmp_path / "b.gguf", loaded)
+    assert_same(gq.load(tmp_path / "b.gguf"), loaded)
+    negated = loaded["a.weight"].replace(scales=-loaded["a.weight"].scales)
+    for tree, words in [
+        (loaded | {"a.scale": scales}, "needs the name 'a.scale'"),
+        ({"a.weight": negated}, "negative or NaN"),
+        ({"token_embd.weight": loaded["a.weight"]}, "cannot scale"),
+    ]:
+        with pytest.raises(gq.GizquantError, match=words):
+            gq.save(tmp_path / "c.gguf", tree)
+    with pytest.raises(gq.GizquantError, match="neither one float nor one for each expert"):
+        gq.load(write(tmp_path / "d.gguf", tensors | {"a.scale": ("F32", gaussian(2))}))
 
 
 @pytest.mark.peers

@@ -87,7 +87,12 @@ def abstract_packed(
     if fitting_scheme is None:
         return None
     stack = spec.shape[: spec.ndim - len(view.shape)]
-    return fitting_scheme.abstract(view, dtype, stack)
+    packed = fitting_scheme.abstract(view, dtype, stack)
+    if container == "gguf":
+        from gizquant_jax._io import gguf
+
+        return packed if gguf.fills_blocks(packed) else None
+    return packed
 
 
 def _is_packable(entry: Entry) -> bool:

@@ -38,7 +38,9 @@ def parse_target(text: str) -> Target:
     if name == "keep":
         return Keep()
     if name != "dense":
-        return parse_format(text)
+        scheme = parse_format(text)
+        scheme.check_encodes()
+        return scheme
     if dtype and dtype not in FLOAT_DTYPES:
         raise GizquantError(f"dense takes one of {', '.join(FLOAT_DTYPES)}, not {dtype!r}")
     return Dense(dtype or None)

@@ -14,7 +14,8 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.base import AffineForm, Format, ScaleReader, ScaleSpec
 from gizquant_jax._formats.ggml_types import TYPES, BitFields, BlockType, BytePlane, SubScales
-from gizquant_jax._formats.quantized import Quantized, weight_class
+from gizquant_jax._formats.ggml_vectors import VECTOR_TYPES, GGMLVectors
+from gizquant_jax._formats.ggml_weight import GGMLWeight
 from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
 from gizquant_jax.errors import GizquantError
 
@@ -24,20 +25,6 @@ K4, K6 = 20, 22
 _SHORT_NAMES = {"Q4_K": "k4", "Q5_K": "k5", "Q6_K": "k6"}
 _IQ4_PEAK_LEVELS = (-135, -127, -119, -111, 105, 113, 121, 129)
 """The levels to try for a group's peak: around either end of the table."""
-
-
-@weight_class
-class GGMLWeight(Quantized):
-    """A weight in one of GGUF's block types."""
-
-    serialized_name = "gizquant_jax.GGMLWeight"
-
-    scales: Array
-    """float16 `[..., blocks, rows]`."""
-    mins: Array | None = None
-    """float16 `[..., blocks, rows]`."""
-    subs: Array | None = None
-    """Each block's sub-scale bytes as little-endian words: `[..., blocks * words, rows]`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +65,10 @@ class GGML(ScalarFormat):
     @property
     def bits(self) -> int:  # type: ignore[override]
         return sum(field.width for field in self.block.fields if isinstance(field, BytePlane))
+
+    @property
+    def encodes(self) -> bool:
+        return self.block.encodes
 
     @property
     def block_bytes(self) -> int:
@@ -141,7 +132,7 @@ class GGML(ScalarFormat):
         raise GizquantError(
             f"{self.name} needs a multiple of {self.block.inputs} inputs, and axis "
             f"{', '.join(map(str, view.input_axes))} of {list(view.shape)} has {view.inputs}; "
-            f"use {or_relative}q{self.bits}, which takes any width"
+            f"use {or_relative}q{max(self.bits, 2)}, which takes any width"
         )
 
     def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
@@ -321,5 +312,8 @@ def _with_sub_scales(
     return {**scale_arrays, "subs": packed.reshape(len(packed), -1)}
 
 
-GGUF_FORMATS: dict[str, Format] = {kind: GGML(kind) for kind in TYPES}
-"""The format of each block type, by its name in GGUF."""
+GGUF_FORMATS: dict[str, GGML | GGMLVectors] = {
+    **{kind: GGML(kind) for kind in TYPES},
+    **{kind: GGMLVectors(kind) for kind in VECTOR_TYPES},
+}
+"""The formats that are GGUF's own, by their names there."""

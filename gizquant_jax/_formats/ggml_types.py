@@ -1,4 +1,4 @@
-"""The byte layout of each GGUF block type that stays packed."""
+"""The byte layout of each GGUF block type that has float16 scales and a code for each weight."""
 
 from typing import NamedTuple
 
@@ -54,6 +54,8 @@ class BlockType(NamedTuple):
     """Whether centred codes are stored so, rather than counted from the lowest."""
     fallback: str | None = None
     """What llama.cpp takes for rows that do not fill this type's blocks."""
+    encodes: bool = True
+    """False for the types that are meant for models which were trained in them."""
 
 
 # Eight 6-bit scales and mins in 12 bytes. The first four of each have the low 6 bits of a byte.
@@ -76,9 +78,25 @@ _INT8_SUB_SCALES = SubScales(
 _XS_SUB_SCALES = SubScales(
     nbytes=6, scales=tuple(((16 + 4 * group, 4), (2 * group, 2)) for group in range(8)), zero=32
 )
+# Each group has a byte: its scale in the low nibble, and its min in the high one.
+_Q2_SUB_SCALES = SubScales(
+    nbytes=16,
+    scales=tuple(((8 * group, 4),) for group in range(16)),
+    mins=tuple(((8 * group + 4, 4),) for group in range(16)),
+)
+# Sixteen 6-bit scales: their nibbles fill 8 bytes, and their high 2 bits the other 4.
+_Q3_SUB_SCALES = SubScales(
+    nbytes=12,
+    scales=tuple(
+        ((8 * (group % 8) + 4 * (group // 8), 4), (8 * (8 + group % 4) + 2 * (group // 4), 2))
+        for group in range(16)
+    ),
+    zero=32,
+)
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _NIBBLES, _FIFTH_BITS = BytePlane(0, 4, 16), BytePlane(4, 1, 1)
 _K_NIBBLES, _K_FIFTH_BITS = BytePlane(0, 4, 32), BytePlane(4, 1, 32)
+_K_LOW_TWO_BITS, _K_THIRD_BITS = BytePlane(0, 2, 32), BytePlane(2, 1, 32)
 
 TYPES = {
     "Q4_K": BlockType(256, ("scales", "mins", "subs", _K_NIBBLES), _K_SUB_SCALES, fallback="Q5_0"),
@@ -99,4 +117,13 @@ TYPES = {
     "IQ4_XS": BlockType(
         256, ("scales", "subs", _NIBBLES), _XS_SUB_SCALES, _IQ4_LEVELS, fallback="IQ4_NL"
     ),
+    "Q4_1": BlockType(32, ("scales", "mins", _NIBBLES)),
+    "Q2_K": BlockType(
+        256, ("subs", _K_LOW_TWO_BITS, "scales", "mins"), _Q2_SUB_SCALES, fallback="Q4_0"
+    ),
+    "Q3_K": BlockType(
+        256, (_K_THIRD_BITS, _K_LOW_TWO_BITS, "subs", "scales"), _Q3_SUB_SCALES, fallback="Q4_0"
+    ),
+    "TQ2_0": BlockType(256, (_K_LOW_TWO_BITS, "scales"), levels=(-1, 0, 1, 2), encodes=False),
+    "Q1_0": BlockType(128, ("scales", BytePlane(0, 1, 1)), levels=(-1, 1), encodes=False),
 }

@@ -6,21 +6,19 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
-from jax import Array, ShapeDtypeStruct
+from jax import ShapeDtypeStruct
 
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.ggml import GGML
-from gizquant_jax._formats.ggml_types import TYPES
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.unpacked import from_rows, to_rows
-from gizquant_jax._io import checksums, file_names, gguf_container, manifest
+from gizquant_jax._formats.registry import spell
+from gizquant_jax._io import checksums, file_names, gguf_container, gguf_nvfp4, manifest
 from gizquant_jax._io.checkpoint import (
     Checkpoint,
     Entry,
@@ -30,6 +28,7 @@ from gizquant_jax._io.checkpoint import (
     on_disk,
     require,
 )
+from gizquant_jax._io.gguf_blocks import FORMATS, TYPE_NAMES, from_blocks, to_blocks
 from gizquant_jax.errors import GizquantError, error_context
 
 # ggml refuses a file that passes either.
@@ -44,7 +43,7 @@ _DENSE_DTYPES = {
     "BF16": np.dtype(jnp.bfloat16),
 }
 _DENSE_TYPES = {dtype: name for name, dtype in _DENSE_DTYPES.items()}
-_FILE_TYPE_NAMES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S"}
+_FILE_TYPE_NAMES = {"Q3_K": "Q3_K_S", "Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "MXFP4": "MXFP4_MOE"}
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -72,10 +71,9 @@ def read(path: Path) -> Checkpoint:
         total = _value(keys, "split.tensors.count", len(tensors))
         require(total == len(tensors), f"its parts hold {len(tensors)} of {total} tensors")
         expected = _checksums(keys)
-        entries = {}
-        for name, (file, tensor) in tensors.items():
-            has_scale = name.removesuffix(".weight") + ".scale" in tensors
-            entries[name] = _entry(file, tensor, expected.get(name), has_scale)
+        entries = gguf_nvfp4.with_scales_folded_in(
+            {name: _entry(*tensors[name], expected.get(name)) for name in tensors}
+        )
         description = manifest.Description()
         description.add(_value(keys, _DESCRIPTION))
         model_keys = {
@@ -107,7 +105,7 @@ def _checksums(keys: GGUFKeys) -> dict[str, str]:
     return checksums.parse(_value(keys, checksums.KEY))
 
 
-def _entry(path: Path, tensor: gguf.ReaderTensor, checksum: str | None, has_scale: bool) -> Entry:
+def _entry(path: Path, tensor: gguf.ReaderTensor, checksum: str | None) -> Entry:
     type_name = tensor.tensor_type.name
     subject = f"{path}: {tensor.name!r}"
     shape = checked_shape(tensor.shape.tolist()[::-1], repr(tensor.name))
@@ -116,18 +114,12 @@ def _entry(path: Path, tensor: gguf.ReaderTensor, checksum: str | None, has_scal
         return checksums.verified(stored, type_name, checksum, subject)
     stored = on_disk(path, tensor.data_offset, tensor.data.shape, np.uint8)
     blocks = checksums.verified(stored, type_name, checksum, subject)
-    if type_name in TYPES and blocks.nbytes:
-        scheme = GGML(type_name)
+    if type_name in FORMATS and blocks.nbytes:
         view = View.of(shape, -1)
-        spec = scheme.abstract(view, _FLOAT32, shape[:-2])
-        return Entry(spec, lambda: from_blocks(blocks.read(), scheme, view))
+        spec = FORMATS[type_name].abstract(view, _FLOAT32, shape[:-2])
+        return Entry(spec, lambda: from_blocks(blocks.read(), type_name, view))
 
     def read_dense() -> np.ndarray:
-        if type_name == "NVFP4" and has_scale:
-            raise GizquantError(
-                f"{subject} is in NVFP4 with a separate .scale tensor, which cannot be decoded "
-                "yet; use the float model"
-            )
         values = _dequantize(blocks, type_name, subject) if blocks.nbytes else np.zeros(shape, "f4")
         message = f"{type_name} cannot stay packed, so those tensors are decoded to dense float32"
         warnings.warn(f"{path}: {message}", stacklevel=1)
@@ -145,23 +137,6 @@ def _dequantize(blocks: Entry, type_name: str, subject: str) -> np.ndarray:
         ) from None
 
 
-@jax.jit(static_argnums=(1, 2))
-def from_blocks(data: Array, scheme: GGML, view: View) -> Quantized:
-    """The weight whose rows are the GGUF blocks `[..., outputs, row bytes]`."""
-    rows_shape = (*data.shape[:-2], view.outputs)
-    flat_fields = scheme.split_blocks(data.reshape(math.prod(rows_shape), data.shape[-1]))
-    codes, scales = jax.tree.map(lambda field: field.reshape(*rows_shape, -1), flat_fields)
-    return from_rows(scheme, view, _FLOAT32, codes, scales)
-
-
-@jax.jit
-def to_blocks(weight: Quantized) -> Array:
-    """The inverse of `from_blocks`."""
-    codes, scales = jax.tree.map(lambda field: field.reshape(-1, field.shape[-1]), to_rows(weight))
-    blocks = cast(GGML, weight.scheme).join_blocks(codes, scales)
-    return blocks.reshape(*weight.stack, weight.view.outputs, -1)
-
-
 class _StoredTensor(NamedTuple):
     type_name: str
     shape: tuple[int, ...]
@@ -177,12 +152,27 @@ def _stored_shape(entry: Entry) -> tuple[int, ...]:
     return (*spec.stack, *rows, spec.view.inputs)
 
 
+def _block_sizes(weight: Quantized) -> tuple[int, int]:
+    """The weights and the bytes in a block of its type."""
+    return gguf.GGML_QUANT_SIZES[GGMLQuantizationType[TYPE_NAMES[weight.scheme]]]
+
+
+def fills_blocks(weight: Quantized) -> bool:
+    """False if its format is a GGUF type, and its rows would end within a block."""
+    return weight.scheme not in TYPE_NAMES or weight.view.inputs % _block_sizes(weight)[0] == 0
+
+
+def stored_bytes(weight: Quantized) -> int:
+    inputs, nbytes = _block_sizes(weight)
+    return weight.size // inputs * nbytes
+
+
 def check_tensor(name: str, entry: Entry) -> None:
     """Refuse a tensor that GGUF has no place for, or for which ggml would refuse the file."""
     spec = entry.spec
     if isinstance(spec, Quantized):
-        has_type = isinstance(spec.scheme, GGML) and spec.size > 0
-        described = f"in {spec.format}"
+        has_type = spec.scheme in TYPE_NAMES and fills_blocks(spec) and spec.size > 0
+        described = f"in {spell(spec.scheme)} with {spec.view.inputs} inputs"
     else:
         has_type = spec.dtype in _DENSE_TYPES and spec.ndim > 0
         described = f"as {spec.dtype}{list(spec.shape)}"
@@ -213,7 +203,7 @@ def _stored(name: str, entry: Entry) -> _StoredTensor:
         return _StoredTensor(_DENSE_TYPES[entry.spec.dtype], shape, entry)
     spec = jax.eval_shape(to_blocks, entry.spec)
     blocks = Entry(spec, lambda: np.asarray(to_blocks(entry.read())))
-    return _StoredTensor(cast(GGML, entry.packed_spec.scheme).kind, shape, blocks)
+    return _StoredTensor(TYPE_NAMES[entry.packed_spec.scheme], shape, blocks)
 
 
 def _type_keys(tensors: Mapping[str, _StoredTensor]) -> GGUFKeys:
@@ -264,7 +254,8 @@ def _keys(checkpoint: Checkpoint, tensors: Mapping[str, _StoredTensor]) -> GGUFK
 def write(path: Path, checkpoint: Checkpoint) -> None:
     if file_names.gguf_parts(path.name) != [path.name]:
         raise GizquantError(f"{path.name} is the name of one part of a split GGUF; choose another")
-    tensors = {name: _stored(name, entry) for name, entry in checkpoint.entries.items()}
+    entries = gguf_nvfp4.with_scales_apart(checkpoint.entries)
+    tensors = {name: _stored(name, entry) for name, entry in entries.items()}
     keys = _keys(checkpoint, tensors)
     writer = gguf_container.Writer(path, keys.pop("general.architecture")[1])
     writer.data_alignment = _value(keys, "general.alignment", writer.data_alignment)

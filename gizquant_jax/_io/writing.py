@@ -56,6 +56,10 @@ def stored_bytes(container: Container, name: str, entry: Entry) -> int:
         return entry.nbytes
     if container == "safetensors" and not comfy.can_hold(name, weight):
         return entry.nbytes
+    if container == "gguf":
+        from gizquant_jax._io import gguf
+
+        return gguf.stored_bytes(weight)
     scheme = weight.scheme
     inputs = weight.view.inputs
     row_bits = inputs * scheme.bits
