@@ -124,6 +124,13 @@ def test_a_wrong_option_is_named(format, complaint):
         gq.formats.parse_format(format)
 
 
+def test_a_table_takes_a_user_s_codebook_in_any_unit():
+    w, codebook = gaussian(32, 256), 1e-3 * gq.codebook.gaussian(4)
+    assert squared_error(gq.encode(w, "nf4", codebook=codebook), w) < 0.008
+    with pytest.raises(gq.GizquantError, match="own codebook"):
+        gq.encode(w, "nf4:scale_dtype=float8_e4m3fn", codebook=codebook)
+
+
 def with_outlier_row(*shape):
     w = 0.02 * gaussian(*shape)
     w[..., -1, :] *= 100

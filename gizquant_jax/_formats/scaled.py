@@ -24,6 +24,7 @@ from gizquant_jax._formats.scalar import (
     check_choice,
     checked_codebook,
 )
+from gizquant_jax.errors import GizquantError
 
 E8M0 = "e8m0"
 """The `scale_dtype` of powers of two. Their leaf is uint8, which every file and chip can hold."""
@@ -75,6 +76,11 @@ class ScaledLevels(ScalarFormat):
         return jnp.maximum(-lowest, highest)
 
     @property
+    def _usual_top_level(self) -> float:
+        """`_top_level` with the format's own codebook."""
+        return 1.0 if self.codebook_spec else self._level_limits(None)[1]
+
+    @property
     def name(self) -> str:
         return self.kind
 
@@ -87,8 +93,7 @@ class ScaledLevels(ScalarFormat):
     def smallest_magnitude(self) -> float:
         # The scale must stay a few steps above zero.
         least_scale = 2.0**-20 if self.scale_dtype == "float16" else 2.0**-124
-        top_level = 1.0 if self.codebook_spec else self._level_limits(None)[1]
-        return max(least_scale * top_level, super().smallest_magnitude)
+        return max(least_scale * self._usual_top_level, super().smallest_magnitude)
 
     @property
     def group_size(self) -> int:
@@ -136,8 +141,7 @@ class ScaledLevels(ScalarFormat):
         if not self.has_tensor_scale:
             return None
         # A power of two has an exact reciprocal, which is what some files hold.
-        top_level = 1.0 if self.codebook_spec else self._level_limits(None)[1]
-        needed = jnp.maximum(peak.astype(jnp.float32) / (E4M3_MAX * top_level), _LEAST_TENSOR_SCALE)
+        needed = jnp.maximum(peak / (E4M3_MAX * self._usual_top_level), _LEAST_TENSOR_SCALE)
         return narrow_floats.widen_e8m0(jnp.minimum(narrow_floats.exponent_above(needed), E8M0_NAN))
 
     def fit_scales(
@@ -237,6 +241,8 @@ class Table(ScaledLevels):
     def with_codebook(self, codebook: ArrayLike | None) -> tuple[Format, Array | None]:
         if self.mirrored:
             return super().with_codebook(codebook)
+        if codebook is not None and self.has_tensor_scale:
+            raise GizquantError(f"E4M3 scales take only {self.name}'s own codebook; use float ones")
         codebook = _CODEBOOKS[self.kind] if codebook is None else codebook
         return self, checked_codebook(codebook, self.bits)
 
