@@ -1,11 +1,11 @@
-"""From a block's words to a `wgmma` operand, all in each thread's registers.
+"""From a block's words to an operand of the matrix cores, all in each thread's registers.
 
 Values here are thread arrays (see `inline_mosaic`). A thread has one pair of inputs of each run:
 `half` is 0 for the even input, and 1 for the odd one.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,45 +13,113 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from gizquant_jax._core import packing
-from gizquant_jax._core.packing import RUN_SIZE, RUNS
+from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE, RUNS
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
-from gizquant_jax._formats.w4 import multiplies_as_int8
+from gizquant_jax._formats.w4 import Int8Grid, multiplies_as_int8
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import BOTH_HALVES, Block, Ref
+from gizquant_jax.pallas.gpu.copies import COPY_BYTES
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 
 _BFLOAT16_128 = 0x4300
 """The bits of 128.0, whose 7 bits of mantissa count in steps of 1."""
 
-_MAX_PAIR_TABLE_BITS = 4
+_MAX_PAIR_TABLE_BITS = 3
 """Up to this width, one look-up serves two codes."""
 
-_BYTE_TABLE_WORDS = 4
+_ONE: Any = 1.0
+"""As a Python number, it keeps the type of what it multiplies."""
 
-
-def _has_byte_table(scheme: ScalarFormat) -> bool:
-    """Whether the table has 8 magnitudes, which is as many bytes as `prmt` chooses among."""
-    return common.has_mirrored_table(scheme) and scheme.bits == 4
+_SPREAD_SIGNS = 0x8888
+"""With this in its selector, `prmt` fills each byte with that byte's top bit."""
 
 
 def table(q: Quantized, dtype: DTypeLike) -> Array | None:
-    """What a dequantizer looks up, when it is to give bfloat16, int8 or exact float32."""
+    """What a dequantizer looks up, when it is to give bfloat16, int8 or exact float32.
+
+    A matrix is for shared memory. A vector is the format's own table of a 4-bit code, which the
+    kernel rearranges in registers, so that no launch has to prepare it.
+    """
+    scheme = common.scalar_format(q)
+    if scheme.table(q.codebook) is None and not common.has_grid_table(scheme):
+        return None
+    if dtype == jnp.bfloat16 and scheme.shortcut is Shortcut.TABLE and scheme.bits == 4:
+        return scheme.table(q.codebook)
+    entries = _shared_table(q, dtype)
+    width = COPY_BYTES // entries.dtype.itemsize
+    return jnp.pad(entries, (0, -len(entries) % width)).reshape(-1, width)
+
+
+def _shared_table(q: Quantized, dtype: DTypeLike) -> Array:
     scheme = common.scalar_format(q)
     if common.has_grid_table(scheme):
         return common.grid_table(q).astype(jnp.int8 if dtype == jnp.int8 else jnp.bfloat16).ravel()
-    if scheme.table(q.codebook) is None:
-        return None
     levels = common.level_table(q)
     if dtype != jnp.bfloat16 or scheme.shortcut is not Shortcut.TABLE:
         return levels
-    if _has_byte_table(scheme):
-        # Two words of the magnitudes' low bytes, then two of their high bytes.
-        magnitude_bytes = lax.bitcast_convert_type(levels[:8].astype(jnp.bfloat16), jnp.uint8)
-        return lax.bitcast_convert_type(magnitude_bytes.T.reshape(_BYTE_TABLE_WORDS, 4), jnp.uint32)
     if scheme.bits <= _MAX_PAIR_TABLE_BITS:
         return common.to_pairs(levels[None], levels[:, None]).ravel()
     return levels.astype(jnp.bfloat16)
+
+
+def scales_whole_blocks(scheme: ScalarFormat) -> bool:
+    """Whether the first factor multiplies all weights of a block, and so may scale its sums."""
+    form = scheme.affine_form
+    only_scaled = form is not None and form.scales is not None and form.offsets is None
+    return only_scaled and scheme.group_size % BLOCK_SIZE == 0 and not isinstance(scheme, Int8Grid)
+
+
+class ByteTable(NamedTuple):
+    """8 or 16 bfloat16 levels in registers, four bytes to a word, where `prmt` can pick them."""
+
+    low_bytes: list[Array]
+    high_bytes: list[Array]
+
+    @classmethod
+    def load(cls, threads: Threads, levels_ref: Ref) -> "ByteTable":
+        def level_bits(index: int) -> Array:
+            level = threads.gather(levels_ref, threads.full(0), index).astype(jnp.bfloat16)
+            return lax.bitcast_convert_type(level, jnp.uint16).astype(jnp.uint32)
+
+        indices = range(0, levels_ref.shape[0], 2)
+        pairs = [level_bits(index) | (level_bits(index + 1) << 16) for index in indices]
+        fours = list(zip(pairs[::2], pairs[1::2], strict=True))
+        return cls(
+            low_bytes=[threads.permute(*four, 0x6420) for four in fours],
+            high_bytes=[threads.permute(*four, 0x7531) for four in fours],
+        )
+
+    def look_up(self, threads: Threads, words: Array) -> list[Array]:
+        """The four pairs of levels that words of 4-bit codes stand for."""
+        permute = threads.permute
+        indices = words & np.uint32(0x77777777)
+        shifted = words << 4  # Here, the top bit of each byte is that of its lower code.
+        pairs = []
+        for two_bytes, top_bits in ((0x20, 0x6240), (0x31, 0x7351)):
+            # Its nibbles are the codes of two even inputs, then of their odd partners.
+            selector = permute(indices, indices, two_bytes)
+            lows = permute(*self.low_bytes[:2], selector)
+            highs = permute(*self.high_bytes[:2], selector)
+            if len(self.low_bytes) == 2:  # The table is mirrored, and the top bit is a sign.
+                signs = permute(shifted, words, top_bits)
+                highs = threads.logic(_flip, highs, signs, 0x80808080)
+            else:
+                upper = permute(shifted, words, top_bits | _SPREAD_SIGNS)
+                lows = threads.logic(_select, upper, permute(*self.low_bytes[2:], selector), lows)
+                highs = threads.logic(
+                    _select, upper, permute(*self.high_bytes[2:], selector), highs
+                )
+            pairs += [permute(lows, highs, 0x6240), permute(lows, highs, 0x7351)]
+        return pairs
+
+
+def _flip(words: Array, bits: Array, mask: Array) -> Array:
+    return words ^ (bits & mask)
+
+
+def _select(mask: Array, if_set: Array, if_clear: Array) -> Array:
+    return (mask & if_set) | (~mask & if_clear)
 
 
 class Dequantizer(NamedTuple):
@@ -59,17 +127,24 @@ class Dequantizer(NamedTuple):
 
     threads: Threads
     table_smem: Ref
-    """The result of `table`, if there is one."""
-    byte_table: list[Array]
-    """Its words in registers, if it is a table of bytes."""
+    """The result of `table`, if that is a matrix."""
+    byte_table: ByteTable | None
+    """The same, if it is a vector."""
 
     @classmethod
-    def load(cls, scheme: ScalarFormat, threads: Threads, table_smem: Ref) -> "Dequantizer":
-        byte_table = []
-        if _has_byte_table(scheme) and table_smem.dtype == jnp.uint32:
-            words = range(_BYTE_TABLE_WORDS)
-            byte_table = [threads.gather(table_smem, threads.full(0), word) for word in words]
-        return cls(threads, table_smem, byte_table)
+    def load(cls, threads: Threads, table_ref: Ref) -> "Dequantizer":
+        if table_ref is not None and len(table_ref.shape) == 1:
+            return cls(threads, None, ByteTable.load(threads, table_ref))
+        return cls(threads, table_ref, None)
+
+    def _merge_codes(self, block: Block, run: int, base: Array | int, half: int | None) -> Array:
+        """`base ^ packing.extract(...)`, in one logical instruction for each plane."""
+        copies, half_shift = (BOTH_HALVES, 0) if half is None else (1, 16 * half)
+        for plane in packing.planes(block.scheme.bits):
+            slab, shift = plane.locate(run)
+            moved = packing.move(block.slabs[slab], shift + half_shift, plane.start, 0xFFFFFFFF)
+            base = self.threads.logic(_flip, base, moved, (plane.mask * copies) << plane.start)
+        return base
 
     def _look_up(self, block: Block, run: int, half: int) -> Array:
         indices = packing.extract(block.slabs, block.scheme.bits, run, half)
@@ -80,16 +155,18 @@ class Dequantizer(NamedTuple):
     def _look_up_block(self, block: Block) -> list[Array]:
         return [self._look_up(block, run, half) for run in range(RUNS) for half in (0, 1)]
 
+    def _level(self, block: Block, run: int, half: int) -> Array:
+        if self.table_smem is None:
+            return block.computed_levels(run, half)
+        return self._look_up(block, run, half)
+
     def _exact_value(self, block: Block, run: int, half: int, int8_grid: bool) -> Array:
         scheme = block.scheme
         factors = block.factors(run)
         if common.has_grid_table(scheme):
             number = self._look_up(block, run, half).astype(jnp.float32)
             return number if int8_grid else common.as_int8_grid(scheme).from_grid(number, *factors)
-        if self.table_smem is None:
-            level = block.computed_levels(run, half)
-        else:
-            level = self._look_up(block, run, half)
+        level = self._level(block, run, half)
         if int8_grid:
             return common.as_int8_grid(scheme).grid(level, *factors)
         return scheme.apply_factors(level, *factors)
@@ -107,20 +184,6 @@ class Dequantizer(NamedTuple):
             return [number.astype(jnp.int32).astype(dtype) for number in numbers]
         return [number.astype(dtype) for number in numbers]
 
-    def _magnitude_pairs(self, words: Array) -> list[Array]:
-        """The four pairs of words of 4-bit codes, without their signs."""
-        permute = self.threads.permute
-        low_bytes, high_bytes = self.byte_table[:2], self.byte_table[2:]
-        indices = words & np.uint32(0x77777777)
-        pairs = []
-        for two_bytes in (0x20, 0x31):
-            # Its nibbles are the codes of two even inputs, then of their odd partners.
-            selector = permute(indices, indices, two_bytes)
-            lows = permute(low_bytes[0], low_bytes[1], selector)
-            highs = permute(high_bytes[0], high_bytes[1], selector)
-            pairs += [permute(lows, highs, 0x6240), permute(lows, highs, 0x7351)]
-        return pairs
-
     def _code_pairs(self, block: Block) -> list[Array]:
         """For each run, words with the even input's code in one half and the odd's in the other."""
         return [packing.extract(block.slabs, block.scheme.bits, run) for run in range(RUNS)]
@@ -129,11 +192,8 @@ class Dequantizer(NamedTuple):
         """The bfloat16 levels, singly or in pairs, from whichever form `table` has chosen."""
         bits = block.scheme.bits
         if self.byte_table:
-            magnitudes = [self._magnitude_pairs(slab) for slab in block.slabs]
-            return [
-                magnitudes[run % bits][run // bits] ^ common.sign_pairs(block, run)
-                for run in range(RUNS)
-            ]
+            pairs = [self.byte_table.look_up(self.threads, slab) for slab in block.slabs]
+            return [pairs[run % bits][run // bits] for run in range(RUNS)]
         if bits > _MAX_PAIR_TABLE_BITS:
             return self._look_up_block(block)
         # The odd input's code moves down to lie just above the even one's.
@@ -144,13 +204,12 @@ class Dequantizer(NamedTuple):
     def _integer_levels(self, block: Block) -> Array | None:
         """Codes become bfloat16 by filling the 7 bits of 128.0's mantissa, if they fit there."""
         scheme = block.scheme
-        code_pairs = self._code_pairs(block)
         if scheme.bits > 7:
             return None
         # Flipping the top bit of a number in two's complement adds that bit's value to it.
         bias = 1 << (scheme.bits - 1) if scheme.shortcut is Shortcut.SIGNED_INTEGERS else 0
-        flipped_bits = np.uint32((_BFLOAT16_128 + bias) * BOTH_HALVES)
-        pairs = [codes ^ flipped_bits for codes in code_pairs]
+        flipped_bits = (_BFLOAT16_128 + bias) * BOTH_HALVES
+        pairs = [self._merge_codes(block, run, flipped_bits, None) for run in range(RUNS)]
         return self.threads.operand(pairs, jnp.bfloat16) - (128 + bias)
 
     def _shortcut_levels(self, block: Block) -> Array | None:
@@ -187,3 +246,15 @@ class Dequantizer(NamedTuple):
         by_group = [block.factors(run) for run in range(0, RUNS, scheme.group_size // RUN_SIZE)]
         factors = [self._factor_operand(values) for values in zip(*by_group, strict=True)]
         return scheme.apply_factors(levels, *factors)
+
+    def unscaled_weights(self, block: Block) -> tuple[Array, Array]:
+        """A bfloat16 operand, and each row's float32 scale, for `scales_whole_blocks`."""
+        scheme = block.scheme
+        scale, *other_factors = block.factors(0)
+        levels = self._shortcut_levels(block)
+        if levels is None:
+            values = [self._level(block, run, half) for run in range(RUNS) for half in (0, 1)]
+            values = [scheme.apply_factors(value, _ONE, *other_factors) for value in values]
+            return self.threads.operand(values, jnp.float32).astype(jnp.bfloat16), scale
+        factors = [self._factor_operand([factor]) for factor in other_factors]
+        return scheme.apply_factors(levels, _ONE, *factors), scale

@@ -1,4 +1,4 @@
-"""How every GPU kernel is started, and the shared memory that `wgmma` reads."""
+"""How every GPU kernel is started, and the shared memory that the matrix cores read."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,19 +8,27 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from gizquant_jax.pallas.gpu_target import GpuTarget
+
 TILE_ROWS = 8
 """The rows of a tile of swizzled memory."""
+
+SWIZZLE_BYTES = 128
+"""The width of such a tile, unless the memory is to be sliced more finely."""
+
+PIECE_BYTES = 16
+"""Swizzling permutes the pieces of this size within each row of a tile."""
 
 WGMMA_ROWS = 64
 """The rows of the left operand that one `wgmma` instruction takes."""
 
 
 def call(
-    kernel: Callable[..., None], name: str, grid: dict[str, int], interpret: bool, **types: Any
+    kernel: Callable[..., None], name: str, grid: dict[str, int], target: GpuTarget, **types: Any
 ) -> Callable[..., Any]:
     """A kernel with one warpgroup, a *program*, for each point of a grid with named axes."""
     interpreter: Any = False
-    if interpret:  # Only jax 0.12 has this class.
+    if target.interpret:  # Only jax 0.12 has this class.
         interpreter = plgpu.InterpretGPUParams(detect_races=True, uninitialized_memory="nan")  # type: ignore[attr-defined,unused-ignore]
     return plgpu.kernel(
         kernel,
@@ -33,15 +41,27 @@ def call(
     )
 
 
+def swizzle_transforms(dtype: DTypeLike, swizzle_bytes: int = SWIZZLE_BYTES) -> tuple[Any, ...]:
+    """How a swizzled matrix lies in memory."""
+    tiling = plgpu.TilingTransform((TILE_ROWS, swizzle_bytes // jnp.dtype(dtype).itemsize))
+    return tiling, plgpu.SwizzleTransform(swizzle_bytes)
+
+
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, slice_columns: int = 128) -> Any:
     """Shared memory that matrix cores and threads both reach without bank conflicts.
 
     It can be sliced every `slice_columns` columns.
     """
-    itemsize = jnp.dtype(dtype).itemsize
-    swizzle_bytes = min(slice_columns * itemsize, 128)
-    tiling = plgpu.TilingTransform((TILE_ROWS, swizzle_bytes // itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle_bytes)))
+    swizzle_bytes = min(slice_columns * jnp.dtype(dtype).itemsize, SWIZZLE_BYTES)
+    return plgpu.SMEM(shape, dtype, transforms=swizzle_transforms(dtype, swizzle_bytes))
+
+
+def swizzled_offset(row: Array, piece: Array, row_bytes: int) -> Array:
+    """Where a piece of a row lies in a swizzled matrix, in bytes."""
+    tile_pieces = SWIZZLE_BYTES // PIECE_BYTES
+    tile = (row // TILE_ROWS * row_bytes + piece // tile_pieces * SWIZZLE_BYTES) * TILE_ROWS
+    row, piece = row % TILE_ROWS, piece % tile_pieces
+    return tile + row * SWIZZLE_BYTES + (piece ^ row) * PIECE_BYTES
 
 
 def pad_to_tiles(matrix: Array) -> Array:

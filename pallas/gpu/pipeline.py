@@ -21,15 +21,18 @@ from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
+from gizquant_jax.pallas.gpu import copies
+from gizquant_jax.pallas.gpu.assembly import THREAD_LAYOUT
+from gizquant_jax.pallas.gpu.copies import COPY_BYTES, Window
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
-from gizquant_jax.pallas.gpu.inline_mosaic import THREAD_LAYOUT, Threads
+from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.tiles import ROWS
 
-_COPY_BYTES = 128
-"""A copy starts on a multiple of this, and moves a multiple of it."""
+ChunkConsumer = Callable[[Array, Array, Dequantizer, Iterator[Block], Any], Any]
+"""Takes a chunk's index, its stage, the dequantizer, its blocks and a carry, and gives the next."""
 
-ChunkConsumer = Callable[[Array, Array, Dequantizer, Iterator[Block]], None]
-"""Takes a chunk's index, its stage, the dequantizer and the chunk's blocks."""
+Copy = Callable[..., None]
+"""Starts the copy of a `copies.Window`, whose fields are its arguments."""
 
 
 class WeightRefs(NamedTuple):
@@ -41,11 +44,10 @@ class WeightRefs(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """A pipeline's shared memory, and the barriers on which its copies arrive."""
+    """A pipeline's shared memory, and the barriers on which TMA's copies arrive."""
 
     smem: WeightRefs
     stage_barriers: Ref
-    table_barrier: Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +58,13 @@ class Pipeline:
     columns: int
     threads: Threads
     stages: int
+    max_chunk_inputs: int = common.MAX_UNROLLED_INPUTS
+    """Unless a superblock is longer."""
 
     @property
     def chunk_inputs(self) -> int:
-        if self.columns % common.MAX_UNROLLED_INPUTS == 0 and self.scheme.bits <= 8:
-            return common.MAX_UNROLLED_INPUTS
+        if self.columns % self.max_chunk_inputs == 0 and self.scheme.bits <= 8:
+            return max(self.max_chunk_inputs, self.scheme.superblock_size)
         return self.scheme.input_multiple
 
     @property
@@ -80,27 +84,24 @@ class Pipeline:
         return max(superblocks * self.scheme.scale_specs[name].values_per_superblock, 1)
 
     def operands(self, q: Quantized, table: Array | None) -> WeightRefs:
-        scale_arrays = common.loadable_scales(q)
-        if table is not None:
-            width = _COPY_BYTES // table.dtype.itemsize
-            table = jnp.pad(table, (0, -len(table) % width)).reshape(-1, width)
-        return WeightRefs(q.codes, scale_arrays, table)
+        return WeightRefs(q.codes, common.loadable_scales(q), table)
 
     def scratch(self, operands: WeightRefs, other_copies: int = 0) -> Scratch:
         """The types to allocate. `other_copies` is how many `run`'s `also_fetch` starts."""
         rows = self.threads.rows
         codes = plgpu.SMEM((self.stages, rows // ROWS, self._chunk_slabs, ROWS * SLAB), jnp.uint32)
-        width = max(rows, _COPY_BYTES)  # So that each stage is aligned even for 8-bit scales.
+        width = max(rows, COPY_BYTES)  # So that each stage is aligned even for 8-bit scales.
         scale_arrays = {
             name: plgpu.SMEM((self.stages, self._chunk_scales(name), width), scales.dtype)
             for name, scales in operands.scale_arrays.items()
         }
-        copies = 1 + len(scale_arrays) + other_copies
-        stage_barriers = plgpu.Barrier(num_arrivals=copies, num_barriers=self.stages)
-        if operands.table is None:
-            return Scratch(WeightRefs(codes, scale_arrays, None), stage_barriers, None)
-        table = plgpu.SMEM(operands.table.shape, operands.table.dtype)
-        return Scratch(WeightRefs(codes, scale_arrays, table), stage_barriers, plgpu.Barrier())
+        table = barriers = None
+        if operands.table is not None and operands.table.ndim == 2:
+            table = plgpu.SMEM(operands.table.shape, operands.table.dtype)
+        if copies.has_tma(self.threads.target):
+            arrivals = 1 + len(scale_arrays) + other_copies
+            barriers = plgpu.Barrier(num_arrivals=arrivals, num_barriers=self.stages)
+        return Scratch(WeightRefs(codes, scale_arrays, table), barriers)
 
     def run(
         self,
@@ -110,39 +111,63 @@ class Pipeline:
         first_chunk: Array,
         chunks: Array,
         consume: ChunkConsumer,
-        also_fetch: Callable[[Array, Array, Ref], None] = lambda *_: None,
-    ) -> None:
-        """Call `consume` for each of some chunks. Rows past the weight's last arrive as zeros.
+        also_fetch: Callable[[Array, Array, Copy], None] = lambda *_: None,
+        carry: Any = None,
+        down_rows: bool = False,
+    ) -> Any:
+        """Call `consume` for each of some chunks, and return the last carry.
 
-        `also_fetch(chunk, stage, barrier)` may start more copies to arrive with each chunk.
+        Rows past the weight's last arrive as zeros. `also_fetch(chunk, stage, copy)` may start
+        more copies to arrive with each chunk. All threads meet after each call of `consume`.
+
+        With `down_rows`, the steps keep to one chunk of inputs and move down the rows. Both
+        functions then get a step's first row in place of its chunk.
         """
-        smem = scratch.smem
+        smem, barriers, target = scratch.smem, scratch.stage_barriers, self.threads.target
 
-        def fetch(iteration: Array) -> None:
+        def position(iteration: Array) -> Array:
+            if down_rows:
+                return first_row + iteration * self.threads.rows
+            return first_chunk + iteration
+
+        def fetch(iteration: Array, stage: Array) -> None:
+            def copy(*fields: Any, **named_fields: Any) -> None:
+                window = Window(*fields, **named_fields)
+                if barriers is None:
+                    copies.start_cp_async(window)
+                else:
+                    copies.start_tma(window, barriers.at[stage])
+
             @pl.when(iteration < chunks)
             def start_copies() -> None:
-                chunk = first_chunk + iteration
-                stage = iteration % self.stages
-                barrier = scratch.stage_barriers.at[stage]
-                self._copy_chunk(weight, smem, first_row, chunk, stage, barrier)
-                also_fetch(chunk, stage, barrier)
+                step = position(iteration)
+                row, chunk = (step, first_chunk) if down_rows else (first_row, step)
+                self._copy_chunk(weight, smem, row, chunk, stage, copy)
+                also_fetch(step, stage, copy)
 
-        lax.fori_loop(0, self.stages, lambda iteration, _: fetch(iteration), None)
+            if barriers is None:  # Even an empty group counts, so that every wait is the same.
+                copies.close_group()
+
+        lax.fori_loop(0, self.stages, lambda stage, _: fetch(stage, stage), None)
         if smem.table is not None:
-            plgpu.copy_gmem_to_smem(weight.table, smem.table, scratch.table_barrier)
-            plgpu.barrier_wait(scratch.table_barrier)
-        dequantizer = Dequantizer.load(self.scheme, self.threads, smem.table)
+            copies.load(target, [Window(weight.table, (0, 0), smem.table)])
+        table = weight.table if smem.table is None else smem.table
+        dequantizer = Dequantizer.load(self.threads, table)
         row_indices = self.threads.row_indices()
 
-        def consume_and_refill(iteration: Array, _: None) -> None:
-            stage = iteration % self.stages
-            plgpu.barrier_wait(scratch.stage_barriers.at[stage])
+        def consume_and_refill(iteration: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
+            stage, carry = state
+            if barriers is None:
+                copies.wait_for_groups(target, may_be_pending=self.stages - 1)
+            else:
+                plgpu.barrier_wait(barriers.at[stage])
             blocks = self._load_blocks(smem, stage, row_indices)
-            consume(first_chunk + iteration, stage, dequantizer, blocks)
-            plgpu.commit_smem()  # The copy must not overtake our loads from this stage.
-            fetch(iteration + self.stages)
+            carry = consume(position(iteration), stage, dequantizer, blocks, carry)
+            copies.synchronize(target)  # The copy must not overtake our loads from this stage.
+            fetch(iteration + self.stages, stage)
+            return jnp.where(stage == self.stages - 1, 0, stage + 1), carry
 
-        lax.fori_loop(0, chunks, consume_and_refill, None)
+        return lax.fori_loop(0, chunks, consume_and_refill, (jnp.int32(0), carry))[1]
 
     def _copy_chunk(
         self,
@@ -151,18 +176,14 @@ class Pipeline:
         first_row: Array,
         chunk: Array,
         stage: Array,
-        barrier: Ref,
+        copy: Copy,
     ) -> None:
-        slabs = pl.ds(chunk * self._chunk_slabs, self._chunk_slabs)
-        row_blocks = pl.ds(first_row // ROWS, self.threads.rows // ROWS)
-        plgpu.copy_gmem_to_smem(weight.codes.at[row_blocks, slabs], smem.codes.at[stage], barrier)
+        corner = lax.div(first_row, ROWS), chunk * self._chunk_slabs, 0
+        copy(weight.codes, corner, smem.codes.at[stage])
         for name, spec in self.scheme.scale_specs.items():
-            _, count, width = smem.scale_arrays[name].shape
-            first_value = chunk * count if spec.values_per_superblock else 0
-            scales = weight.scale_arrays[name].at[
-                pl.ds(first_value, count), pl.ds(first_row, width)
-            ]
-            plgpu.copy_gmem_to_smem(scales, smem.scale_arrays[name].at[stage], barrier)
+            first_value = chunk * self._chunk_scales(name) if spec.values_per_superblock else 0
+            corner = first_value, first_row
+            copy(weight.scale_arrays[name], corner, smem.scale_arrays[name].at[stage])
 
     def _load_blocks(self, smem: WeightRefs, stage: Array, row_indices: Array) -> Iterator[Block]:
         """A stage's blocks. Each is loaded only when it is asked for, to spare registers."""
