@@ -22,7 +22,7 @@ from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
-from gizquant_jax._formats.w4 import Int8Grid
+from gizquant_jax._formats.w4 import ROW_SCALES, Int8Grid
 
 Ref: TypeAlias = Any
 """A Pallas reference to memory, or a view of one. The two have no public type in common."""
@@ -63,6 +63,11 @@ def as_int8_grid(scheme: Format) -> Int8Grid:
     """The format, on a path that only INT8 grids take."""
     assert isinstance(scheme, Int8Grid)
     return scheme
+
+
+def without_row_scales(q: Quantized) -> Quantized:
+    """A weight on an INT8 grid as one that decodes to the grid's own numbers."""
+    return q.replace(**{ROW_SCALES: jnp.ones_like(q.scale_arrays[ROW_SCALES])})
 
 
 class Block(NamedTuple):

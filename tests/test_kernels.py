@@ -18,6 +18,7 @@ from gizquant_jax._formats.floats import F8Weight
 from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax._ops import selftest
 from gizquant_jax.pallas import common
+from gizquant_jax.pallas.gpu_target import GpuTarget
 from tests.helpers import EVERY, dense, distance, gaussian, refusal, run, weight
 
 NEEDS_GPU_INTERPRETER = pytest.mark.skipif(
@@ -147,7 +148,7 @@ def test_the_kernels_take_every_format_but_refuse_codes_of_whole_blocks():
 def test_a_chip_arranges_registers_as_the_interpreter_does(part_dtype, dtype, neighbours):
     from gizquant_jax.pallas.gpu.inline_mosaic import Threads, arrange
 
-    threads = Threads(rows=128, interpret=True)
+    threads = Threads(128, GpuTarget(interpret=True))
     rng = np.random.default_rng(0)
     # Bytes in this range make neither a NaN nor a subnormal.
     data = rng.integers(1, 127, (8, 8, 64 * jnp.dtype(part_dtype).itemsize), np.uint8)

@@ -1,21 +1,26 @@
-"""The one place that chooses between XLA and the kernels, and how much XLA takes at a time."""
+"""The one place that chooses between XLA and the kernels."""
 
 import dataclasses
 import importlib
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Literal, get_args
 
 import jax
 
+from gizquant_jax._backends.chips import HOPPER
+from gizquant_jax._backends.chips import Chip as Chip
 from gizquant_jax._backends.native import library
 from gizquant_jax._core import jax_compat
 from gizquant_jax._formats.quantized import Layout
 from gizquant_jax.errors import GizquantError
+from gizquant_jax.pallas.gpu_target import GpuTarget
 
 Kind = Literal["native", "pallas", "xla"]
+Family = Literal["wgmma", "mma"]
 Implementation = Kind | None
 Choice = Implementation | Literal["xla by environment"]
 """An `implementation` argument, once the environment has had its say."""
@@ -26,56 +31,15 @@ AUTOMATIC_AXES = (
     "along explicit or manual ones"
 )
 
+NEWEST_CHECKED_JAX = (0, 12, 2)
+"""Pallas and Mosaic change with every release. Raise this once CI has passed on a newer one."""
+
 _OLDEST_GPU_COMPILER, _OLDEST_GPU_INTERPRETER = (0, 11, 2), (0, 12)
-_LAYOUTS: dict[str, Layout] = {"tpu": "tpu", "cuda": "gpu", "gpu": "gpu"}
+_OLDEST_CAPABILITY, _NEWEST_CAPABILITY = (8, 0), (12, 0)
 
-
-@dataclasses.dataclass(frozen=True)
-class Chip:
-    """What a computation is compiled for."""
-
-    platform: str
-    kind: str | None = None
-    """The device's name, unless no such device is at hand, as when exporting."""
-    exported: bool = False
-    """Whether the program is for `jax.export`, and so has to run with JAX alone."""
-
-    @classmethod
-    def default(cls) -> "Chip":
-        chosen = jax_compat.option("jax_default_device")
-        device = chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-        return cls(device.platform, device.device_kind)
-
-    @classmethod
-    def lowering_for(cls, platform: str, mesh_kind: str | None, exported: bool) -> "Chip":
-        """The chip of the operands' mesh, or else of this machine if it is of that platform."""
-        if mesh_kind not in (None, "cpu"):
-            return cls(platform, mesh_kind, exported)
-        here = cls.default()
-        if here.layout == cls(platform).layout:
-            return cls(here.platform, here.kind, exported)
-        return cls(platform, None, exported)
-
-    @property
-    def layout(self) -> Layout:
-        """The layout that is fast on this chip."""
-        return _LAYOUTS.get(self.platform, "cpu")
-
-    @property
-    def supports_custom_partitioning(self) -> bool:
-        """Whether its compiler takes `custom_partitioning`."""
-        return self.platform in ("cpu", "cuda", "gpu")
-
-    @property
-    def encode_budget(self) -> int:
-        """The weights to encode at a time. A CPU's should stay in its cache."""
-        return 1 << (17 if self.platform == "cpu" else 22)
-
-    def decode_budget(self, weights: int, tokens: int = 0) -> int:
-        """The weights to decode at a time. Many tokens pay for a taller matrix."""
-        most_on_cpu = 1 << (18 if tokens < 64 else 20)
-        most = most_on_cpu if self.platform == "cpu" else 1 << 24
-        return min(most, max(weights // 16, 1 << 16))
+# JAX's caches tell the values of these apart.
+_assumed_chip = jax.make_user_context(None)
+_mma_is_forced = jax.make_user_context(False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +51,7 @@ class Plan:
         backend: "cpu", "tpu" or "gpu": whose kernels run, or for which chip XLA's path is sized.
         interpreted: Whether Pallas's interpreter runs the kernels, which is slow.
         reason: Why this path and no other, in words.
+        family: Of GPU kernels: "wgmma" for Hopper's, and "mma" for those of the other GPUs.
 
     Example:
         >>> gq.plan(gq.encode(jnp.ones((16, 128))), "xla").implementation
@@ -97,6 +62,7 @@ class Plan:
     backend: Layout
     interpreted: bool
     reason: str
+    family: Family | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def kernels(self) -> ModuleType:
@@ -112,6 +78,8 @@ class Request:
     choice: Choice = None
     unsupported: Mapping[Kind, str | None] = dataclasses.field(default_factory=dict)
     """For each kind of kernels, why it cannot do this operation on any chip."""
+    binding: bool = True
+    """Whether it is an error if the chosen kernels cannot run. If not, XLA stands in."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +91,7 @@ class Backend:
     unsupported: Callable[[Chip, Request], str | None]
     """Why they do not run on a chip of those platforms."""
     reason: Callable[[Chip], str] = lambda chip: f"{chip.kind or chip.platform} has kernels"
+    family: Callable[[Chip], Family | None] = lambda chip: None
 
 
 def _native_unsupported(chip: Chip, request: Request) -> str | None:
@@ -135,27 +104,95 @@ def _native_reason(chip: Chip) -> str:
     return f"the native library runs {library.load().instruction_sets[-1]} on this CPU"
 
 
+def _dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def _unchecked_jax(request: Request) -> str | None:
+    if jax_compat.VERSION <= NEWEST_CHECKED_JAX or request.choice == "pallas":
+        return None
+    return (
+        f"jax {_dotted(jax_compat.VERSION)} is newer than {_dotted(NEWEST_CHECKED_JAX)}, the last "
+        'on which the kernels were checked; if `gizquant selftest` passes, ask for "pallas"'
+    )
+
+
 def _tpu_unsupported(chip: Chip, request: Request) -> str | None:
-    too_old = re.match(r"TPU v[234]\b", chip.kind or "")
-    return f"the TPU kernels need v5e or later, not {chip.kind}" if too_old else None
+    if re.match(r"TPU v[234]\b", chip.kind or ""):
+        return f"the TPU kernels need v5e or later, not {chip.kind}"
+    return _unchecked_jax(request)
 
 
-def _hopper_unsupported(chip: Chip, request: Request) -> str | None:
-    if chip.kind and not re.search(r"\bG?H\d{2,3}\b", chip.kind):
-        return f"the GPU kernels need a Hopper GPU such as the H100, not {chip.kind}"
+def _gpu_unsupported(chip: Chip, request: Request) -> str | None:
+    needed = (
+        f"the GPU kernels need compute capability {_dotted(_OLDEST_CAPABILITY)} to "
+        f"{_dotted(_NEWEST_CAPABILITY)}"
+    )
+    if chip.kind and not chip.gpu:
+        return f"{needed}, and that of {chip.kind} is unknown"
+    if chip.gpu and not _OLDEST_CAPABILITY <= chip.gpu.capability <= _NEWEST_CAPABILITY:
+        return f"{needed}, and {chip.kind} has {_dotted(chip.gpu.capability)}"
     if jax_compat.VERSION < _OLDEST_GPU_COMPILER:
-        return f"the GPU kernels need jax 0.11.2 or later, not {jax.__version__}"
-    if not chip.kind and request.choice is None and request.layout != "gpu":
-        return "the GPU is unknown, and the weight is not in the gpu layout"
-    return None
+        return f"the GPU kernels need jax 0.11.2 or later, not {_dotted(jax_compat.VERSION)}"
+    if request.choice == "pallas":
+        return None
+    if not chip.gpu:
+        return "the GPU is unknown, and only XLA's path runs on all of them"
+    if chip.exported and not chip.at_hand and chip.gpu.capability != HOPPER.capability:
+        return f"JAX exports kernels for {chip.kind} only on a machine that has one"
+    return _unchecked_jax(request)
+
+
+def _gpu_family(chip: Chip) -> Family:
+    """Kernels that were asked for on an unknown GPU are Hopper's."""
+    capability = (chip.gpu or HOPPER).capability
+    return "wgmma" if GpuTarget(capability, force_mma=_mma_is_forced.value).wgmma else "mma"
+
+
+def _gpu_reason(chip: Chip) -> str:
+    if not chip.gpu:
+        return "they were asked for, so the unknown GPU is taken for an H100"
+    return f"{chip.kind} has kernels, for compute capability {_dotted(chip.gpu.capability)}"
 
 
 BACKENDS = (
     Backend("native", ("cpu",), _native_unsupported, _native_reason),
     Backend("pallas", ("tpu",), _tpu_unsupported),
-    Backend("pallas", ("cuda", "gpu"), _hopper_unsupported),
+    Backend("pallas", ("cuda",), _gpu_unsupported, _gpu_reason, _gpu_family),
 )
 """They are tried in this order. XLA serves whatever none of them does."""
+
+
+def assuming(chip: Chip) -> AbstractContextManager[None]:
+    """For tests and benchmarks: what is traced and lowered within takes its paths for this chip.
+
+    That holds for the chip's own platform, and for the kernels that a CPU interprets.
+    """
+    return _assumed_chip(chip)
+
+
+def forcing_mma() -> AbstractContextManager[None]:
+    """For tests and benchmarks: what is traced and lowered within runs `mma` on Hopper too."""
+    return _mma_is_forced(True)
+
+
+def _as_assumed(chip: Chip, interpreted_backend: Layout | None = None) -> Chip:
+    assumed = _assumed_chip.value
+    if assumed and (assumed.platform == chip.platform or assumed.layout == interpreted_backend):
+        return dataclasses.replace(assumed, exported=chip.exported)
+    return chip
+
+
+def gpu_target(chip: Chip, plan: Plan) -> GpuTarget:
+    """What the GPU kernels of a plan are built for."""
+    capability, cores = _as_assumed(chip, plan.backend).gpu or HOPPER
+    force_mma = plan.family == "mma" and GpuTarget(capability).wgmma
+    return GpuTarget(capability, cores, plan.interpreted, force_mma)
+
+
+def has_int8_product(chip: Chip, plan: Plan | None = None) -> bool:
+    """Whether a product may be of INT8 matrices: in the plan's kernels, or else in XLA."""
+    return _as_assumed(chip, plan.backend if plan else None).has_int8_product
 
 
 def choose(implementation: Implementation) -> Choice:
@@ -175,22 +212,25 @@ def choose(implementation: Implementation) -> Choice:
 
 def plan(chip: Chip, request: Request) -> Plan:
     """The path for an operation. It raises if kernels were asked for that cannot run."""
-    choice = request.choice
+    chip, choice = _as_assumed(chip), request.choice
     if choice == "xla":
         return Plan("xla", chip.layout, False, "it was asked for")
     if choice == "xla by environment":
         return Plan("xla", chip.layout, False, f"{ENVIRONMENT_VARIABLE} asks for it")
     if choice == "pallas" and chip.platform == "cpu" and not request.unsupported.get("pallas"):
         gpu = request.layout == "gpu" and jax_compat.VERSION >= _OLDEST_GPU_INTERPRETER
-        return Plan("pallas", "gpu" if gpu else "tpu", True, "a CPU runs the interpreter")
+        family = _gpu_family(_as_assumed(chip, "gpu")) if gpu else None
+        layout: Layout = "gpu" if gpu else "tpu"
+        return Plan("pallas", layout, True, "a CPU runs the interpreter", family=family)
     reason = request.unsupported.get(choice) if choice else None
     for backend in BACKENDS:
         if chip.platform in backend.platforms and choice in (None, backend.implementation):
             kind = backend.implementation
             reason = request.unsupported.get(kind) or backend.unsupported(chip, request)
             if not reason:
-                return Plan(kind, chip.layout, False, backend.reason(chip))
-    if choice:
+                family = backend.family(chip)
+                return Plan(kind, chip.layout, False, backend.reason(chip), family=family)
+    if choice and request.binding:
         reason = reason or f"it has no kernels for {chip.platform}"
         raise GizquantError(f'implementation="{choice}" cannot run: {reason}; use "xla"')
     return Plan("xla", chip.layout, False, reason or f"there are no kernels for {chip.platform}")

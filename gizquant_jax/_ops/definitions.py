@@ -6,6 +6,7 @@ axis of its arrays: "out" and "in" follow the weight's, "token" the activations'
 
 import abc
 import dataclasses
+from types import ModuleType
 from typing import Any, ClassVar
 
 import jax
@@ -28,6 +29,8 @@ from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.rotated_codebook import Codebook
 from gizquant_jax._formats.w4 import ROW_SCALES, Int8Grid
 from gizquant_jax.pallas import common
+from gizquant_jax.pallas.gpu_target import GpuTarget
+from gizquant_jax.pallas.tpu_target import TpuTarget
 
 _TOKENS_IF_SYMBOLIC = 64
 """An exported program may take any number. Its chunks are sized for many."""
@@ -54,6 +57,26 @@ def reordered(q: Quantized, layout: Layout, kernels: Any = tiles, *options: Any)
         return q.replace(layout=layout)
     permute = kernels.to_tiles if layout == TILE_LAYOUT else kernels.from_tiles
     return q.replace(codes=permute(q.codes, *options), layout=layout)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """The Pallas kernels of a plan, with the last argument that each of them takes."""
+
+    module: ModuleType
+    layout: Layout
+    target: GpuTarget | TpuTarget
+
+    @classmethod
+    def of(cls, chip: Chip, plan: Plan) -> "Kernels":
+        if plan.backend == "gpu":
+            return cls(plan.kernels, "gpu", dispatch.gpu_target(chip, plan))
+        target = TpuTarget(plan.interpreted, dispatch.has_int8_product(chip, plan))
+        return cls(plan.kernels, "tpu", target)
+
+    def reordered(self, q: Quantized, layout: Layout | None = None) -> Quantized:
+        """The weight in another layout: by default, the one that these kernels take."""
+        return reordered(q, layout or self.layout, self.module, self.target)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +107,7 @@ class Operation(abc.ABC):
         weights = [operand for operand in operands if isinstance(operand, Quantized)]
         return dict(zip(("out", "in"), weights[0].padded, strict=True)) if weights else {}
 
-    def by_pallas(self, plan: Plan, *operands: Any) -> Any:
+    def by_pallas(self, kernels: Kernels, *operands: Any) -> Any:
         raise NotImplementedError
 
     def by_native(self, *operands: Any) -> Any:
@@ -96,16 +119,18 @@ class Operation(abc.ABC):
         native = "the native kernels only multiply and encode"
         return {"pallas": common.unsupported(self.scheme), "native": native}
 
+    @property
+    def choice_is_binding(self) -> bool:
+        """Whether it is an error if the kernels that were asked for cannot do this."""
+        return True
+
     def plan(self, chip: Chip, unsupported_reason: str | None = None) -> Plan:
         """`unsupported_reason` is any reason of the caller's why no kernel can serve."""
         reasons = self.unsupported()
         if unsupported_reason:
             reasons = dict.fromkeys(reasons, unsupported_reason)
-        return dispatch.plan(chip, Request(self.layout, self.implementation, reasons))
-
-
-def _for_kernels(q: Quantized, plan: Plan) -> Quantized:
-    return reordered(q, plan.backend, plan.kernels, plan.interpreted)
+        request = Request(self.layout, self.implementation, reasons, self.choice_is_binding)
+        return dispatch.plan(chip, request)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,14 +164,15 @@ class MatmulOp(Operation):
     def unsupported(self) -> dict[Kind, str | None]:
         reasons = super().unsupported()
         reasons["native"] = native_linear.unsupported(self.scheme)
+        if self.transposed:
+            reasons["native"] = "it sums over the outputs"
         if self.precise and not self.on_int8_grid:
             reasons["pallas"] = "the kernels multiply in bfloat16, and more precision was asked for"
         return reasons
 
-    def plan(self, chip: Chip, unsupported_reason: str | None = None) -> Plan:
-        if self.transposed:  # Even if kernels were asked for, or they would have no gradient.
-            return Plan("xla", chip.layout, False, "it sums over the outputs")
-        return super().plan(chip, unsupported_reason)
+    @property
+    def choice_is_binding(self) -> bool:
+        return not self.transposed  # Or kernels that only multiply forwards would have no gradient.
 
     def by_xla(self, chip: Chip, x: Array, q: Quantized) -> Array:
         rows, columns = q.padded
@@ -161,7 +187,11 @@ class MatmulOp(Operation):
         x = xla.to_basis(x, q.scheme, columns)
         if self.on_int8_grid:
             codes, token_scales = activations.int8_rows(x)
-            return xla.matmul(codes, q, budget) * (token_scales * q.scale_arrays[ROW_SCALES])
+            if dispatch.has_int8_product(chip):
+                sums = xla.matmul(codes, q, budget)
+            else:  # bfloat16 holds every INT8 number, so only the sums are rounded.
+                sums = xla.matmul(codes.astype(jnp.bfloat16), common.without_row_scales(q), budget)
+            return sums * (token_scales * q.scale_arrays[ROW_SCALES])
         gain = None
         if self.int8:
             x = activations.round_blocks(x)
@@ -172,18 +202,20 @@ class MatmulOp(Operation):
             y = xla.matmul(x.astype(operand_type), q, budget, precision)
         return y if gain is None else y * gain
 
-    def by_pallas(self, plan: Plan, x: Array, q: Quantized) -> Array:
-        q = _for_kernels(q, plan)
+    def by_pallas(self, kernels: Kernels, x: Array, q: Quantized) -> Array:
+        q = kernels.reordered(q)
+        if self.transposed:
+            return kernels.module.linear_transposed(x, q, kernels.target)
         if not self.int8:
-            return plan.kernels.linear(x, q, plan.interpreted)
+            return kernels.module.linear(x, q, kernels.target)
         if self.on_int8_grid:
-            sums, token_scales = plan.kernels.linear_int8(x, q, plan.interpreted)
+            sums, token_scales = kernels.module.linear_int8(x, q, kernels.target)
             return sums * (token_scales * q.scale_arrays[ROW_SCALES])
         # These chips multiply other formats in bfloat16, and their kernels do their own rotating.
         columns = q.padded[1]
         rounded = activations.round_blocks(xla.to_basis(x, q.scheme, columns))
         q, gain = activations.with_int8_codebook(q)
-        y = plan.kernels.linear(xla.from_basis(rounded, q.scheme, columns), q, plan.interpreted)
+        y = kernels.module.linear(xla.from_basis(rounded, q.scheme, columns), q, kernels.target)
         return y if gain is None else y * gain
 
     def native_call(self, x: Array, q: Quantized) -> Call:
@@ -217,10 +249,10 @@ class DecodeOp(Operation):
     def by_xla(self, chip: Chip, q: Quantized) -> Array:
         return xla.decode(q, self.dtype, chip.decode_budget(q.size))
 
-    def by_pallas(self, plan: Plan, q: Quantized) -> Array:
+    def by_pallas(self, kernels: Kernels, q: Quantized) -> Array:
         if self.dtype == jnp.int8:
-            return plan.kernels.decode_int8(_for_kernels(q, plan), plan.interpreted)
-        return plan.kernels.decode(_for_kernels(q, plan), self.dtype, plan.interpreted)
+            return kernels.module.decode_int8(kernels.reordered(q), kernels.target)
+        return kernels.module.decode(kernels.reordered(q), self.dtype, kernels.target)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -239,8 +271,8 @@ class RelayoutOp(Operation):
     def by_xla(self, chip: Chip, q: Quantized) -> Quantized:
         return reordered(q, self.target)
 
-    def by_pallas(self, plan: Plan, q: Quantized) -> Quantized:
-        return reordered(q, self.target, plan.kernels, plan.interpreted)
+    def by_pallas(self, kernels: Kernels, q: Quantized) -> Quantized:
+        return kernels.reordered(q, self.target)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -265,11 +297,11 @@ class RotateOp(Operation):
             return activations.int8_rows(rotated)
         return rotated.astype(self.dtype)
 
-    def by_pallas(self, plan: Plan, x: Array) -> Any:
+    def by_pallas(self, kernels: Kernels, x: Array) -> Any:
         rotation = common.rotation_of(self.scheme)
         if self.dtype == jnp.int8:
-            return plan.kernels.rotate_int8(x, rotation, plan.interpreted)
-        return plan.kernels.rotate(x, rotation, self.dtype, plan.interpreted)
+            return kernels.module.rotate_int8(x, rotation, kernels.target)
+        return kernels.module.rotate(x, rotation, self.dtype, kernels.target)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -301,7 +333,8 @@ class EncodeOp(Operation):
         # Before padding, or else each shard would be padded by itself.
         return {"out": self._view(w).outputs, "in": self._view(w).inputs}
 
-    def labels(self, w: Array, codebook: Any, key_data: Any, hessian: Any) -> tuple[Any, Any]:
+    def labels(self, w: Array, *others: Any) -> tuple[Any, Any]:
+        _, _, hessian, *_ = others
         # Error feedback has to see all of a row, and so has a scale that serves all of it.
         specs = self.scheme.scale_specs.values()
         needs_whole_rows = hessian is not None or not all(
@@ -309,7 +342,7 @@ class EncodeOp(Operation):
         )
         inputs = "-" if needs_whole_rows else "in"
         weight_labels = f"{inputs} out" if self.inputs_first else f"out {inputs}"
-        unsplit = jax.tree.map(lambda array: "- " * array.ndim, (codebook, key_data, hessian))
+        unsplit = jax.tree.map(lambda array: "- " * array.ndim, others)
         return (weight_labels, *unsplit), labels_of(self.result(w))
 
     def result(self, w: Array, *_: Any) -> Quantized:
@@ -318,7 +351,15 @@ class EncodeOp(Operation):
 
         return jax.eval_shape(in_layout, self.scheme.leaf_specs(*self.scheme.padded(self._view(w))))
 
-    def by_xla(self, chip: Chip, w: Array, codebook: Any, key_data: Any, hessian: Any) -> Quantized:
+    def by_xla(
+        self,
+        chip: Chip,
+        w: Array,
+        codebook: Any,
+        key_data: Any,
+        hessian: Any,
+        tensor_scale: Any = None,
+    ) -> Quantized:
         key = None if key_data is None else jax.random.wrap_key_data(key_data, impl="threefry2x32")
         importance = None
         if hessian is not None and hessian.ndim == 1:
@@ -327,7 +368,7 @@ class EncodeOp(Operation):
             else:  # In the format's basis the inputs correlate, which error feedback can use.
                 hessian = jnp.diag(hessian)
         settings = self.scheme, self._view(w), chip.encode_budget
-        leaves = nearest.encode(w, codebook, key, importance, *settings)
+        leaves = nearest.encode(w, codebook, key, importance, *settings, tensor_scale)
         if hessian is not None:
             leaves = error_feedback.improve(leaves, w, hessian, *settings)
         return reordered(self._weight(leaves, w, "cpu"), self.layout)

@@ -21,10 +21,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
-from gizquant_jax._backends.dispatch import AUTOMATIC_AXES, Chip, Plan
+from gizquant_jax._backends.dispatch import AUTOMATIC_AXES, Chip
 from gizquant_jax._core import jax_compat
 from gizquant_jax._ops import auto_sharding, sharding
-from gizquant_jax._ops.definitions import MatmulOp, Operation
+from gizquant_jax._ops.definitions import Kernels, MatmulOp, Operation
 
 _operation_p = Primitive("gizquant")
 _operation_p.multiple_results = True
@@ -96,8 +96,8 @@ class _Call:
         by_xla = functools.partial(self.operation.by_xla, chip)
         return self._for_each_matrix(by_xla, leaves, batch_size)
 
-    def by_pallas(self, plan: Plan, *leaves: Array) -> list[Array]:
-        return self._for_each_matrix(functools.partial(self.operation.by_pallas, plan), leaves)
+    def by_pallas(self, kernels: Kernels, *leaves: Array) -> list[Array]:
+        return self._for_each_matrix(functools.partial(self.operation.by_pallas, kernels), leaves)
 
     def by_native(self, *leaves: Array) -> list[Array]:
         # The library loops over the stack itself, where `lax.map` would copy out each matrix.
@@ -113,18 +113,19 @@ class _Call:
             return self.by_xla(chip, *leaves)
         if plan.implementation == "native":
             return self.by_native(*leaves)
+        kernels = Kernels.of(chip, plan)
         if plan.interpreted:
-            return jax.pure_callback(functools.partial(_interpret, self, plan), results, *leaves)
-        return self.by_pallas(plan, *leaves)
+            return jax.pure_callback(functools.partial(_interpret, self, kernels), results, *leaves)
+        return self.by_pallas(kernels, *leaves)
 
 
 _pallas_program = jax.jit(_Call.by_pallas, static_argnums=(0, 1))
 
 
-def _interpret(call: _Call, plan: Plan, *leaves: Array) -> list[np.ndarray]:
+def _interpret(call: _Call, kernels: Kernels, *leaves: Array) -> list[np.ndarray]:
     """The interpreters have side effects, which a callback keeps out of the user's program."""
     with _interpreter_lock:
-        return jax.device_get(_pallas_program(call, plan, *leaves))
+        return jax.device_get(_pallas_program(call, kernels, *leaves))
 
 
 def _bind(*leaves: Array, call: _Call) -> list[Array]:
@@ -160,7 +161,9 @@ def _result_types(*avals: Any, call: _Call, **_: Any) -> list[Any]:
 
 def _lower(platform: str, context: Any, *values: Any, call: _Call, device_request: Any) -> Any:
     lowering = jax_compat.Lowering(context)
-    chip = Chip.lowering_for(platform, lowering.device_kind, lowering.for_export)
+    operand_mesh = context.avals_in[0].sharding.mesh
+    mesh_device = operand_mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
+    chip = Chip.lowering_for(platform, mesh_device, lowering.for_export)
     on_one_device = functools.partial(call.on_one_device, chip)
 
     def on_all_devices(*leaves: Array) -> Sequence[Array]:

@@ -4,6 +4,7 @@ from gizquant_jax.pallas.tpu.decode import decode, decode_int8
 from gizquant_jax.pallas.tpu.matmul import linear, linear_int8
 from gizquant_jax.pallas.tpu.relayout import from_tiles, to_tiles
 from gizquant_jax.pallas.tpu.rotate import rotate, rotate_int8
+from gizquant_jax.pallas.tpu.transposed import linear_transposed
 
 __all__ = [
     "decode",
@@ -11,6 +12,7 @@ __all__ = [
     "from_tiles",
     "linear",
     "linear_int8",
+    "linear_transposed",
     "rotate",
     "rotate_int8",
     "to_tiles",

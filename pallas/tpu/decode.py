@@ -17,17 +17,18 @@ from gizquant_jax.pallas.tpu.dequant import Dequantizer
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
 from gizquant_jax.pallas.tpu.pipeline import Pipeline, ScaleBuffers, WeightRefs
 from gizquant_jax.pallas.tpu.rotate import multiply_by_signs
+from gizquant_jax.pallas.tpu_target import TpuTarget
 
 
-def decode(q: Quantized, dtype: DTypeLike, interpret: bool) -> Array:
+def decode(q: Quantized, dtype: DTypeLike, target: TpuTarget) -> Array:
     """`[outputs, columns]` in the original basis."""
     kernel_dtype = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32  # TPUs have no float16.
-    return _decode(q, kernel_dtype, q.scheme.rotation, interpret).astype(dtype)
+    return _decode(q, kernel_dtype, q.scheme.rotation, target).astype(dtype)
 
 
-def decode_int8(q: Quantized, interpret: bool) -> Array:
+def decode_int8(q: Quantized, target: TpuTarget) -> Array:
     """The INT8 grid, `[outputs, columns]`."""
-    return _decode(q, jnp.int8, None, interpret)
+    return _decode(q, jnp.int8, None, target)
 
 
 def _interleave(
@@ -41,7 +42,9 @@ def _interleave(
                 values_ref[pl.ds(first_input + half, SUBLANES, stride=2), :] = values
 
 
-def _decode(q: Quantized, dtype: DTypeLike, rotation: np.ndarray | None, interpret: bool) -> Array:
+def _decode(
+    q: Quantized, dtype: DTypeLike, rotation: np.ndarray | None, target: TpuTarget
+) -> Array:
     _, columns = q.padded
     int8_grid = dtype == jnp.int8
     pipeline = Pipeline(common.scalar_format(q), columns, LANES, chunk_inputs=1024)
@@ -56,7 +59,7 @@ def _decode(q: Quantized, dtype: DTypeLike, rotation: np.ndarray | None, interpr
         scale_buffers: ScaleBuffers,
         values_ref: Ref,
     ) -> None:
-        dequantizer = Dequantizer.load(table_ref, interpret)
+        dequantizer = Dequantizer.load(table_ref, target.interpret)
 
         def write_chunk(first_input: Array | int, blocks: list[Block]) -> None:
             _interleave(dequantizer, blocks, int8_grid, values_ref)
@@ -79,7 +82,7 @@ def _decode(q: Quantized, dtype: DTypeLike, rotation: np.ndarray | None, interpr
         kernel,
         f"gizquant_decode_{q.scheme.name}",
         (pl.cdiv(q.view.outputs, LANES), pipeline.steps),
-        interpret,
+        target,
         in_specs=[pipeline.specs(), launch.unblocked_spec(table), launch.unblocked_spec(signs)],
         out_specs=pl.BlockSpec((LANES, pipeline.step_inputs), lambda row, step: (row, step)),
         out_shape=jax.ShapeDtypeStruct((q.view.outputs, columns), dtype),

@@ -9,6 +9,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from gizquant_jax.pallas.tpu_target import TpuTarget
+
 SUBLANES, LANES = 8, 128
 """The shape of a vector register of 32-bit values."""
 
@@ -16,7 +18,7 @@ _VMEM_BYTES = 56 << 20  # The smallest supported chips have 64 MiB.
 
 
 def call(
-    kernel: Callable[..., None], name: str, grid: tuple[int, ...], interpret: bool, **specs: Any
+    kernel: Callable[..., None], name: str, grid: tuple[int, ...], target: TpuTarget, **specs: Any
 ) -> Callable[..., Any]:
     """A `pallas_call` whose first grid axis may be shared among a chip's cores."""
     semantics: Any = ("parallel",) + ("arbitrary",) * (len(grid) - 1)
@@ -32,7 +34,7 @@ def call(
         name=name,
         grid=grid,
         compiler_params=compiler,
-        interpret=interpreter if interpret else False,
+        interpret=interpreter if target.interpret else False,
         **specs,
     )
 

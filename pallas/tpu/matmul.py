@@ -23,6 +23,7 @@ from gizquant_jax.pallas.tpu.dequant import Dequantizer
 from gizquant_jax.pallas.tpu.launch import LANES
 from gizquant_jax.pallas.tpu.pipeline import ChunkConsumer, Pipeline, ScaleBuffers, WeightRefs
 from gizquant_jax.pallas.tpu.rotate import rotate, rotate_int8
+from gizquant_jax.pallas.tpu_target import TpuTarget
 
 # Up to here, scaling each block's product takes fewer operations than scaling its weights.
 _FEW_TOKENS = 48
@@ -33,38 +34,45 @@ _INPUT_AXIS = 2
 _RESIDUAL_STEPS = 254
 
 
-def linear(x: Array, q: Quantized, interpret: bool) -> Array:
+def linear(x: Array, q: Quantized, target: TpuTarget) -> Array:
     """float32 `[tokens, rows]` for padded activations `[tokens, columns]`."""
     scheme = common.scalar_format(q)
     looks_up_int8 = common.has_grid_table(scheme) and multiplies_as_int8(scheme)
-    if looks_up_int8 and 2 * len(x) <= _MAX_STEP_TOKENS:
-        return _linear_by_two_int8_terms(x, q, interpret)
+    if target.has_int8_product and looks_up_int8 and 2 * len(x) <= _MAX_STEP_TOKENS:
+        return _linear_by_two_int8_terms(x, q, target)
     if scheme.rotation is not None:
-        x = rotate(x, scheme.rotation, jnp.bfloat16, interpret)
-    return _matmul(x.astype(jnp.bfloat16), q, interpret)
+        x = rotate(x, scheme.rotation, jnp.bfloat16, target)
+    return _matmul(x.astype(jnp.bfloat16), q, target)
 
 
-def linear_int8(x: Array, q: Quantized, interpret: bool) -> tuple[Array, Array]:
-    """The int32 sums of W4A8 arithmetic, and each token's scale."""
-    rotation = common.reordered_rotation(q.scheme, dequant.INT8_ORDER)
-    codes, token_scales = rotate_int8(x, rotation, interpret)
-    return _matmul(codes, q, interpret), token_scales
+def linear_int8(x: Array, q: Quantized, target: TpuTarget) -> tuple[Array, Array]:
+    """The sums of W4A8 arithmetic, and each token's scale.
+
+    The sums are int32, or float32 on a chip without an INT8 product.
+    """
+    if target.has_int8_product:
+        rotation = common.reordered_rotation(q.scheme, dequant.INT8_ORDER)
+        codes, token_scales = rotate_int8(x, rotation, target)
+        return _matmul(codes, q, target), token_scales
+    # bfloat16 holds every INT8 number. Its kernel applies the rows' scales, so it is given ones.
+    codes, token_scales = rotate_int8(x, common.rotation_of(q.scheme), target)
+    return _matmul(codes.astype(jnp.bfloat16), common.without_row_scales(q), target), token_scales
 
 
-def _linear_by_two_int8_terms(x: Array, q: Quantized, interpret: bool) -> Array:
+def _linear_by_two_int8_terms(x: Array, q: Quantized, target: TpuTarget) -> Array:
     """W4 decodes quickest to INT8, so an activation becomes an INT8 and an INT8 residual."""
     rotation = common.reordered_rotation(q.scheme, dequant.INT8_ORDER)
-    rotated = rotate(x, rotation, jnp.float32, interpret)
+    rotated = rotate(x, rotation, jnp.float32, target)
     coarse, token_scales = activations.int8_rows(rotated)
     residual = rotated - coarse * token_scales
     fine = activations.activation_codes(residual, token_scales / _RESIDUAL_STEPS)
-    sums = _matmul(jnp.concatenate([coarse, fine]), q, interpret).astype(jnp.float32)
+    sums = _matmul(jnp.concatenate([coarse, fine]), q, target).astype(jnp.float32)
     total = sums[: len(x)] + sums[len(x) :] / _RESIDUAL_STEPS
     return total * (token_scales * q.scale_arrays[ROW_SCALES])
 
 
-def _clear_at_first_step(out_ref: Ref) -> None:
-    @pl.when(pl.program_id(_INPUT_AXIS) == 0)
+def clear_at_first_step(out_ref: Ref, summed_axis: int) -> None:
+    @pl.when(pl.program_id(summed_axis) == 0)
     def clear() -> None:
         out_ref[...] = jnp.zeros_like(out_ref)
 
@@ -92,7 +100,9 @@ def _accumulator(
     return accumulate
 
 
-def _bfloat16_kernel(pipeline: Pipeline, few_tokens: bool, interpret: bool) -> Callable[..., None]:
+def _bfloat16_kernel(
+    pipeline: Pipeline, few_tokens: bool, target: TpuTarget
+) -> Callable[..., None]:
     scheme = pipeline.scheme
     scale_products = few_tokens and scheme.scaled and scheme.shortcut in dequant.LEVEL_SHORTCUTS
     int8_grid = multiplies_as_int8(scheme)
@@ -100,8 +110,8 @@ def _bfloat16_kernel(pipeline: Pipeline, few_tokens: bool, interpret: bool) -> C
     def kernel(
         x_ref: Ref, weight: WeightRefs, table_ref: Ref, out_ref: Ref, scale_buffers: ScaleBuffers
     ) -> None:
-        dequantizer = Dequantizer.load(table_ref, interpret)
-        _clear_at_first_step(out_ref)
+        dequantizer = Dequantizer.load(table_ref, target.interpret)
+        clear_at_first_step(out_ref, _INPUT_AXIS)
         decode_block: Callable[[Block], Array]
         if scale_products:
             decode_block = dequantizer.bfloat16_levels
@@ -118,12 +128,12 @@ def _bfloat16_kernel(pipeline: Pipeline, few_tokens: bool, interpret: bool) -> C
     return kernel
 
 
-def _int8_kernel(pipeline: Pipeline, interpret: bool) -> Callable[..., None]:
+def _int8_kernel(pipeline: Pipeline, target: TpuTarget) -> Callable[..., None]:
     def kernel(
         x_ref: Ref, weight: WeightRefs, table_ref: Ref, out_ref: Ref, scale_buffers: ScaleBuffers
     ) -> None:
-        dequantizer = Dequantizer.load(table_ref, interpret)
-        _clear_at_first_step(out_ref)
+        dequantizer = Dequantizer.load(table_ref, target.interpret)
+        clear_at_first_step(out_ref, _INPUT_AXIS)
         accumulate = _accumulator(x_ref, out_ref, dequantizer.int8_weights)
         if not common.has_grid_table(pipeline.scheme):
             pipeline.run(weight, scale_buffers, accumulate, _INPUT_AXIS)
@@ -141,29 +151,29 @@ def _int8_kernel(pipeline: Pipeline, interpret: bool) -> Callable[..., None]:
     return kernel
 
 
-def _step_tokens(x: Array) -> int:
+def tokens_of_step(x: Array, most: int = _MAX_STEP_TOKENS) -> int:
     """The tokens of a grid step: an even share of them, in whole registers."""
-    steps = pl.cdiv(len(x), _MAX_STEP_TOKENS)
+    steps = pl.cdiv(len(x), min(most, _MAX_STEP_TOKENS))
     register_rows = 32 // x.dtype.itemsize
     return tiles.round_up(pl.cdiv(len(x), steps), register_rows)
 
 
-def _step_rows(rows: int) -> int:
+def rows_of_step(rows: int) -> int:
     return min(tiles.round_up(rows, LANES), 512 if rows >= 4096 else 256)
 
 
-def _matmul(x: Array, q: Quantized, interpret: bool) -> Array:
+def _matmul(x: Array, q: Quantized, target: TpuTarget) -> Array:
     """The product for bfloat16 or INT8 activations in the format's basis; INT8 in `INT8_ORDER`."""
     rows, columns = q.padded
-    step_tokens = _step_tokens(x)
-    lanes = _step_rows(rows)
+    step_tokens = tokens_of_step(x)
+    lanes = rows_of_step(rows)
     few_tokens = step_tokens <= _FEW_TOKENS
     chunk_inputs = 2048 if few_tokens else 512
     pipeline = Pipeline(common.scalar_format(q), columns, lanes, chunk_inputs)
     if x.dtype == jnp.int8:
-        kernel, sum_dtype = _int8_kernel(pipeline, interpret), jnp.int32
+        kernel, sum_dtype = _int8_kernel(pipeline, target), jnp.int32
     else:
-        kernel, sum_dtype = _bfloat16_kernel(pipeline, few_tokens, interpret), jnp.float32
+        kernel, sum_dtype = _bfloat16_kernel(pipeline, few_tokens, target), jnp.float32
 
     table = dequant.table(q, lanes)
     x_shape = (step_tokens, pipeline.step_inputs)
@@ -172,7 +182,7 @@ def _matmul(x: Array, q: Quantized, interpret: bool) -> Array:
         kernel,
         f"gizquant_matmul_{q.scheme.name}",
         (pl.cdiv(rows, lanes), pl.cdiv(len(x), step_tokens), pipeline.steps),
-        interpret,
+        target,
         in_specs=[x_spec, pipeline.specs(), launch.unblocked_spec(table)],
         out_specs=pl.BlockSpec((step_tokens, lanes), lambda row, token, step: (token, row)),
         out_shape=jax.ShapeDtypeStruct((len(x), rows), sum_dtype),

@@ -43,7 +43,7 @@ class WeightRefs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """A grid step takes `lanes` rows and `step_inputs` inputs, along the last grid axis."""
+    """A grid step takes `lanes` rows and `step_inputs` inputs."""
 
     scheme: ScalarFormat
     columns: int
@@ -65,11 +65,15 @@ class Pipeline:
     def operands(self, q: Quantized) -> WeightRefs:
         return WeightRefs(q.codes, common.loadable_scales(q))
 
-    def specs(self) -> WeightRefs:
+    def specs(self, row_axis: int = 0, input_axis: int = -1) -> WeightRefs:
+        """For a grid that goes through the weight's rows and inputs along these axes."""
+
         def block_spec(height: int) -> pl.BlockSpec:
             if height == 0:  # One value serves the whole row, at every step.
-                return pl.BlockSpec((1, self.lanes), lambda row, *_: (0, row))
-            return pl.BlockSpec((height, self.lanes), lambda row, *axes: (axes[-1], row))
+                return pl.BlockSpec((1, self.lanes), lambda *grid: (0, grid[row_axis]))
+            return pl.BlockSpec(
+                (height, self.lanes), lambda *grid: (grid[input_axis], grid[row_axis])
+            )
 
         superblocks = self.step_inputs // self.scheme.superblock_size
         scale_arrays = {

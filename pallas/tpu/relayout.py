@@ -15,6 +15,7 @@ from gizquant_jax._core.packing import SLAB
 from gizquant_jax.pallas.common import Ref
 from gizquant_jax.pallas.tpu import launch
 from gizquant_jax.pallas.tpu.launch import LANES
+from gizquant_jax.pallas.tpu_target import TpuTarget
 from gizquant_jax.tiles import ROWS
 
 _TILE_WORDS = ROWS * SLAB
@@ -47,14 +48,14 @@ def _from_tiles_kernel(tiles_ref: Ref, words_ref: Ref, interleaved_ref: Ref) -> 
         words_ref[_every_fourth(word), :] = interleaved_ref[_every_fourth(word), :].T
 
 
-def to_tiles(words: Array, interpret: bool) -> Array:
+def to_tiles(words: Array, target: TpuTarget) -> Array:
     """`tiles.to_tiles` for one matrix."""
     slabs, rows = len(words) // SLAB, words.shape[1]
     return launch.call(
         _to_tiles_kernel,
         "gizquant_to_tiles",
         (pl.cdiv(rows, LANES), pl.cdiv(slabs, LANES)),
-        interpret,
+        target,
         in_specs=[_WORDS_SPEC],
         out_specs=_TILES_SPEC,
         out_shape=jax.ShapeDtypeStruct((rows // ROWS, slabs, _TILE_WORDS), jnp.uint32),
@@ -62,14 +63,14 @@ def to_tiles(words: Array, interpret: bool) -> Array:
     )(words)
 
 
-def from_tiles(tiles: Array, interpret: bool) -> Array:
+def from_tiles(tiles: Array, target: TpuTarget) -> Array:
     """`tiles.from_tiles` for one matrix."""
     rows, slabs = len(tiles) * ROWS, tiles.shape[1]
     return launch.call(
         _from_tiles_kernel,
         "gizquant_from_tiles",
         (pl.cdiv(rows, LANES), pl.cdiv(slabs, LANES)),
-        interpret,
+        target,
         in_specs=[_TILES_SPEC],
         out_specs=_WORDS_SPEC,
         out_shape=jax.ShapeDtypeStruct((SLAB * slabs, rows), jnp.uint32),

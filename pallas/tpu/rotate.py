@@ -15,6 +15,7 @@ from gizquant_jax._formats import activations
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Ref
 from gizquant_jax.pallas.tpu import launch
+from gizquant_jax.pallas.tpu_target import TpuTarget
 
 _MAX_STEP_TOKENS = 128
 _MAX_STEP_INPUTS = 8192
@@ -54,7 +55,7 @@ def _for_each_block(
     return lax.fori_loop(0, inputs // block_size, iteration, carry, unroll=tokens <= 32)
 
 
-def rotate(x: Array, rotation: np.ndarray, dtype: DTypeLike, interpret: bool) -> Array:
+def rotate(x: Array, rotation: np.ndarray, dtype: DTypeLike, target: TpuTarget) -> Array:
     """`rotation @ block` for each block of `[tokens, columns]`."""
     signs, factor = common.sign_matrix(rotation)
     step_tokens, step_inputs = _step_shape(x, len(signs))
@@ -72,7 +73,7 @@ def rotate(x: Array, rotation: np.ndarray, dtype: DTypeLike, interpret: bool) ->
         kernel,
         "gizquant_rotate",
         (pl.cdiv(len(x), step_tokens), x.shape[1] // step_inputs),
-        interpret,
+        target,
         in_specs=[spec, launch.unblocked_spec(signs)],
         out_specs=spec,
         out_shape=jax.ShapeDtypeStruct(x.shape, jnp.float32 if dtype == jnp.float16 else dtype),
@@ -112,7 +113,7 @@ def _rotate_int8_kernel(factor: float, sweep_steps: int) -> Callable[..., None]:
     return kernel
 
 
-def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array, Array]:
+def rotate_int8(x: Array, rotation: np.ndarray, target: TpuTarget) -> tuple[Array, Array]:
     """The rotated rows as INT8 codes, and their scales `[tokens, 1]`.
 
     A first sweep finds each row's largest magnitude, and a second rotates again and rounds. Rows
@@ -126,7 +127,7 @@ def rotate_int8(x: Array, rotation: np.ndarray, interpret: bool) -> tuple[Array,
         _rotate_int8_kernel(factor, sweep_steps),
         "gizquant_rotate_int8",
         (pl.cdiv(len(x), step_tokens), 2 * sweep_steps),
-        interpret,
+        target,
         in_specs=[
             pl.BlockSpec(step_shape, lambda token, step: (token, step % sweep_steps)),
             launch.unblocked_spec(signs),
