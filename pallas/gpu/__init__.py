@@ -1,9 +1,10 @@
-"""Mosaic GPU kernels for Hopper. Weights are in tile order."""
+"""Mosaic GPU kernels for compute capability 8.0 to 12.0. Weights are in tile order."""
 
 from gizquant_jax.pallas.gpu.decode import decode, decode_int8
 from gizquant_jax.pallas.gpu.matmul import linear, linear_int8
 from gizquant_jax.pallas.gpu.relayout import from_tiles, to_tiles
 from gizquant_jax.pallas.gpu.rotate import rotate, rotate_int8
+from gizquant_jax.pallas.gpu.transposed import linear_transposed
 
 __all__ = [
     "decode",
@@ -11,6 +12,7 @@ __all__ = [
     "from_tiles",
     "linear",
     "linear_int8",
+    "linear_transposed",
     "rotate",
     "rotate_int8",
     "to_tiles",

@@ -1,142 +1,175 @@
-"""Decoding rows of a weight into memory."""
+"""Decoding rows of a weight into memory.
 
+A thread decodes pairs of inputs that lie 8 apart. So values pass through shared memory, from which
+each warp takes whole strips, undoes any rotation, and writes them in one piece.
+"""
+
+import dataclasses
 from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE
+from gizquant_jax._core.packing import BLOCK_SIZE, RUNS
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
-from gizquant_jax.pallas.gpu import dequant, launch
+from gizquant_jax.pallas.gpu import copies, dequant, hadamard, launch, per_thread
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
+from gizquant_jax.pallas.gpu.hadamard import STRIP, Rotator
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
-from gizquant_jax.pallas.gpu.pipeline import Pipeline, Scratch, WeightRefs
-from gizquant_jax.pallas.gpu.rotate import PANEL, TiledRotation, panel_columns
+from gizquant_jax.pallas.gpu.pipeline import Pipeline, Scratch, WeightRefs, shared_bytes
+from gizquant_jax.pallas.gpu_target import GpuTarget
+from gizquant_jax.tiles import ROWS
 
 # Enough to pay for loading the table, and few enough for the programs to fill the chip.
 _CHUNKS_PER_PROGRAM = 8
 
-_ChunkWriter = Callable[[Ref, Dequantizer, list[Block], Ref | None], None]
-"""Decodes a chunk's blocks into shared memory. The last argument is any rotation's submatrices."""
+_STRIPS_AT_ONCE = 8
+"""Two for each warp, so that one's waits overlap the other's work."""
+
+_BARRIER_BYTES = 1024
+"""Room for barriers and alignment, which `shared_bytes` does not count."""
+
+_BlockDecoder = Callable[[Dequantizer, Block], Array]
+"""Gives a block as a matrix in `wgmma`'s layout."""
 
 
-def decode(q: Quantized, dtype: DTypeLike, interpret: bool) -> Array:
+def decode(q: Quantized, dtype: DTypeLike, target: GpuTarget) -> Array:
     """`[outputs, columns]` in the original basis."""
-    rotation = None if q.scheme.rotation is None else TiledRotation.of(q.scheme.rotation.T)
+    return decode_columns(q, jnp.int32(0), q.padded[1], dtype, target)
 
-    def write_chunk(
-        out_smem: Ref, dequantizer: Dequantizer, blocks: list[Block], submatrices_smem: Ref | None
-    ) -> None:
-        def decode_panel(panel: int) -> Array:
-            block, first_input = divmod(PANEL * panel, BLOCK_SIZE)
-            runs = range(first_input // RUN_SIZE, (first_input + PANEL) // RUN_SIZE)
-            values = dequantizer.exact_values(blocks[block], runs, int8_grid=False)
-            return dequantizer.threads.operand(values, jnp.float32)
 
-        def write_panel(panel: int, values: Array) -> None:
-            out_smem[:, panel_columns(panel)] = values.astype(dtype)
+def decode_columns(
+    q: Quantized, first_column: Array, columns: int, dtype: DTypeLike, target: GpuTarget
+) -> Array:
+    """Some columns of `decode`: all, or from a multiple of 256 to another."""
+    rotation = None if q.scheme.rotation is None else q.scheme.rotation.T
 
-        panels = BLOCK_SIZE * len(blocks) // PANEL
-        if rotation is None:
-            for panel in range(panels):
-                write_panel(panel, decode_panel(panel))
-            return
-        terms = common.terms_for(dtype)
-        for first_panel in range(0, panels, rotation.panels):
-            rotation.apply(submatrices_smem, decode_panel, terms, write_panel, first_panel)
+    def exact_weights(dequantizer: Dequantizer, block: Block) -> Array:
+        values = dequantizer.exact_values(block, range(RUNS), int8_grid=False)
+        weights = dequantizer.threads.operand(values, jnp.float32)
+        return weights.astype(dtype) if rotation is None else weights
 
     table = dequant.table(q, jnp.float32)
-    first_row = jnp.int32(0)
-    return _decode(q, first_row, q.view.outputs, dtype, table, write_chunk, interpret, rotation)
+    result = jax.ShapeDtypeStruct((q.view.outputs, columns), dtype)
+    return _decode(q, (0, first_column), result, table, exact_weights, target, rotation)
 
 
-def decode_int8(q: Quantized, interpret: bool) -> Array:
+def decode_int8(q: Quantized, target: GpuTarget) -> Array:
     """The INT8 grid, `[outputs, columns]`."""
-    return operand_rows(q, jnp.int32(0), q.view.outputs, jnp.int8, interpret)
+    return operand_rows(q, jnp.int32(0), q.view.outputs, jnp.int8, target)
 
 
 def operand_rows(
-    q: Quantized, first_row: Array, rows: int, dtype: DTypeLike, interpret: bool
+    q: Quantized, first_row: Array, rows: int, dtype: DTypeLike, target: GpuTarget
 ) -> Array:
     """Some rows of what the fused product would multiply by, in bfloat16 or INT8."""
 
-    def write_chunk(out_smem: Ref, dequantizer: Dequantizer, blocks: list[Block], _: Ref) -> None:
-        for block in blocks:
-            if dtype == jnp.int8:
-                values = dequantizer.threads.operand(dequantizer.int8_numbers(block, dtype), dtype)
-            else:
-                values = dequantizer.bfloat16_weights(block)
-            out_smem[:, pl.ds(block.first_input, BLOCK_SIZE)] = values
+    def operand(dequantizer: Dequantizer, block: Block) -> Array:
+        if dtype == jnp.int8:
+            return dequantizer.threads.operand(dequantizer.int8_numbers(block, dtype), dtype)
+        return dequantizer.bfloat16_weights(block)
 
-    return _decode(q, first_row, rows, dtype, dequant.table(q, dtype), write_chunk, interpret)
+    result = jax.ShapeDtypeStruct((rows, q.padded[1]), dtype)
+    return _decode(q, (first_row, 0), result, dequant.table(q, dtype), operand, target)
+
+
+def _write_out(
+    target: GpuTarget,
+    size: int,
+    smem: Ref,
+    out_ref: Ref,
+    corner: tuple[Array, Array],
+    rotator: Rotator | None,
+) -> None:
+    """Copy `size` columns of shared memory to a place in the result."""
+    writers = _writers(target)
+    step_rows = _STRIPS_AT_ONCE * STRIP // size
+    first_row, first_column = (index.astype(jnp.uint32) for index in corner)
+    row_in_step, column = hadamard.positions(writers, size)
+
+    def write_strips(step: Array, _: None) -> None:
+        row = row_in_step + step.astype(jnp.uint32) * step_rows
+        values = per_thread.load(writers, smem, row, column)
+        if rotator is not None:
+            values = rotator.rotate(values, out_ref.dtype)
+        per_thread.store(writers, out_ref, row + first_row, column + first_column, values)
+
+    copies.synchronize(target)
+    lax.fori_loop(0, smem.shape[0] // step_rows, write_strips, None)
+    copies.synchronize(target)
+
+
+def _writers(target: GpuTarget) -> Threads:
+    return Threads(_STRIPS_AT_ONCE * ROWS, target)
 
 
 def _decode(
     q: Quantized,
-    first_row: Array,
-    rows: int,
-    dtype: DTypeLike,
+    corner: tuple[Array | int, Array | int],
+    result: jax.ShapeDtypeStruct,
     table: Array | None,
-    write_chunk: _ChunkWriter,
-    interpret: bool,
-    rotation: TiledRotation | None = None,
+    decode_block: _BlockDecoder,
+    target: GpuTarget,
+    rotation: np.ndarray | None = None,
 ) -> Array:
-    """`[rows, columns]`, of which each program writes a few chunks of 64 rows."""
-    _, columns = q.padded
-    threads = Threads(WGMMA_ROWS, interpret)
+    """The part of the weight from `corner` on. A program writes a few chunks of 64 rows."""
+    rows, columns = result.shape
+    size = hadamard.block_size(rotation)
+    threads = Threads(WGMMA_ROWS, target)
     pipeline = Pipeline(common.scalar_format(q), columns, threads, stages=2)
     operands = pipeline.operands(q, table)
+    exchanged_dtype = result.dtype if rotation is None else jnp.float32
+    exchange = per_thread.exchange_buffer(threads.rows, size, exchanged_dtype)
+    if shared_bytes([pipeline.scratch(operands), exchange]) + _BARRIER_BYTES > target.shared_bytes:
+        pipeline = dataclasses.replace(pipeline, stages=1)
 
     def kernel(
-        first_row_ref: Ref,
+        corner_ref: Ref,
         weight: WeightRefs,
-        submatrices_ref: Ref,
+        constants_ref: Ref,
         out_ref: Ref,
         scratch: Scratch,
-        out_smem: Ref,
-        rotation_scratch: tuple[Ref, Ref] | None,
+        exchange_smem: Ref,
     ) -> None:
-        out_row = lax.axis_index("rows") * WGMMA_ROWS
-        first_chunk = lax.axis_index("chunks") * _CHUNKS_PER_PROGRAM
-        submatrices_smem = None
-        if rotation_scratch is not None:
-            submatrices_smem, barrier = rotation_scratch
-            plgpu.copy_gmem_to_smem(submatrices_ref, submatrices_smem, barrier)
-            plgpu.barrier_wait(barrier)
+        out_row = lax.axis_index("rows") * threads.rows
+        out_chunk = lax.axis_index("chunks") * _CHUNKS_PER_PROGRAM
+        first_row, first_column = corner_ref[0], corner_ref[1]
+        rotator = None
+        if rotation is not None:
+            rotator = Rotator.load(_writers(target), rotation, constants_ref)
 
         def consume(
-            chunk: Array, _: Array, dequantizer: Dequantizer, blocks: Iterator[Block]
+            chunk: Array, _: Array, dequantizer: Dequantizer, blocks: Iterator[Block], __: None
         ) -> None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last chunk has left `out_smem`.
-            write_chunk(out_smem, dequantizer, list(blocks), submatrices_smem)
-            plgpu.commit_smem()
-            target = out_ref.at[pl.ds(out_row, WGMMA_ROWS), pipeline.chunk_columns(chunk)]
-            plgpu.copy_smem_to_gmem(out_smem, target)
+            for block in blocks:
+                offset = block.first_input % size
+                per_thread.share(threads, exchange_smem, offset, decode_block(dequantizer, block))
+                if offset + BLOCK_SIZE == size:
+                    column = chunk * pipeline.chunk_inputs + block.first_input - offset
+                    out_corner = out_row, column - first_column
+                    _write_out(target, size, exchange_smem, out_ref, out_corner, rotator)
 
-        chunks = jnp.minimum(pipeline.chunks - first_chunk, _CHUNKS_PER_PROGRAM)
-        pipeline.run(weight, scratch, first_row_ref[0] + out_row, first_chunk, chunks, consume)
-        plgpu.wait_smem_to_gmem(0)
+        first_chunk = lax.div(first_column, pipeline.chunk_inputs) + out_chunk
+        chunks = jnp.minimum(pipeline.chunks - out_chunk, _CHUNKS_PER_PROGRAM)
+        pipeline.run(weight, scratch, first_row + out_row, first_chunk, chunks, consume)
 
     grid = {
-        "rows": pl.cdiv(rows, WGMMA_ROWS),
+        "rows": pl.cdiv(rows, threads.rows),
         "chunks": pl.cdiv(pipeline.chunks, _CHUNKS_PER_PROGRAM),
     }
+    constants = None if rotation is None else hadamard.constants(rotation)
     return launch.call(
         kernel,
         f"gizquant_decode_{q.scheme.name}",
         grid,
-        interpret,
-        out_type=jax.ShapeDtypeStruct((rows, columns), dtype),
-        scratch_types=[
-            pipeline.scratch(operands),
-            launch.swizzled((WGMMA_ROWS, pipeline.chunk_inputs), dtype),
-            None if rotation is None else (rotation.scratch(), plgpu.Barrier()),
-        ],
-    )(first_row[None], operands, None if rotation is None else rotation.submatrices)
+        target,
+        out_type=result,
+        scratch_types=[pipeline.scratch(operands), exchange],
+    )(jnp.array(corner, jnp.int32), operands, constants)

@@ -1,94 +1,73 @@
 """The permutation between tile order and outputs-last order.
 
-Copies of whole tiles do the reading and the writing; the threads permute in shared memory.
+A thread moves the four words of one slab of one row. In tile order they are neighbours, and in the
+other order those of a warp's lanes are, so both sides coalesce without shared memory.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from gizquant_jax._core.packing import SLAB
 from gizquant_jax.pallas.common import Ref
-from gizquant_jax.pallas.gpu import launch
+from gizquant_jax.pallas.gpu import launch, per_thread
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
+from gizquant_jax.pallas.gpu_target import GpuTarget
 from gizquant_jax.tiles import ROWS
 
 _TILE_WORDS = ROWS * SLAB
 """The words of one slab of one row-block."""
 
-_PROGRAM_ROWS = 64
-"""With this many, a thread array is `[4, 64]`, which is one slab in either order."""
-
-_PROGRAM_SLABS = 16
+_PROGRAM_SLABS, _PROGRAM_ROWS = 16, 64
+"""The shape of a thread array here."""
 
 
-def _gather_tiles(threads: Threads, source_smem: Ref, out_smem: Ref) -> None:
-    _, position = threads.iota(0), threads.iota(1)
-    for slab in range(_PROGRAM_SLABS):
-        word = position & 3
-        indices = word * _PROGRAM_ROWS + threads.row_indices()
-        out_smem[:, slab] = threads.gather(source_smem, indices, slab * SLAB * _PROGRAM_ROWS)
+def _permute(source: Array, rows: int, slabs: int, into_tiles: bool, target: GpuTarget) -> Array:
+    """Both orders are matrices here: tile order has a row for each row-block."""
+    threads = Threads(_PROGRAM_SLABS * ROWS, target)
 
+    def in_tiles(slab: Array, row: Array) -> tuple[Array, Array]:
+        return lax.div(row, jnp.uint32(ROWS)), slab * _TILE_WORDS + (row & (ROWS - 1)) * SLAB
 
-def _gather_words(threads: Threads, source_smem: Ref, out_smem: Ref) -> None:
-    word, row = threads.iota(0), threads.iota(1)
-    for slab in range(_PROGRAM_SLABS):
-        row_block_start = (row >> 4) * (_PROGRAM_SLABS * _TILE_WORDS)
-        indices = row_block_start + (row & 15) * SLAB + word
-        words = threads.gather(source_smem, indices, slab * _TILE_WORDS)
-        out_smem[pl.ds(SLAB * slab, SLAB)] = words
+    def kernel(source_ref: Ref, out_ref: Ref) -> None:
+        slab = threads.iota(0) + lax.axis_index("slabs").astype(jnp.uint32) * _PROGRAM_SLABS
+        row = threads.iota(1) + lax.axis_index("rows").astype(jnp.uint32) * _PROGRAM_ROWS
+        inside = (slab < slabs) & (row < rows)
+        slab, row = jnp.minimum(slab, slabs - 1), jnp.minimum(row, rows - 1)
+        load = functools.partial(per_thread.load, threads, source_ref)
 
+        def store(out_row: Array, out_column: Array, words: list[Array]) -> None:
+            out_row = jnp.where(inside, out_row, out_ref.shape[0])
+            per_thread.store(threads, out_ref, out_row, out_column, words)
 
-def _permute(source: Array, rows: int, slabs: int, into_tiles: bool, interpret: bool) -> Array:
-    threads = Threads(_PROGRAM_ROWS, interpret)
-    words_buffer = plgpu.SMEM((SLAB * _PROGRAM_SLABS, _PROGRAM_ROWS), jnp.uint32)
-    tiles_buffer = plgpu.SMEM((_PROGRAM_ROWS // ROWS, _PROGRAM_SLABS, _TILE_WORDS), jnp.uint32)
-    out_shape: tuple[int, ...]
-    if into_tiles:
-        name = "gizquant_to_tiles"
-        gather = _gather_tiles
-        buffers = [words_buffer, tiles_buffer]
-        out_shape = (rows // ROWS, slabs, _TILE_WORDS)
-    else:
-        name = "gizquant_from_tiles"
-        gather = _gather_words
-        buffers = [tiles_buffer, words_buffer]
-        out_shape = (SLAB * slabs, rows)
+        if into_tiles:
+            words = [load(SLAB * slab + index, row, count=1)[0] for index in range(SLAB)]
+            store(*in_tiles(slab, row), words)
+        else:
+            for index, word in enumerate(load(*in_tiles(slab, row))):
+                store(SLAB * slab + index, row, [word])
 
-    def kernel(
-        source_ref: Ref, out_ref: Ref, source_smem: Ref, out_smem: Ref, barrier: Ref
-    ) -> None:
-        row = lax.axis_index("rows") * _PROGRAM_ROWS
-        slab = lax.axis_index("slabs") * _PROGRAM_SLABS
-        in_words = (pl.ds(SLAB * slab, SLAB * _PROGRAM_SLABS), pl.ds(row, _PROGRAM_ROWS))
-        in_tiles = (pl.ds(row // ROWS, _PROGRAM_ROWS // ROWS), pl.ds(slab, _PROGRAM_SLABS))
-        source_window, out_window = (in_words, in_tiles) if into_tiles else (in_tiles, in_words)
-        plgpu.copy_gmem_to_smem(source_ref.at[source_window], source_smem, barrier)
-        plgpu.barrier_wait(barrier)
-        gather(threads, source_smem, out_smem)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(out_smem, out_ref.at[out_window])
-        plgpu.wait_smem_to_gmem(0)
-
+    out_shape = (rows // ROWS, slabs * _TILE_WORDS) if into_tiles else (SLAB * slabs, rows)
     return launch.call(
         kernel,
-        name,
+        "gizquant_to_tiles" if into_tiles else "gizquant_from_tiles",
         {"slabs": pl.cdiv(slabs, _PROGRAM_SLABS), "rows": pl.cdiv(rows, _PROGRAM_ROWS)},
-        interpret,
+        target,
         out_type=jax.ShapeDtypeStruct(out_shape, jnp.uint32),
-        scratch_types=[*buffers, plgpu.Barrier()],
     )(source)
 
 
-def to_tiles(words: Array, interpret: bool) -> Array:
+def to_tiles(words: Array, target: GpuTarget) -> Array:
     """`tiles.to_tiles` for one matrix."""
     slabs, rows = len(words) // SLAB, words.shape[1]
-    return _permute(words, rows, slabs, into_tiles=True, interpret=interpret)
+    tiles = _permute(words, rows, slabs, into_tiles=True, target=target)
+    return tiles.reshape(rows // ROWS, slabs, _TILE_WORDS)
 
 
-def from_tiles(tiles: Array, interpret: bool) -> Array:
+def from_tiles(tiles: Array, target: GpuTarget) -> Array:
     """`tiles.from_tiles` for one matrix."""
     rows, slabs = len(tiles) * ROWS, tiles.shape[1]
-    return _permute(tiles, rows, slabs, into_tiles=False, interpret=interpret)
+    return _permute(tiles.reshape(len(tiles), -1), rows, slabs, into_tiles=False, target=target)

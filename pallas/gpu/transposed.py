@@ -1,0 +1,130 @@
+"""The product that sums over the outputs, which a backward pass needs.
+
+A program takes one chunk of inputs, and goes down the rows. A thread decodes neighbouring inputs,
+where the matrix cores now want neighbouring rows, so each step's weights are transposed on a trip
+through shared memory. They are then the left operand, and tokens are the narrow right one.
+"""
+
+import functools
+import operator
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from gizquant_jax import tiles
+from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.w4 import ROW_SCALES, multiplies_as_int8
+from gizquant_jax.pallas import common
+from gizquant_jax.pallas.common import Block, Ref
+from gizquant_jax.pallas.gpu import copies, dequant, launch, matrix_cores, per_thread, schedule
+from gizquant_jax.pallas.gpu.decode import decode_columns
+from gizquant_jax.pallas.gpu.dequant import Dequantizer
+from gizquant_jax.pallas.gpu.inline_mosaic import Threads
+from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
+from gizquant_jax.pallas.gpu.matmul import MAX_DECODED_WEIGHTS, MAX_FUSED_TOKENS
+from gizquant_jax.pallas.gpu.pipeline import Copy, Pipeline, Scratch, WeightRefs
+from gizquant_jax.pallas.gpu.rotate import rotate
+from gizquant_jax.pallas.gpu_target import GpuTarget
+
+_MAX_PROGRAM_SUMS = 1 << 14
+"""Tokens times inputs. That is 128 registers of each thread."""
+
+
+def linear_transposed(y: Array, q: Quantized, target: GpuTarget) -> Array:
+    """float32 `[tokens, columns]` in the original basis, for `y` of `[tokens, rows]`."""
+    if len(y) > MAX_FUSED_TOKENS:
+        return _decoded_product(y.astype(jnp.bfloat16), q, target)
+    if multiplies_as_int8(q.scheme):
+        y = y * q.scale_arrays[ROW_SCALES]
+    x = _fused_product(y.astype(jnp.bfloat16), q, target)
+    rotation = q.scheme.rotation
+    return x if rotation is None else rotate(x, rotation.T, jnp.float32, target)
+
+
+def _fused_kernel(
+    pipeline: Pipeline,
+    steps: int,
+    y_ref: Ref,
+    weight: WeightRefs,
+    out_ref: Ref,
+    scratch: Scratch,
+    y_smem: Ref,
+    exchange_smem: Ref,
+) -> None:
+    threads, target = pipeline.threads, pipeline.threads.target
+    splits, _, _, tokens = out_ref.shape
+    split, token_program, chunk = (lax.axis_index(axis) for axis in ("splits", "tokens", "chunks"))
+    first_step = lax.div(split * steps, splits)
+    end_step = lax.div((split + 1) * steps, splits)
+
+    def fetch_cotangents(first_row: Array, stage: Array, copy: Copy) -> None:
+        copy(y_ref, (token_program * tokens, first_row), y_smem.at[stage], swizzled=True)
+
+    def consume(
+        _: Array, stage: Array, dequantizer: Dequantizer, blocks: Iterator[Block], sums: Array
+    ) -> Array:
+        for block in blocks:
+            weights = dequantizer.bfloat16_weights(block)
+            per_thread.share(threads, exchange_smem, block.first_input, weights)
+        copies.synchronize(target)
+        by_input = per_thread.load_transposed(Threads(pipeline.chunk_inputs, target), exchange_smem)
+        return matrix_cores.multiply(target, sums, by_input, y_smem.at[stage])
+
+    out_ref[split, token_program, pipeline.chunk_columns(chunk)] = pipeline.run(
+        weight,
+        scratch,
+        first_step * threads.rows,
+        chunk,
+        end_step - first_step,
+        consume,
+        fetch_cotangents,
+        carry=matrix_cores.zeros((pipeline.chunk_inputs, tokens), jnp.float32),
+        down_rows=True,
+    )
+
+
+def _fused_product(y: Array, q: Quantized, target: GpuTarget) -> Array:
+    """The product in the format's basis, for bfloat16 cotangents."""
+    rows, columns = q.padded
+    scheme, threads = common.scalar_format(q), Threads(WGMMA_ROWS, target)
+    token_programs = pl.cdiv(len(y), _MAX_PROGRAM_SUMS // scheme.input_multiple)
+    tokens = tiles.round_up(pl.cdiv(len(y), token_programs), 16 if len(y) > 8 else 8)
+    stages = 3 if tokens <= 16 and scheme.input_multiple == BLOCK_SIZE else 2
+    pipeline = Pipeline(scheme, columns, threads, stages, BLOCK_SIZE)
+    operands = pipeline.operands(q, dequant.table(q, jnp.bfloat16))
+    steps = pl.cdiv(rows, threads.rows)
+    scratch_types = [
+        pipeline.scratch(operands, other_copies=1),
+        launch.swizzled((stages, tokens, threads.rows), y.dtype),
+        per_thread.exchange_buffer(threads.rows, pipeline.chunk_inputs, y.dtype),
+    ]
+    programs = token_programs * pipeline.chunks
+    splits = schedule.choose_splits(programs, steps, threads.rows, scratch_types, target)
+    partial_sums = launch.call(
+        functools.partial(_fused_kernel, pipeline, steps),
+        f"gizquant_transposed_{scheme.name}",
+        {"splits": splits, "chunks": pipeline.chunks, "tokens": token_programs},
+        target,
+        out_type=jax.ShapeDtypeStruct((splits, token_programs, columns, tokens), jnp.float32),
+        scratch_types=scratch_types,
+    )(launch.pad_to_tiles(y), operands)
+    sums = functools.reduce(operator.add, partial_sums)
+    return sums.swapaxes(1, 2).reshape(-1, columns)[: len(y)]
+
+
+def _decoded_product(y: Array, q: Quantized, target: GpuTarget) -> Array:
+    """The product through memory, about a quarter of the columns at a time or less."""
+    rows, columns = q.padded
+    parts = max(pl.cdiv(rows * columns, MAX_DECODED_WEIGHTS), 4)
+    part_columns = tiles.round_up(pl.cdiv(columns, parts), common.MAX_UNROLLED_INPUTS)
+
+    def multiply_part(first_column: Array) -> Array:
+        weights = decode_columns(q, first_column, part_columns, y.dtype, target)
+        return jnp.dot(y, weights, preferred_element_type=jnp.float32)
+
+    products = lax.map(multiply_part, jnp.arange(0, columns, part_columns, dtype=jnp.int32))
+    return products.swapaxes(0, 1).reshape(len(y), -1)[:, :columns]
