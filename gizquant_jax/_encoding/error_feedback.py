@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gizquant_jax import tiles
 from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.numbers import ceil_div
@@ -168,15 +169,27 @@ def _round_rows(
     return leaves
 
 
+class Feedback(NamedTuple):
+    """What all rows of a matrix need of its hessian."""
+
+    schedule: _Schedule
+    loss_hessian: Array
+    """In the format's basis, and not damped."""
+
+
+def prepare(hessian: Array, scheme: Format) -> Feedback:
+    hessian, columns = ldl.normalized(hessian), tiles.round_up(len(hessian), scheme.input_multiple)
+    # The small ridge lets plain squared error decide where the hessian is blind.
+    loss_hessian = _in_basis(hessian + 1e-6 * jnp.eye(len(hessian)), scheme, columns)
+    return Feedback(_schedule(_damped(hessian, scheme, columns), scheme), loss_hessian)
+
+
 def improve(
-    plain: Leaves, w: Array, hessian: Array, scheme: Format, view: View, budget: int
+    plain: Leaves, w: Array, feedback: Feedback, scheme: Format, view: View, budget: int
 ) -> Leaves:
     """The leaves of plain rounding, with each row replaced where feedback has the lower loss."""
     rows, columns = scheme.padded(view)
-    hessian = scale_search.divide(hessian, jnp.diagonal(hessian).mean())
-    schedule = _schedule(_damped(hessian, scheme, columns), scheme)
-    # The small ridge lets plain squared error decide where the hessian is blind.
-    loss_hessian = _in_basis(hessian + 1e-6 * jnp.eye(len(hessian)), scheme, columns)
+    schedule, loss_hessian = feedback
     codebook = plain.get("codebook")
     shared_leaves = {} if codebook is None else {"codebook": codebook}
     of_whole_rows = [

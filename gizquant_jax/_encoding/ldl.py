@@ -5,6 +5,8 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gizquant_jax._formats.scale_search import divide
+
 _DAMPING = 0.002
 """Added to the hessian's diagonal, whose mean is 1."""
 _RELATIVE_DAMPING = 0.1
@@ -13,9 +15,14 @@ _RELATIVE_DAMPING = 0.1
 dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-def damped(hessian: Array) -> Array:
+def normalized(hessian: Array) -> Array:
+    """With a diagonal whose mean is 1, which the damping takes for granted."""
+    return divide(hessian, jnp.diagonal(hessian).mean())
+
+
+def damped(hessian: Array, relative_damping: float = _RELATIVE_DAMPING) -> Array:
     """A hessian that is positive definite, and that trusts the sample less where it says little."""
-    return hessian + jnp.diag(_RELATIVE_DAMPING * jnp.diagonal(hessian) + _DAMPING)
+    return hessian + jnp.diag(relative_damping * jnp.diagonal(hessian) + _DAMPING)
 
 
 def with_ridge(padded_hessian: Array) -> Array:
@@ -26,6 +33,11 @@ def with_ridge(padded_hessian: Array) -> Array:
 def block_order(hessian: Array, size: int) -> Array:
     """The blocks that matter most come first, while most is left to absorb their errors."""
     return jnp.argsort(-jnp.diagonal(hessian).reshape(-1, size).sum(axis=1))
+
+
+def spread(order: Array, size: int) -> Array:
+    """From an order of blocks to that of their members."""
+    return (order[:, None] * size + jnp.arange(size)[None]).ravel()
 
 
 def upper_cholesky(hessian: Array, order: Array) -> Array:
@@ -50,3 +62,9 @@ def block_ldl(upper: Array, size: int) -> tuple[Array, Array]:
     vector = jnp.arange(len(upper)) // size
     feedback_matrix = jnp.where(vector[:, None] > vector, unit_upper.T, 0)
     return feedback_matrix, (blocks**2).sum(axis=-1).reshape(-1)
+
+
+def feedback_matrix(hessian: Array, order: Array, size: int) -> Array:
+    """That of `block_ldl`, or zeros for a matrix that is no hessian and so has no such factors."""
+    matrix, _ = block_ldl(upper_cholesky(hessian, order), size)
+    return jnp.where(jnp.isfinite(matrix).all(), matrix, 0).astype(jnp.float32)

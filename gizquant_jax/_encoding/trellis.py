@@ -6,7 +6,7 @@ the targets of those still to come (block LDLQ). Matrices here are `[inputs, row
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._encoding import ldl, trellis_scales
+from gizquant_jax._encoding import ldl, output_feedback, trellis_scales
 from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats import trellis_search
 from gizquant_jax._formats.scale_search import divide, stored_as
@@ -42,22 +42,24 @@ class _Feedback(NamedTuple):
     """Entry `[k, j]` is how much of input `j`'s error moves the target of the later input `k`."""
 
     @classmethod
-    def of(cls, hessian: Array, column_scales: Array, scheme: Trellis) -> "_Feedback":
-        size, columns = scheme.rotation_size, len(column_scales)
-        hessian = ldl.damped(divide(hessian, jnp.diagonal(hessian).mean()))
-        scales = column_scales[: len(hessian)].astype(jnp.float32)
-        hessian *= jnp.outer(scales, scales)
-        hessian = xla.to_basis(xla.to_basis(hessian, scheme, columns).T, scheme, columns)
-        hessian = ldl.with_ridge(divide(hessian, jnp.diagonal(hessian).mean()))
-        order = (ldl.block_order(hessian, size)[:, None] * size + jnp.arange(size)[None]).ravel()
-        matrix, _ = ldl.block_ldl(ldl.upper_cholesky(hessian, order), TILE_SIZE)
-        # A matrix that is no hessian has no such factors, and then gives no feedback.
-        return cls(order, jnp.where(jnp.isfinite(matrix).all(), matrix, 0).astype(jnp.float32))
+    def of(cls, hessian: Array, scheme: Trellis) -> "_Feedback":
+        hessian, size = ldl.with_ridge(hessian), scheme.rotation_size
+        order = ldl.spread(ldl.block_order(hessian, size), size)
+        return cls(order, ldl.feedback_matrix(hessian, order, TILE_SIZE))
 
-    def growth(self, bits: int) -> Array:
-        """By how much the errors that are fed back widen the targets."""
-        error = _ERROR_OVER_THE_BOUND * 4.0**-bits
-        return jnp.sqrt(1 + error * jnp.square(self.matrix).sum(axis=1).mean())
+
+def _in_basis(hessian: Array, scales: Array, scheme: Trellis) -> Array:
+    """The hessian of the levels, along the axis that has these scales."""
+    size, scales = len(scales), scales[: len(hessian)].astype(jnp.float32)
+    scales = divide(scales, jnp.abs(scales).max())  # Their squares could vanish.
+    hessian *= jnp.outer(scales, scales)
+    return ldl.normalized(xla.to_basis(xla.to_basis(hessian, scheme, size).T, scheme, size))
+
+
+def _widening(feedback_matrices: Sequence[Array], bits: int) -> Array:
+    """By how much the errors that are fed back along some axes widen the targets."""
+    gains = [1 + jnp.square(matrix).sum(axis=-1).mean() for matrix in feedback_matrices]
+    return jnp.sqrt(1 + _ERROR_OVER_THE_BOUND * 4.0**-bits * (math.prod(gains) - 1))
 
 
 def search_by_xla(budget: int) -> Search:
@@ -81,49 +83,75 @@ def _codes_for(targets: Array, scheme: Trellis, search: Search) -> Array:
     return search(rings, levels, scheme.bits).reshape(targets.shape)
 
 
-def _codes_with_feedback(w: Array, feedback: _Feedback, scheme: Trellis, search: Search) -> Array:
-    """`[input tiles, row-blocks, 256]`."""
-    w = w[feedback.order]
+def _encode_rows(
+    w: Array, feedback: _Feedback | None, scheme: Trellis, search: Search
+) -> tuple[Leaves, Array]:
+    """The codes of whole row-blocks in the rotated bases, and their levels."""
+
+    def encode_tiles(targets: Array) -> tuple[Array, Array]:
+        by_tile = targets.reshape(-1, TILE_SIZE, w.shape[1])
+        codes = _codes_for(jax.vmap(to_rings)(by_tile), scheme, search)
+        return codes, jax.vmap(from_rings)(scheme.ring_levels(codes)).reshape(targets.shape)
+
+    if feedback is None:
+        codes, levels = encode_tiles(w)
+        return {"codes": scheme.pack_rings(codes)}, levels
+    ordered, natural_order = w[feedback.order], jnp.argsort(feedback.order)
 
     def step(errors: Array, start: Array) -> tuple[Array, Array]:
         tile = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=TILE_SIZE)
-        targets = tile(w) + ldl.dot(tile(feedback.matrix), errors)
-        codes = _codes_for(to_rings(targets), scheme, search)
-        new_errors = tile(w) - from_rings(scheme.ring_levels(codes))
-        return lax.dynamic_update_slice_in_dim(errors, new_errors, start, 0), codes
+        codes, levels = encode_tiles(tile(ordered) + ldl.dot(tile(feedback.matrix), errors))
+        return lax.dynamic_update_slice_in_dim(errors, tile(ordered) - levels, start, 0), codes[0]
 
-    _, codes = lax.scan(step, jnp.zeros_like(w), jnp.arange(0, len(w), TILE_SIZE))
-    return codes[jnp.argsort(feedback.order[::TILE_SIZE])]
+    errors, codes = lax.scan(step, jnp.zeros_like(w), jnp.arange(0, len(w), TILE_SIZE))
+    words = scheme.pack_rings(codes[natural_order[::TILE_SIZE] // TILE_SIZE])
+    return {"codes": words}, w - errors[natural_order]
 
 
 def encode(
-    w: Array, hessian: Array | None, scheme: Trellis, view: View, budget: int, search: Search
+    w: Array,
+    hessian: Array | None,
+    output_hessian: Array | None,
+    scheme: Trellis,
+    view: View,
+    budget: int,
+    search: Search,
 ) -> Leaves:
     """The leaves, with outputs as their last axis. `hessian` may be just its diagonal."""
-    chunks = trellis_scales.Chunks(w, scheme, view, budget)
-    scales = trellis_scales.fit(chunks)
-    column_scales = stored_as(scales.columns, scheme.scale_dtype)
-    row_scales = scales.rows / _DEVIATIONS[scheme.bits]
-    feedback = None
-    if hessian is not None:
-        hessian = jnp.diag(hessian) if hessian.ndim == 1 else hessian
-        feedback = _Feedback.of(hessian, column_scales, scheme)
-        row_scales *= feedback.growth(scheme.bits)
-    row_scales = stored_as(row_scales, scheme.scale_dtype)
-
-    def encode_rows(rows: Array, of_chunk: Array) -> Array:
-        targets = trellis_scales.rotated(
-            rows, of_chunk.astype(jnp.float32), column_scales.astype(jnp.float32), scheme
-        )
-        if feedback is not None:
-            return scheme.pack_rings(_codes_with_feedback(targets, feedback, scheme, search))
-        rings = jax.vmap(to_rings)(targets.reshape(-1, TILE_SIZE, len(rows)))
-        return scheme.pack_rings(_codes_for(rings, scheme, search))
-
-    words = lax.collapse(chunks.map(encode_rows, row_scales).swapaxes(0, 1), 1)
     rows, _ = scheme.padded(view)
+    if hessian is not None:
+        hessian = ldl.damped(ldl.normalized(jnp.diag(hessian) if hessian.ndim == 1 else hessian))
+    if output_hessian is not None:
+        output_hessian = output_feedback.damped(output_hessian)
+    chunks = trellis_scales.Chunks(w, scheme, view, budget)
+    scales = trellis_scales.fit(chunks, hessian, output_hessian)
+
+    feedback, schedule, feedback_matrices = None, None, []
+    if hessian is not None:
+        feedback = _Feedback.of(_in_basis(hessian, scales.columns, scheme), scheme)
+        feedback_matrices.append(feedback.matrix)
+    if output_hessian is not None:
+        of_levels = _in_basis(output_hessian, scales.rows.ravel()[:rows], scheme)
+        schedule = output_feedback.Schedule.of(of_levels, TILE_SIZE)
+        feedback_matrices.append(schedule.feedback_matrix)
+    level_unit = _widening(feedback_matrices, scheme.bits) / _DEVIATIONS[scheme.bits]
+    row_scales = stored_as(scales.rows * level_unit, scheme.scale_dtype)
+    column_scales = stored_as(scales.columns, scheme.scale_dtype)
+
+    rotated = functools.partial(trellis_scales.rotated, column_scales=column_scales, scheme=scheme)
+    encode_rows = functools.partial(_encode_rows, feedback=feedback, scheme=scheme, search=search)
+    if schedule is None:
+        words = chunks.map(lambda *chunk: encode_rows(rotated(*chunk))[0]["codes"], row_scales)
+        words = _side_by_side(words, rows // scheme.rows_in_word)
+    else:
+        targets = _side_by_side(chunks.map(rotated, row_scales), rows)
+        words = schedule.run(targets, encode_rows, rows)["codes"]
     return {
-        "codes": words[:, : rows // scheme.rows_in_word],
-        "row_scales": row_scales.reshape(1, -1)[:, :rows],
+        "codes": words,
+        "row_scales": _side_by_side(row_scales[:, None], rows),
         "column_scales": column_scales,
     }
+
+
+def _side_by_side(chunks: Array, width: int) -> Array:
+    return lax.collapse(chunks.swapaxes(0, 1), 1)[:, :width]

@@ -15,8 +15,8 @@ from gizquant_jax._core.numbers import ceil_div
 from gizquant_jax._formats.scale_search import divide
 from gizquant_jax._formats.trellis import Trellis
 
-_COLUMN_POWER = 0.5
-"""An input's scale is this power of its weights' size, which gives the least squared error."""
+_IMPORTANCE_POWER = -1 / 6
+"""A scale follows this power of a hessian's diagonal. Without any feedback, -1/4 would be best."""
 _OVERLOAD_POWER = 4
 """A block's error grows about as this power of its variance, once its scale is too small."""
 _BALANCING_ROUNDS = 4
@@ -61,7 +61,8 @@ class Chunks:
 
 def rotated(rows: Array, row_scales: Array, column_scales: Array, scheme: Trellis) -> Array:
     """What the levels should be: `[columns, rows]`."""
-    unscaled = divide(divide(rows, row_scales[:, None]), column_scales[None])
+    unscaled = divide(rows, row_scales.astype(jnp.float32)[:, None])
+    unscaled = divide(unscaled, column_scales.astype(jnp.float32)[None])
     return rotation.transform(rotation.transform(unscaled, scheme.rotation).T, scheme.rotation)
 
 
@@ -90,27 +91,34 @@ def _balanced(variances: Array) -> tuple[Array, Array]:
     return fit(variances, of_columns), of_columns
 
 
-def fit(chunks: Chunks) -> Scales:
-    """float32 scales for which the rotated matrix has a variance of 1. They carry random signs."""
-    scheme, (_, height) = chunks.scheme, chunks.shape
+def _for_importance(hessian: Array | None, size: int) -> Array:
+    if hessian is None:
+        return jnp.ones(size, jnp.float32)
+    factors = jnp.abs(jnp.diagonal(hessian)) ** _IMPORTANCE_POWER
+    return jnp.pad(factors, (0, size - len(factors)))
+
+
+def fit(chunks: Chunks, hessian: Array | None, output_hessian: Array | None) -> Scales:
+    """float32 scales for which the rotated matrix has a variance of 1. They carry random signs.
+
+    The hessians are damped.
+    """
+    scheme, (count, height) = chunks.scheme, chunks.shape
     size, (_, columns) = scheme.rotation_size, scheme.padded(chunks.view)
-    input_signs = np.resize(rotation.signs(), columns)
-    output_signs = np.resize(rotation.signs()[:size][::-1], height)
+    # A column's own size does not count. In language models large weights tend to meet large
+    # activations, so giving those more error lowers the squared error but raises the KL.
+    column_scales = _for_importance(hessian, columns) * np.resize(rotation.signs(), columns)
+    row_signs = np.resize(rotation.signs()[:size][::-1], count * height)
+    row_factors = _for_importance(output_hessian, count * height) * row_signs
 
-    def column_energies(rows: Array) -> Array:
-        return jnp.square(divide(rows, _row_sizes(rows)[:, None])).sum(axis=0)
-
-    energies = chunks.map(column_energies).sum(axis=0)
-    column_scales = divide(energies, energies.mean()) ** (_COLUMN_POWER / 2) * input_signs
-
-    def measure(rows: Array) -> tuple[Array, Array]:
-        row_scales = _row_sizes(divide(rows, column_scales[None])) * output_signs
+    def measure(rows: Array, factors: Array) -> tuple[Array, Array]:
+        row_scales = _row_sizes(divide(rows, column_scales[None])) * factors
         values = rotated(rows, row_scales, column_scales, scheme)
         # The variance of a Gaussian with the same fourth moment, so that heavy tails get room.
         fourth_moments = (values**4).reshape(-1, size, height // size, size).mean(axis=(1, 3))
         return row_scales, jnp.sqrt(fourth_moments.T / 3)
 
-    row_scales, variances = chunks.map(measure)
+    row_scales, variances = chunks.map(measure, row_factors.reshape(chunks.shape))
     of_rows, of_columns = _balanced(variances.reshape(-1, columns // size))
     return Scales(
         row_scales * jnp.repeat(jnp.sqrt(of_rows), size).reshape(chunks.shape),

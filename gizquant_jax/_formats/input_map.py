@@ -93,6 +93,9 @@ class InputMapped(Format):
             specs["input_scales"] = ShapeDtypeStruct((columns,), jnp.float32)
         return specs
 
+    def is_finite(self, q: Quantized) -> Array:
+        return super().is_finite(q) & self.stored.is_finite(without_input_map(q))
+
     def check_encodes(self) -> NoReturn:
         raise GizquantError(
             f"the order or scales of a {self.name} weight's inputs come only from a checkpoint; "

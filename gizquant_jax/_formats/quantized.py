@@ -24,7 +24,7 @@ from jax.typing import ArrayLike
 from gizquant_jax import tiles
 from gizquant_jax._core import display
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._core.packing import SLAB
 from gizquant_jax.errors import GizquantError
 
 if TYPE_CHECKING:
@@ -137,9 +137,11 @@ class Quantized:
         """The rows and columns that the codes hold."""
         if self.layout == TILE_LAYOUT:
             row_blocks, slabs, _ = self.codes.shape[-3:]
-            return row_blocks * tiles.ROWS, slabs * BLOCK_SIZE // self.scheme.bits
-        words, rows = self.codes.shape[-2:]
-        return rows, words * 32 // self.scheme.bits
+            words, rows = slabs * SLAB, row_blocks * tiles.ROWS
+        else:
+            words, rows = self.codes.shape[-2:]
+        rows_in_word = self.scheme.rows_in_word
+        return rows * rows_in_word, words * 32 // (self.scheme.bits * rows_in_word)
 
     @property
     def words(self) -> Array:
@@ -203,7 +205,8 @@ class Quantized:
         specs = self.scheme.leaf_specs(rows, columns)
         expected = {name: self.stack + spec.shape for name, spec in specs.items()}
         if self.layout != TILE_LAYOUT:
-            expected["codes"] = (*self.stack, columns * self.scheme.bits // 32, rows)
+            row_blocks, slabs, _ = specs["codes"].shape
+            expected["codes"] = (*self.stack, slabs * SLAB, row_blocks * tiles.ROWS)
         actual = {name: leaf.shape for name, leaf in self.leaves.items()}
         if actual != expected or self.view.erase_sizes(rows, columns) != self.static_view:
             raise GizquantError(

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from gizquant_jax._core.packing import as_signed
 from gizquant_jax._formats.trellis import Hash, Mixing, RingFormat, sum_of_bytes
 from gizquant_jax.errors import GizquantError
 
@@ -20,7 +21,9 @@ _STEP, _OFFSET = np.array([0x1EEE, 0xC931], np.uint16).view(np.float16).astype(n
 
 
 def _float16_in_low_half(words: Array) -> Array:
-    return lax.bitcast_convert_type(words.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
+    """Its exponent field is from 12 to 15, so it is a whole multiple of `2 ** -13`."""
+    magnitude = as_signed(((words & 0x3FF) | 0x400) << ((words >> 10) & 3))
+    return jnp.where(words & 0x8000, -magnitude, magnitude).astype(jnp.float32) * 2.0**-13
 
 
 @dataclasses.dataclass(frozen=True)

@@ -85,7 +85,9 @@ def take_rows(q: Quantized, rows: Array | np.ndarray, view: View) -> Quantized:
         taken = q.replace(codes=_block_codes(q, blocks))
     else:
         rows = jnp.pad(rows, (0, -len(rows) % tiles.ROWS)).clip(0, q.padded[0] - 1)
-        words = lax.bitcast_convert_type(_unmixed_levels(q, scheme, rows), jnp.uint32)
+        # If the weight is a constant, jax 0.10 would fold the bitcasts, and lose a transpose.
+        levels = lax.optimization_barrier(_unmixed_levels(q, scheme, rows))
+        words = lax.bitcast_convert_type(levels, jnp.uint32)
         taken = q.replace(
             codes=tiles.to_tiles(words) if q.layout == TILE_LAYOUT else words,
             scheme=TakenRows(scheme.rotation_size, scheme.scale_dtype),

@@ -11,8 +11,10 @@ from jax.typing import ArrayLike
 from gizquant_jax import tiles
 from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats import trellis_rows
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
 from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.trellis import RingFormat
 
 
 def _padded_and_transposed(array: ArrayLike, rows: int, values: int) -> Array:
@@ -57,8 +59,10 @@ def to_rows(q: Quantized) -> tuple[Array, dict[str, Array]]:
     return codes.mT[..., : view.outputs, : view.inputs], scales
 
 
-def take_rows(q: Quantized, rows: Array, view: View) -> Quantized:
+def take_rows(q: Quantized, rows: Array | np.ndarray, view: View) -> Quantized:
     """Some rows of each matrix, still packed, as the outputs of `view`."""
+    if isinstance(q.scheme, RingFormat):
+        return trellis_rows.take_rows(q, rows, view)
     rows = jnp.pad(rows, (0, -len(rows) % tiles.ROWS))
     scales = {name: array.at[..., rows].get(mode="clip") for name, array in q.scale_arrays.items()}
     if q.layout == TILE_LAYOUT:

@@ -18,9 +18,11 @@ from gizquant_jax._formats.base import TENSOR_SCALE, Format
 from gizquant_jax._formats.input_map import without_input_map
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
+from gizquant_jax._formats.trellis import Trellis
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import input_map, primitive
-from gizquant_jax._ops.definitions import DecodeOp, EncodeOp, RelayoutOp, as_matrix
+from gizquant_jax._ops.definitions import DecodeOp, RelayoutOp, as_matrix
+from gizquant_jax._ops.encode_op import EncodeOp, Guides
 from gizquant_jax._ops.no_gradient import refuse_gradient
 from gizquant_jax._ops.operands import checked_weight, float_type, over_stack
 from gizquant_jax.errors import GizquantError
@@ -39,6 +41,7 @@ def encode(
     importance: ArrayLike | None = None,
     key: Array | None = None,
     peak: ArrayLike | None = None,
+    output_hessian: ArrayLike | None = None,
 ) -> Quantized:
     """Pack a weight.
 
@@ -57,6 +60,9 @@ def encode(
         peak: For nvfp4, whose matrix shares one scale: a magnitude for that scale to reach, if `w`
             has none as large. Layers that are served fused, and pieces of one matrix, should all
             get their largest. A scalar, or `[*stack]`.
+        output_hessian: The mean of `g g.T` over the loss's gradients by the layer's outputs,
+            `[*stack, outputs, outputs]`. Errors are then fed across the outputs too, as in YAQA.
+            It needs `hessian`.
 
     Returns:
         The packed weight, in the default backend's layout.
@@ -83,10 +89,17 @@ def encode(
     if sum(option is not None for option in (hessian, importance, key)) > 1:
         raise GizquantError("`hessian`, `importance` and `key` each decide the rounding; give one")
     stack = w.shape[: w.ndim - len(view.shape)]
+    if key is not None and isinstance(scheme, Trellis):
+        raise GizquantError(f"{scheme.name} has no stochastic rounding; leave `key` out")
     if hessian is not None:
         hessian = _checked_statistic("hessian", hessian, stack, (view.inputs, view.inputs))
     elif importance is not None:
         hessian = _checked_statistic("importance", importance, stack, (view.inputs,))
+    if output_hessian is not None:
+        if importance is not None or hessian is None:
+            raise GizquantError("`output_hessian` goes with `hessian`; give both, or leave it out")
+        square = view.outputs, view.outputs
+        output_hessian = _checked_statistic("output_hessian", output_hessian, stack, square)
     if peak is not None:
         if TENSOR_SCALE not in scheme.scale_specs:
             raise GizquantError(f"{scheme.name} has no scale for a whole matrix; leave `peak` out")
@@ -98,7 +111,8 @@ def encode(
         inputs_first=view.inputs_first,
         plain=hessian is None and key is None,
     )
-    q = _encode(*lax.stop_gradient((w, codebook, hessian, peak)), key, operation, view)
+    operands = lax.stop_gradient((w, codebook, hessian, output_hessian, peak))
+    q = _encode(*operands, key, operation, view)
     if not jax_compat.is_traced(q.codes) and w.size:
         _check_range(scheme, *jax.device_get(_extent(lax.stop_gradient(w), q)))
     return q.replace(**refuse_gradient("encode", q.scale_arrays, w, codebook))
@@ -135,11 +149,12 @@ def _check_range(scheme: Format, finite: bool, largest: float, decodes_finite: b
         )
 
 
-@jax.jit(static_argnums=(5, 6))
+@jax.jit(static_argnums=(6, 7))
 def _encode(
     w: Array,
     codebook: Array | None,
     hessian: Array | None,
+    output_hessian: Array | None,
     peak: Array | None,
     key: Array | None,
     operation: EncodeOp,
@@ -158,8 +173,8 @@ def _encode(
         largest = jnp.abs(matrix).max(axis=(-2, -1), initial=0).astype(jnp.float32)
         largest = largest if peak is None else jnp.maximum(largest, peak)
         tensor_scale = operation.scheme.tensor_scale(largest)
-    operands = matrix, codebook, key_data, hessian
-    leaves = primitive.apply(operation, len(stack), *operands).leaves
+    guides = Guides(codebook, key_data, hessian, output_hessian, tensor_scale)
+    leaves = primitive.apply(operation, len(stack), matrix, guides).leaves
     if codebook is not None:
         leaves["codebook"] = codebook
     return operation.scheme.from_leaves(leaves, view, w.dtype, operation.layout)

@@ -13,7 +13,6 @@ import jax
 from jax import Array, NamedSharding, P, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
-from gizquant_jax import tiles
 from gizquant_jax._core.jax_compat import varying_axes
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.input_map import MappedWeight
@@ -47,7 +46,7 @@ def spec_for(labels: Sequence[str], split: Split) -> PartitionSpec:
 
 
 def _block_size(scheme: Format, label: str) -> int:
-    return tiles.ROWS if label == "out" else scheme.input_multiple
+    return scheme.output_multiple if label == "out" else scheme.input_multiple
 
 
 def _check_split(

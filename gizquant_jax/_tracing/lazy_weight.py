@@ -249,9 +249,11 @@ def _take_rows(q: Quantized, axis: int, indices: Indices) -> Quantized:
     shape = (*view.shape[:view_axis], len(indices), *view.shape[view_axis + 1 :])
     taken_view = View(shape, view.input_axes)
 
-    def take(q: Quantized, indices: Array) -> Quantized:
-        rows = jnp.arange(view.outputs).reshape(view.output_shape)
-        rows = jnp.take(rows, indices, view.output_axes.index(view_axis), mode="clip")
+    def take(q: Quantized, traced_indices: Array) -> Quantized:
+        # A trellis stays packed only if it can tell which rows are taken.
+        numpy, chosen = (np, indices) if isinstance(indices, np.ndarray) else (jnp, traced_indices)
+        rows = numpy.arange(view.outputs).reshape(view.output_shape)
+        rows = numpy.take(rows, chosen, view.output_axes.index(view_axis), mode="clip")
         return take_rows(q, rows.reshape(-1), taken_view)
 
     specs = P()
@@ -259,6 +261,7 @@ def _take_rows(q: Quantized, axis: int, indices: Indices) -> Quantized:
         sharding = jax.typeof(indices).sharding
         [split] = sharding.spec
         if len(indices) % (tiles.ROWS * explicit_axes.shard_count(sharding.mesh, split)) == 0:
-            taken = q.with_view(taken_view)  # It has the result's structure, if not its rows.
+            unsplit = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (q, indices))
+            taken = jax.eval_shape(take, *unsplit)
             specs = partition_specs(taken, P(*[None] * axis, split))
     return explicit_axes.partitioned_by_compiler(take, specs, q, indices)

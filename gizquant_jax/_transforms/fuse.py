@@ -10,6 +10,7 @@ from jax import Array
 from gizquant_jax import _trees
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Implementation
+from gizquant_jax._formats.trellis_rows import TakenRows
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing import trace
 from gizquant_jax._tracing.dot_general import DotGeneral
@@ -37,6 +38,11 @@ class _Fuser(Interpreter):
     def multiply(self, product: DotGeneral) -> Array:
         y = product.packed(self.implementation, self.activations)
         weight = product.weight
+        if isinstance(weight.source.scheme, TakenRows):
+            self._report_dense(
+                f"the rows that a product takes of {weight.name!r} are decoded, since a trellis "
+                "stays packed only in whole blocks of outputs at fixed places; slice the result"
+            )
         if not product.is_transposed:
             self.used_as_packed.add(weight.name)
         elif not weight.rows_selected:
@@ -49,14 +55,16 @@ class _Fuser(Interpreter):
         else:
             axes_at_fault = "`input_axes`" in cause
             remedy = ", or encode it with other `input_axes`" if axes_at_fault else ""
-            message = (
+            self._report_dense(
                 f"{weight.name!r} is needed whole and dense by {cause}; leave it unpacked{remedy}"
             )
-            if self.strict:
-                raise GizquantError(message)
-            self.warn(message)
         # The native library does not decode, which should not stop a model with a lookup.
         return weight.dense(None if self.implementation == "native" else self.implementation)
+
+    def _report_dense(self, message: str) -> None:
+        if self.strict:
+            raise GizquantError(message)
+        self.warn(message)
 
     def warn(self, message: str) -> None:
         if message in self.messages:

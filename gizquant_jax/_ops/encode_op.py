@@ -1,0 +1,123 @@
+"""What `encode` does to one matrix on one device. `definitions` has the other operations."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gizquant_jax._backends.dispatch import Chip, Kind
+from gizquant_jax._backends.native import encode as native_encode
+from gizquant_jax._backends.native import trellis as native_trellis
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._encoding import error_feedback, nearest, output_feedback, trellis
+from gizquant_jax._encoding.nearest import Leaves
+from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
+from gizquant_jax._formats.rotated_codebook import Codebook
+from gizquant_jax._formats.trellis import Trellis
+from gizquant_jax._ops.definitions import Operation, labels_of, reordered
+
+
+class Guides(NamedTuple):
+    """What decides the codes besides the weight. Every shard needs all of each."""
+
+    codebook: Array | None = None
+    key_data: Array | None = None
+    hessian: Array | None = None
+    """Or just its diagonal."""
+    output_hessian: Array | None = None
+    tensor_scale: Array | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncodeOp(Operation):
+    """Codes and scales for `[outputs, inputs]`, or for `[inputs, outputs]` if inputs come first."""
+
+    inputs_first: bool
+    plain: bool
+    """Whether each weight takes its nearest code, with no hessian, importance or key."""
+
+    def unsupported(self) -> dict[Kind, str | None]:
+        if isinstance(self.scheme, Trellis):
+            native = None
+        elif self.plain:
+            native = native_encode.unsupported(self.scheme)
+        else:
+            native = "it only rounds to nearest"
+        return {"pallas": "no Pallas kernel encodes", "native": native}
+
+    def _view(self, w: Array) -> View:
+        return View(w.shape[-2:], (0 if self.inputs_first else 1,))
+
+    def _weight(self, leaves: dict[str, Any], w: Array, layout: Layout) -> Quantized:
+        # Coming out of a sharded call, the codebook would no longer count as replicated.
+        if self.scheme.codebook_spec is not None:
+            leaves = leaves | {"codebook": None}
+        padded = View(self.scheme.padded(self._view(w)), (1,))
+        weight = self.scheme.from_leaves(leaves, padded, jnp.float32, layout)
+        return reordered(weight, self.layout)
+
+    def sizes(self, w: Array, *_: Any) -> dict[str, int]:
+        # Before padding, or else each shard would be padded by itself.
+        return {"out": self._view(w).outputs, "in": self._view(w).inputs}
+
+    def labels(self, w: Array, guides: Guides) -> tuple[Any, Any]:
+        # Error feedback has to see all of its axis, and so has a scale that serves all of one.
+        specs = self.scheme.scale_specs.values()
+        has_row_scales = not all(spec.values_per_superblock for spec in specs)
+        has_column_scales = isinstance(self.scheme, Trellis)
+        inputs = "-" if guides.hessian is not None or has_row_scales else "in"
+        outputs = "-" if guides.output_hessian is not None or has_column_scales else "out"
+        weight_labels = f"{inputs} {outputs}" if self.inputs_first else f"{outputs} {inputs}"
+        unsplit = jax.tree.map(lambda array: "- " * array.ndim, guides)
+        return (weight_labels, unsplit), labels_of(self.result(w))
+
+    def result(self, w: Array, *_: Any) -> Quantized:
+        specs = self.scheme.leaf_specs(*self.scheme.padded(self._view(w)))
+        return jax.eval_shape(lambda leaves: self._weight(leaves, w, TILE_LAYOUT), specs)
+
+    def by_xla(self, chip: Chip, w: Array, guides: Guides) -> Quantized:
+        if isinstance(self.scheme, Trellis):
+            leaves = self._by_search(chip, w, guides, trellis.search_by_xla(chip.encode_budget))
+        else:
+            leaves = self._by_rounding(chip, w, guides)
+        return self._weight(leaves, w, "cpu")
+
+    def _by_search(self, chip: Chip, w: Array, guides: Guides, search: trellis.Search) -> Leaves:
+        assert isinstance(self.scheme, Trellis)
+        settings = self.scheme, self._view(w), chip.encode_budget
+        return trellis.encode(w, guides.hessian, guides.output_hessian, *settings, search)
+
+    def _by_rounding(self, chip: Chip, w: Array, guides: Guides) -> Leaves:
+        scheme, budget = self.scheme, chip.encode_budget
+        codebook, key_data, hessian, output_hessian, tensor_scale = guides
+        key = None if key_data is None else jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        importance = None
+        if hessian is not None and hessian.ndim == 1:
+            if scheme.rotation is None:
+                importance, hessian = hessian, None
+            else:  # In the format's basis the inputs correlate, which error feedback can use.
+                hessian = jnp.diag(hessian)
+        feedback = None if hessian is None else error_feedback.prepare(hessian, scheme)
+
+        def encode(w: Array, view: View) -> Leaves:
+            plain = nearest.encode(w, codebook, key, importance, scheme, view, budget, tensor_scale)
+            if feedback is None:
+                return plain
+            return error_feedback.improve(plain, w, feedback, scheme, view, budget)
+
+        if output_hessian is None:
+            return encode(w, self._view(w))
+        return output_feedback.round_rows(w, output_hessian, scheme, self._view(w), encode)
+
+    def by_native(self, w: Array, guides: Guides) -> Quantized:
+        if isinstance(self.scheme, Trellis):
+
+            def encode_matrix(operands: tuple[Array, Guides]) -> Leaves:
+                return self._by_search(Chip("cpu"), *operands, native_trellis.search)
+
+            return self._weight(lax.map(encode_matrix, (w, guides)), w, "cpu")
+        assert isinstance(self.scheme, Codebook) and guides.codebook is not None
+        codes, scales = native_encode.call(w, guides.codebook, self.scheme, self._view(w)).run()
+        return self._weight({"codes": codes, "scales": scales}, w, "cpu")
