@@ -104,6 +104,8 @@ def _fused_product(y: Array, q: Quantized, target: GpuTarget) -> Array:
     ]
     programs = token_programs * pipeline.chunks
     splits = schedule.choose_splits(programs, steps, threads.rows, scratch_types, target)
+    # A copy into swizzled memory takes whole tiles.
+    padded_y = launch.pad_to_tiles(jnp.pad(y, ((0, 0), (0, -rows % threads.rows))))
     partial_sums = launch.call(
         functools.partial(_fused_kernel, pipeline, steps),
         f"gizquant_transposed_{scheme.name}",
@@ -111,7 +113,7 @@ def _fused_product(y: Array, q: Quantized, target: GpuTarget) -> Array:
         target,
         out_type=jax.ShapeDtypeStruct((splits, token_programs, columns, tokens), jnp.float32),
         scratch_types=scratch_types,
-    )(launch.pad_to_tiles(y), operands)
+    )(padded_y, operands)
     sums = functools.reduce(operator.add, partial_sums)
     return sums.swapaxes(1, 2).reshape(-1, columns)[: len(y)]
 
