@@ -1,24 +1,35 @@
-"""Each kernel against XLA's reference, on ragged shapes and on the device at hand."""
+"""Each kernel against XLA's reference, on ragged shapes and on the device at hand.
+
+CI executes the PTX of these same cases.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike, DTypeLike
 
 from gizquant_jax._backends.dispatch import Chip, Implementation
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format, spell
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import api as ops
+from gizquant_jax.errors import GizquantError
+from gizquant_jax.pallas import common
 
-# Both backends multiply these two counts in different ways.
-_FEW_TOKENS = 3
-_MANY_TOKENS = 530
+# Outputs and inputs. Each ends within a block. The long side is cut into parts of unequal lengths
+# (split-K), and even so each part has more chunks than the pipeline has stages.
+SMALL = (150, 300)
+WIDE = (20, 16_600)
+TALL = (8_300, 100)
 
 _BFLOAT16_TOLERANCE = 1e-2
 """The kernels round weights and activations to bfloat16, each by up to 0.4%."""
@@ -34,6 +45,12 @@ class Check(NamedTuple):
     tolerance: float = 0
 
 
+class Case(NamedTuple):
+    scheme: Format
+    kernel: str
+    shape: tuple[int, int]
+
+
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     format: str
@@ -41,74 +58,197 @@ class Outcome:
     error: float
     """The norm of the difference, relative to the reference's."""
     tolerance: float
+    crash: str = ""
 
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance
 
     def __str__(self) -> str:
-        verdict = "ok" if self.passed else "FAILED"
+        verdict = "ok" if self.passed else f"FAILED {self.crash}".rstrip()
         errors = f"{self.error:8.1e} of {self.tolerance:.0e}"
-        return f"{self.format:15} {self.kernel:20} {errors}  {verdict}"
+        return f"{self.format:15} {self.kernel:24} {errors}  {verdict}"
+
+
+@functools.cache
+def _small_sample(scheme: Format) -> Quantized:
+    """A weight with outputs as its leaves' last axis. Without an encoder, its bits are random."""
+    rng = np.random.default_rng(0)
+    outputs, inputs = 64, max(512, scheme.input_multiple)
+    if scheme.encodes:
+        w = rng.standard_normal((outputs, inputs)) * rng.uniform(0.01, 0.1, (outputs, 1))
+        return ops.relayout(ops.encode(w.astype(np.float32), scheme), "cpu", "xla")
+
+    def random_leaf(leaf: Any) -> np.ndarray:
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
+            return rng.uniform(0.5, 2, leaf.shape).astype(leaf.dtype)
+        data = rng.bytes(leaf.size * leaf.dtype.itemsize)
+        return np.frombuffer(data, leaf.dtype).reshape(leaf.shape)
+
+    abstract = scheme.abstract(View((outputs, inputs), (1,)), np.float32)
+    return ops.relayout(jax.tree.map(random_leaf, abstract), "cpu", "xla")
 
 
 def sample_weight(
-    format: FormatLike, layout: Layout, outputs: int = 150, inputs: int = 300
+    format: FormatLike, layout: Layout, outputs: int = SMALL[0], inputs: int = SMALL[1]
 ) -> Quantized:
-    """A weight whose last row-block, and if the format allows its last block, is not full."""
+    """A weight of random superblocks of one small weight, so that the encoder compiles once.
+
+    If the format's blocks have to be full, there are as many more inputs as that takes.
+    """
     scheme = parse_format(format)
     if scheme.fallback(inputs) != scheme:
         inputs += -inputs % scheme.input_multiple
+    small, view = _small_sample(scheme), View((outputs, inputs), (1,))
+    rows, columns = scheme.padded(view)
+    choices = small.padded[1] // scheme.superblock_size
     rng = np.random.default_rng(0)
-    w = rng.standard_normal((outputs, inputs)) * rng.uniform(0.01, 0.1, (outputs, 1))
-    return ops.relayout(ops.encode(w.astype(np.float32), scheme), layout, "xla")
+    source_rows = rng.integers(small.padded[0], size=rows)
+    source_superblocks = rng.integers(choices, size=(columns // scheme.superblock_size, 1, rows))
+
+    leaves = small.leaves
+    for name in ("codes", *scheme.scale_specs):
+        leaf = np.asarray(leaves[name])[:, source_rows]
+        if name == "codes" or scheme.scale_specs[name].values_per_superblock:
+            leaf = np.take_along_axis(leaf.reshape(choices, -1, rows), source_superblocks, axis=0)
+        leaves[name] = jnp.asarray(leaf.reshape(-1, rows))
+    return ops.relayout(small.scheme.from_leaves(leaves, view, np.float32, "cpu"), layout, "xla")
+
+
+def _tokens(count: int, width: int, dtype: DTypeLike = np.float32) -> np.ndarray:
+    return np.random.default_rng(1).standard_normal((count, width), np.float32).astype(dtype)
+
+
+def _linear(count: int, dtype: DTypeLike, q: Quantized) -> Check:
+    return Check(Partial(ops.linear, _tokens(count, q.shape[1], dtype), q), _BFLOAT16_TOLERANCE)
+
+
+def _linear_int8(count: int, q: Quantized) -> Check:
+    linear = functools.partial(ops.linear, activations="int8")
+    return Check(Partial(linear, _tokens(count, q.shape[1]), q), _INT8_TOLERANCE)
+
+
+def _transposed(count: int, q: Quantized) -> Check:
+    def backward(y: Array, q: Quantized, implementation: Implementation = None) -> Array:
+        x = jax.ShapeDtypeStruct((count, q.shape[1]), np.float32)
+        return jax.linear_transpose(lambda x: ops.linear(x, q, implementation), x)(y)[0]
+
+    return Check(Partial(backward, _tokens(count, q.shape[0]), q), _BFLOAT16_TOLERANCE)
+
+
+def _decode(q: Quantized) -> Check:
+    return Check(Partial(ops.decode, q), 1e-6 if q.scheme.rotation is None else _BFLOAT16_TOLERANCE)
+
+
+def _decode_int8(q: Quantized) -> Check:
+    return Check(Partial(ops.decode_int8, q))
+
+
+def _rotate(q: Quantized) -> Check:
+    return Check(Partial(ops.rotate, _tokens(70, q.shape[1]), q), 1e-4)
+
+
+def _int8_rows(q: Quantized) -> Check:
+    def rounded(x: Array, q: Quantized, implementation: Implementation = None) -> Array:
+        codes, scales = ops.int8_rows(x, q, implementation=implementation)
+        return codes * scales
+
+    return Check(Partial(rounded, _tokens(3, q.shape[1]), q), _INT8_TOLERANCE)
+
+
+def _relayout(q: Quantized) -> Check:
+    def both_ways(q: Quantized, implementation: Implementation = None) -> Array:
+        other = ops.relayout(q, "tpu" if q.layout == TILE_LAYOUT else TILE_LAYOUT, implementation)
+        back = ops.relayout(other, q.layout, implementation)
+        return jnp.stack([other.codes.ravel(), back.codes.ravel()])
+
+    return Check(Partial(both_ways, q))
+
+
+def _family(scheme: Format) -> Hashable:
+    return type(scheme), getattr(scheme, "shortcut", None)
+
+
+def _rotation(scheme: Format) -> Hashable:
+    return None if scheme.rotation is None else scheme.rotation.tobytes()
+
+
+def _is_int8(scheme: Format) -> bool:
+    return isinstance(scheme, Int8Grid)
+
+
+class _Kernel(NamedTuple):
+    check: Callable[[Quantized], Check]
+    shape: tuple[int, int]
+    variant: Callable[[Format], Hashable] = lambda scheme: scheme
+    """Of the formats that have the same one, only the first is checked."""
+    takes: Callable[[Format], bool] = lambda scheme: True
+
+
+# Each format has its own dequantizing, which the long products and `decode` check. The other counts
+# of tokens take other routes around the same dequantizing.
+_KERNELS = {
+    "linear, long": _Kernel(functools.partial(_linear, 11, jnp.bfloat16), WIDE),
+    "linear, few tokens": _Kernel(functools.partial(_linear, 3, np.float32), SMALL, _family),
+    "linear, some tokens": _Kernel(functools.partial(_linear, 140, np.float32), SMALL, _family),
+    "linear, many tokens": _Kernel(functools.partial(_linear, 530, np.float32), SMALL, _family),
+    "linear, W4A8": _Kernel(functools.partial(_linear_int8, 3), WIDE, takes=_is_int8),
+    "linear, W4A8, many": _Kernel(functools.partial(_linear_int8, 530), SMALL, _family, _is_int8),
+    "transposed, long": _Kernel(functools.partial(_transposed, 3), TALL),
+    "transposed, some tokens": _Kernel(functools.partial(_transposed, 140), SMALL, _family),
+    "transposed, many tokens": _Kernel(functools.partial(_transposed, 530), SMALL, _family),
+    "decode": _Kernel(_decode, SMALL),
+    "decode_int8": _Kernel(_decode_int8, SMALL, takes=_is_int8),
+    "rotate": _Kernel(_rotate, SMALL, _rotation, lambda scheme: scheme.rotation is not None),
+    "int8_rows": _Kernel(_int8_rows, SMALL, _rotation, _is_int8),
+    "relayout": _Kernel(_relayout, SMALL, lambda scheme: scheme.bits),
+}
+
+
+def cases(formats: Iterable[FormatLike]) -> list[Case]:
+    """What to check so that all kernels of these formats have run. Some formats have none."""
+    chosen: dict[Hashable, Case] = {}
+    for scheme in map(parse_format, formats):
+        for name, kernel in _KERNELS.items():
+            if not common.unsupported(scheme) and kernel.takes(scheme):
+                chosen.setdefault((name, kernel.variant(scheme)), Case(scheme, name, kernel.shape))
+    return list(chosen.values())
+
+
+def check_of(q: Quantized, kernel: str) -> Check:
+    """Its call is a pytree of the arrays that it needs, so it can be an argument under `jit`."""
+    return _KERNELS[kernel].check(q)
 
 
 def checks_for(q: Quantized) -> dict[str, Check]:
     """A check of each kernel that takes this weight, by the kernel's name."""
-    rng = np.random.default_rng(1)
-    few_tokens = jnp.asarray(rng.standard_normal((_FEW_TOKENS, q.shape[1])), jnp.float32)
-    many_tokens = jnp.asarray(rng.standard_normal((_MANY_TOKENS, q.shape[1])), jnp.float32)
-    rotated = q.scheme.rotation is not None
-
-    def codes_in_other_layout(implementation: Implementation) -> Array:
-        other: Layout = "tpu" if q.layout == TILE_LAYOUT else TILE_LAYOUT
-        return ops.relayout(q, other, implementation=implementation).codes
-
-    def rounded_activations(implementation: Implementation) -> Array:
-        codes, scales = ops.int8_rows(few_tokens, q, implementation=implementation)
-        return codes * scales
-
-    linear_few = functools.partial(ops.linear, few_tokens, q)
-    linear_many = functools.partial(ops.linear, many_tokens, q)
-    checks = {
-        "linear, few tokens": Check(linear_few, _BFLOAT16_TOLERANCE),
-        "linear, many tokens": Check(linear_many, _BFLOAT16_TOLERANCE),
-        "decode": Check(functools.partial(ops.decode, q), _BFLOAT16_TOLERANCE if rotated else 1e-6),
-        "relayout": Check(codes_in_other_layout),
-    }
-    if rotated:
-        checks["rotate"] = Check(functools.partial(ops.rotate, few_tokens, q), 1e-4)
-    if isinstance(q.scheme, Int8Grid):
-        linear_int8 = functools.partial(linear_few, activations="int8")
-        checks["decode_int8"] = Check(functools.partial(ops.decode_int8, q))
-        checks["int8_rows"] = Check(rounded_activations, _INT8_TOLERANCE)
-        checks["linear, W4A8"] = Check(linear_int8, _INT8_TOLERANCE)
-    return checks
+    return {case.kernel: check_of(q, case.kernel) for case in cases([q.scheme])}
 
 
-def compare(q: Quantized, kernel: str, check: Check) -> Outcome:
-    result = np.asarray(check.call(implementation="pallas"), np.float64)
+def compare(q: Quantized, kernel: str, check: Check, result: ArrayLike | None = None) -> Outcome:
+    """`result` is the kernel's, if it has already been run in some other way."""
+    found = np.asarray(
+        check.call(implementation="pallas") if result is None else result, np.float64
+    )
     with jax.default_matmul_precision("highest"):
         reference = np.asarray(check.call(implementation="xla"), np.float64)
-    error = float(np.linalg.norm(result - reference) / np.linalg.norm(reference))
+    error = float(np.linalg.norm(found - reference) / np.linalg.norm(reference))
     return Outcome(spell(q.scheme), kernel, error, check.tolerance)
 
 
+def outcome_of(case: Case) -> Outcome:
+    """A kernel that the compiler or the device refuses has failed, and the others can still run."""
+    q = sample_weight(case.scheme, Chip.default().layout, *case.shape)
+    check = check_of(q, case.kernel)
+    try:
+        return compare(q, case.kernel, check)
+    except GizquantError:
+        raise
+    except Exception as error:
+        crash = f"{type(error).__name__}: {error}".splitlines()[0]
+        return Outcome(spell(case.scheme), case.kernel, np.nan, check.tolerance, crash)
+
+
 def run(formats: Iterable[FormatLike]) -> Iterator[Outcome]:
-    """Every check of some formats. A wrong name is refused before the first one starts."""
-    schemes = [parse_format(format) for format in formats]
-    for scheme in schemes:
-        q = sample_weight(scheme, Chip.default().layout)
-        for kernel, check in checks_for(q).items():
-            yield compare(q, kernel, check)
+    """The cases of some formats. A wrong name is refused before the first one starts."""
+    return map(outcome_of, cases(formats))

@@ -14,17 +14,24 @@ from gizquant_jax.errors import GizquantError
     "--format",
     "formats",
     multiple=True,
-    help="Check only this format. [default: every format]",
+    help="Check only this format. [default: every format that has kernels]",
 )
 def selftest(formats: Sequence[str]) -> None:
     """Compare the kernels with XLA on this device. A CPU interprets them, slowly."""
     from gizquant_jax._formats.registry import FORMATS
     from gizquant_jax._ops import selftest as checks
 
+    for format in formats:
+        if not checks.cases([format]):
+            raise GizquantError(
+                f"{format} has no kernels to check, since XLA runs it; name another"
+            )
+    cases = checks.cases(formats or FORMATS)
     start = time.monotonic()
     failures = 0
-    for outcome in checks.run(formats or FORMATS):
-        click.echo(outcome)
+    for number, case in enumerate(cases, 1):
+        outcome = checks.outcome_of(case)
+        click.echo(f"{number:3}/{len(cases)} {outcome}")
         if not outcome.passed:
             failures += 1
     if failures:

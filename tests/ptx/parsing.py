@@ -70,7 +70,8 @@ def parse(text):
     # Inline assembly reuses its names in `{ }` scopes, so those get the scope's number.
     scope_numbers = itertools.count()
     scopes = [(next(scope_numbers), {})]
-    for statement in _STATEMENT.findall(body):
+    for match in _STATEMENT.finditer(body):
+        statement = match[0]
         scope, local_names = scopes[-1]
         if statement == "{":
             scopes.append((next(scope_numbers), dict(local_names)))
