@@ -1,5 +1,6 @@
 """How a kernel is launched, found by following the straight-line LLVM of Mosaic's host function."""
 
+import itertools
 import re
 
 from tests.ptx.faults import NotModelled
@@ -11,7 +12,7 @@ _ITEMSIZES = {1: 1, 2: 2, 3: 4, 4: 8, 5: 2, 6: 4, 7: 2, 9: 4, 10: 8}
 """By the numbers that Mosaic gives to types."""
 
 _STATEMENT = re.compile(r"\s*(?:(%\d+) = )?(\w+) (.*)")
-_NOISE = re.compile(r"{.*?}|, align \d+|inbounds |nuw |nsw | to \w+|void @\w+\(|\)")
+_NOISE = re.compile(r"{.*?}|, align \d+|inbounds |nuw |nsw | to \w+|\w+ @\w+\(|\)")
 
 
 def _size_of(kind):
@@ -24,8 +25,8 @@ class _Host:
     """A structure is a dictionary, and memory holds whole values by their addresses."""
 
     def __init__(self, buffer_count):
-        # The function's argument points to the buffers' addresses.
-        self.values = {"%0": 0, "%1": 0}
+        # One of the function's arguments points to the buffers' addresses.
+        self.values = {"%0": 0, "%1": 0, "%2": 0}
         self.memory = {8 * index: (index + 1) << BUFFER_BITS for index in range(buffer_count)}
         self.tensor_maps = {}
 
@@ -47,6 +48,8 @@ class _Host:
                 return structure | {tuple(path): value}
             case "extractvalue", [structure, *path]:
                 return structure[tuple(path)]
+            case "load", [_, address] if kind.endswith("x i8]"):
+                return address  # Tensor maps are known by their address, wherever they are copied.
             case "load", [_, address]:
                 return self.memory.get(address)
             case "add", [a, b]:
@@ -62,26 +65,38 @@ class _Host:
         self.tensor_maps[address] = TensorMap(base, _ITEMSIZES[kind], sizes, strides, swizzle, box)
         self.tensor_maps[address].check()
 
-    def launch(self, operands):
-        grid, cluster, block = operands[1:4], operands[4:7], operands[7:10]
-        shared_bytes, _, count, addresses, sizes = operands[10:15]
+    def parameters(self, count, addresses, sizes):
+        """One with a size of its own holds tensor maps."""
+        pairs = zip(self.array(addresses, count), self.array(sizes, count, 4), strict=True)
+        return [address if size else self.memory[address] for address, size in pairs]
+
+    def parameters_before_jax_0_12(self, addresses):
+        places = itertools.takewhile(self.memory.__contains__, itertools.count(addresses, 8))
+        return [self.memory[self.memory[place]] for place in places]
+
+    def launch(self, operands, parameters):
+        grid, cluster, block, shared_bytes = (
+            operands[1:4],
+            operands[4:7],
+            operands[7:10],
+            operands[10],
+        )
         if max(*cluster, *block[1:]) > 1:
             raise NotModelled("clusters, or blocks with several axes")
-        # A parameter with a size of its own holds tensor maps, which are known by their address.
-        pairs = zip(self.array(addresses, count), self.array(sizes, count, 4), strict=True)
-        parameters = [address if size else self.memory[address] for address, size in pairs]
         return Launch(tuple(grid), block[0], shared_bytes, parameters, self.tensor_maps)
 
 
 def launch_of(llvm, buffer_count):
     host = _Host(buffer_count)
-    body = re.search(r"(?s)define void .*?{\n(.*?)\n  ret", llvm)[1]
+    body = re.search(r"(?s)define \w+ @.*?{\n(.*?)\n  ret", llvm)[1]
     for line in body.splitlines():
         out, name, rest = _STATEMENT.match(line).groups()
         fields = [field.strip() for field in _NOISE.sub("", rest).split(",")]
         operands = [host.operand(field) for field in fields]
         if "@mosaic_gpu_build_kernel_spec" in line:
-            return host.launch(operands)
+            return host.launch(operands, host.parameters(*operands[12:15]))
+        if "@mosaic_gpu_launch_kernel" in line:
+            return host.launch(operands, host.parameters_before_jax_0_12(operands[13]))
         if "@mosaic_gpu_init_tma_desc" in line:
             host.add_tensor_map(*operands)
         elif name == "store":

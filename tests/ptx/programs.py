@@ -149,8 +149,7 @@ def _redirect(call, index):
 
 def _lowered(chip, function, args):
     """A wrapper is new to JAX's caches, so the module is ours to change."""
-    lowered = chips.lower_for(chip, functools.partial(function), *args)
-    return lowered.compiler_ir(), lowered.out_info
+    return chips.lower_for(chip, functools.partial(function), *args)
 
 
 def execute(function, *args, chip, edit=None):
@@ -159,7 +158,8 @@ def execute(function, *args, chip, edit=None):
     The function is lowered for that chip, so it makes the choices that it would make there. What
     lies between its kernels runs on XLA's CPU backend. `edit` may rewrite each kernel's PTX.
     """
-    module, results = _lowered(chip, function, args)
+    lowered = _lowered(chip, function, args)
+    module = lowered.compiler_ir()
     garbage = Garbage(0xFF)  # NaN in every float type.
     callbacks = []
     for index, call in enumerate(_kernel_calls(module)):
@@ -172,7 +172,8 @@ def execute(function, *args, chip, edit=None):
     executable = cpu.client.compile_and_load(
         module, xla_client.DeviceList((cpu,)), compiling.compile_options(), callbacks
     )
-    leaves = [jax.device_put(leaf, cpu) for leaf in jax.tree.leaves(args)]
+    constants = lowered._lowering.const_args  # JAX passes the large ones as arguments.
+    leaves = [jax.device_put(leaf, cpu) for leaf in jax.tree.leaves((constants, args))]
 
     def run():
         outputs = [np.asarray(output) for output in executable.execute(leaves)]
@@ -186,18 +187,18 @@ def execute(function, *args, chip, edit=None):
         garbage.byte = 0
         same = [a.tobytes() == b.tobytes() for a, b in zip(outputs, run(), strict=True)]
         require(same, f"the result depends on uninitialised memory: {sorted(garbage.sightings)}")
-    return jax.tree.unflatten(jax.tree.structure(results), outputs)
+    return jax.tree.unflatten(jax.tree.structure(lowered.out_info), outputs)
 
 
 def kernels(function, *args, chip):
     """Compiles a program's Mosaic kernels, and nothing else. The arguments may be abstract."""
-    module, _ = _lowered(chip, function, args)
+    module = _lowered(chip, function, args).compiler_ir()
     return [_compiled(call, chip) for call in _kernel_calls(module)]
 
 
 def launches(function, *args, chip):
     """The operations of the compiled program that start work on the GPU, as lines of HLO."""
-    module, _ = _lowered(chip, function, args)
+    module = _lowered(chip, function, args).compiler_ir()
     for call in _kernel_calls(module):
         _compiled(call, chip)  # Only a kernel's first compilation prints it.
     hlo, _ = compiling.compile_module(chip, str(module))
