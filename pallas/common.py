@@ -39,6 +39,11 @@ GROUP_SCALES = "groups"
 FLOAT32_TERMS = 3
 """A bfloat16 has 8 significant bits, so a sum of three holds a float32."""
 
+_SCALE_DTYPES = (
+    *("float32", "bfloat16", "float16", E4M3.name),
+    *("uint32", "int32", "uint16", "uint8", "int8"),
+)
+_MAX_TABLE_BITS = 8
 _PAIR_SIGNS = 0x8000 * BOTH_HALVES
 
 
@@ -50,7 +55,20 @@ def unsupported(scheme: Format) -> str | None:
         return f"the kernels need groups of a multiple of 16 inputs, not {scheme.group_size}"
     if scheme.input_multiple > MAX_UNROLLED_INPUTS:
         return f"the kernels need groups and rotations that divide {MAX_UNROLLED_INPUTS} inputs"
+    if scheme.rotation is not None and not _is_scaled_signs(scheme.rotation):
+        return "the kernels need a rotation whose entries have one magnitude, as a Hadamard's do"
+    for name, spec in scheme.scale_specs.items():
+        if (dtype := jnp.dtype(spec.dtype).name) not in _SCALE_DTYPES:
+            return f"the kernels load no {dtype}, which is the type of {name}"
+    if scheme.bits > _MAX_TABLE_BITS and scheme.table(scheme.codebook_spec) is not None:
+        return f"the kernels look up codes of at most {_MAX_TABLE_BITS} bits, not {scheme.bits}"
     return None
+
+
+def _is_scaled_signs(rotation: np.ndarray) -> bool:
+    """Whether `sign_matrix` describes it."""
+    magnitudes = np.abs(rotation[rotation != 0])
+    return np.allclose(magnitudes, magnitudes.max(), rtol=1e-6, atol=0)
 
 
 def scalar_format(q: Quantized) -> ScalarFormat:
@@ -76,7 +94,7 @@ class Block(NamedTuple):
     scheme: ScalarFormat
     slabs: Sequence[Array]
     read_scale: Callable[[int, str, int], Array]
-    """`read_scale(superblock, name, index)` gives 32-bit values. E4M3 comes as its bits."""
+    """`read_scale(superblock, name, index)` gives 32-bit values. E4M3 may come as its bits."""
     first_input: int
     """Like `superblock`, this counts from the start of the chunk that the pipeline has loaded."""
 
@@ -91,7 +109,7 @@ class Block(NamedTuple):
 
         def read(name: str, index: int = 0) -> Array:
             value = self.read_scale(superblock, name, index)
-            if self.scheme.scale_specs[name].dtype == E4M3:
+            if self.scheme.scale_specs[name].dtype == E4M3 and value.dtype == jnp.uint32:
                 return widen(value << 24, E4M3)
             return value
 

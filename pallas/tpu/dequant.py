@@ -43,7 +43,7 @@ def table(q: Quantized, lanes: int) -> Array | None:
     if levels is None:
         return None
     if scheme.shortcut is not Shortcut.TABLE:
-        levels = scheme.every_level(q.codebook)
+        levels = common.level_table(q)
     levels = levels.astype(jnp.float32)
     if len(levels) <= _MAX_SUBLANE_TABLE:
         levels = jnp.tile(levels, max(SUBLANES // len(levels), 1))

@@ -16,10 +16,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from gizquant_jax._core import packing
-from gizquant_jax._core.narrow_floats import E4M3
+from gizquant_jax._core.narrow_floats import E4M3, widen
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
@@ -62,6 +63,10 @@ class Pipeline:
     def _words(self, inputs: int) -> int:
         return inputs * self.scheme.bits // 32
 
+    def _keeps_bits(self, name: str) -> bool:
+        """Whether these are the E4M3 scales of an INT8 grid, which may index a table."""
+        return isinstance(self.scheme, Int8Grid) and self.scheme.scale_specs[name].dtype == E4M3
+
     def operands(self, q: Quantized) -> WeightRefs:
         return WeightRefs(q.codes, common.loadable_scales(q))
 
@@ -85,13 +90,13 @@ class Pipeline:
     def scale_buffers(self) -> dict[str, Any]:
         """Scratch for the scales in 32 bits, since only those can be loaded a row at a time.
 
-        E4M3 scales get a buffer for each 128 lanes, from which a load also broadcasts.
+        Scales that are kept as bits get a buffer for each 128 lanes, from which a load also broadcasts.
         """
         buffers: dict[str, Any] = {}
         for name, block_spec in self.specs().scale_arrays.items():
             dtype = self.scheme.scale_specs[name].dtype
             height, _ = block_spec.block_shape
-            if dtype == E4M3:
+            if self._keeps_bits(name):
                 buffers[name] = [pltpu.VMEM((height, LANES), jnp.uint32)] * (self.lanes // LANES)
             elif jnp.issubdtype(dtype, jnp.floating):
                 buffers[name] = pltpu.VMEM((height, self.lanes), jnp.float32)
@@ -140,8 +145,9 @@ class Pipeline:
     ) -> None:
         for name, spec in self.scheme.scale_specs.items():
             scales = common.widen_scales(weight.scale_arrays[name][...], spec.dtype)
-            if spec.dtype != E4M3:
-                scale_buffers[name][...] = scales
+            if not self._keeps_bits(name):
+                is_e4m3 = spec.dtype == E4M3  # Here a register widens 8 groups at once.
+                scale_buffers[name][...] = widen(scales << 24, E4M3) if is_e4m3 else scales
                 continue
             if only_sign is not None:
                 scales = jnp.where((scales >> 7) == only_sign.astype(jnp.uint32), scales, 0)
@@ -163,7 +169,7 @@ class Pipeline:
             row: Array | int = 0
             if spec.values_per_superblock:
                 row = (chunk * chunk_superblocks + superblock) * spec.values_per_superblock + index
-            if spec.dtype != E4M3:
+            if not self._keeps_bits(name):
                 return scale_buffers[name][pl.ds(row, 1), :]
             parts = [buffer[pl.ds(row, 1), :] for buffer in scale_buffers[name]]
             registers = [jnp.broadcast_to(part, (SUBLANES, LANES)) for part in parts]
