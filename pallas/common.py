@@ -23,6 +23,7 @@ from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
 from gizquant_jax._formats.w4 import ROW_SCALES, Int8Grid
+from gizquant_jax.rotation import hadamard, regular_hadamard, signed_hadamard
 
 Ref: TypeAlias = Any
 """A Pallas reference to memory, or a view of one. The two have no public type in common."""
@@ -55,8 +56,8 @@ def unsupported(scheme: Format) -> str | None:
         return f"the kernels need groups of a multiple of 16 inputs, not {scheme.group_size}"
     if scheme.input_multiple > MAX_UNROLLED_INPUTS:
         return f"the kernels need groups and rotations that divide {MAX_UNROLLED_INPUTS} inputs"
-    if scheme.rotation is not None and not _is_scaled_signs(scheme.rotation):
-        return "the kernels need a rotation whose entries have one magnitude, as a Hadamard's do"
+    if scheme.rotation is not None and not _is_known_hadamard(scheme.rotation):
+        return "the kernels rotate only by `hadamard`, `signed_hadamard` or `regular_hadamard`"
     for name, spec in scheme.scale_specs.items():
         if (dtype := jnp.dtype(spec.dtype).name) not in _SCALE_DTYPES:
             return f"the kernels load no {dtype}, which is the type of {name}"
@@ -65,10 +66,13 @@ def unsupported(scheme: Format) -> str | None:
     return None
 
 
-def _is_scaled_signs(rotation: np.ndarray) -> bool:
-    """Whether `sign_matrix` describes it."""
-    magnitudes = np.abs(rotation[rotation != 0])
-    return np.allclose(magnitudes, magnitudes.max(), rtol=1e-6, atol=0)
+def _is_known_hadamard(matrix: np.ndarray) -> bool:
+    """The kernels multiply by signs alone, and on a GPU by the factors of a Kronecker product."""
+    size = len(matrix)
+    known = [hadamard(size), signed_hadamard()]
+    if size in (4, 16, 64, 256):
+        known.append(regular_hadamard(size))
+    return any(np.array_equal(matrix, candidate) for candidate in known)
 
 
 def scalar_format(q: Quantized) -> ScalarFormat:

@@ -15,18 +15,17 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from gizquant_jax import tiles
-from gizquant_jax._backends import dispatch, xla, xla_cpu
+from gizquant_jax._backends import dispatch, two_sided, xla, xla_cpu
 from gizquant_jax._backends.dispatch import Chip, Choice, Kind, Plan, Request
-from gizquant_jax._backends.native import encode as native_encode
 from gizquant_jax._backends.native import linear as native_linear
+from gizquant_jax._backends.native import trellis as native_trellis
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._backends.native.linear import Rounding
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._encoding import error_feedback, nearest
 from gizquant_jax._formats import activations
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
-from gizquant_jax._formats.rotated_codebook import Codebook
+from gizquant_jax._formats.trellis import TwoSidedFormat
 from gizquant_jax._formats.w4 import ROW_SCALES, Int8Grid
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.gpu_target import GpuTarget
@@ -43,6 +42,8 @@ def labels_of(q: Quantized) -> Quantized:
         labels[name] = "in out" if spec.values_per_superblock else "- out"
     if q.codebook is not None:
         labels["codebook"] = "-"
+    if isinstance(q.scheme, TwoSidedFormat):
+        labels["column_scales"] = "in"
     return q.replace(**labels)
 
 
@@ -163,7 +164,8 @@ class MatmulOp(Operation):
 
     def unsupported(self) -> dict[Kind, str | None]:
         reasons = super().unsupported()
-        reasons["native"] = native_linear.unsupported(self.scheme)
+        native = native_trellis if isinstance(self.scheme, TwoSidedFormat) else native_linear
+        reasons["native"] = native.unsupported(self.scheme)
         if self.transposed:
             reasons["native"] = "it sums over the outputs"
         if self.precise and not self.on_int8_grid:
@@ -181,6 +183,11 @@ class MatmulOp(Operation):
         precision = lax.Precision.HIGHEST if self.precise else None
         in_bfloat16 = x.dtype == jnp.bfloat16 and chip.platform != "cpu" and not self.precise
         operand_type = jnp.bfloat16 if in_bfloat16 else jnp.float32
+        if isinstance(self.scheme, TwoSidedFormat):
+            multiply = xla.transposed_matmul if self.transposed else xla.matmul
+            return self._two_sided(
+                x, q, lambda x: multiply(x.astype(operand_type), q, budget, precision)
+            )
         if self.transposed:
             y = xla.transposed_matmul(x.astype(operand_type), q, budget, precision)
             return xla.from_basis(y, q.scheme, columns)
@@ -218,6 +225,11 @@ class MatmulOp(Operation):
         y = kernels.module.linear(xla.from_basis(rounded, q.scheme, columns), q, kernels.target)
         return y if gain is None else y * gain
 
+    def _two_sided(self, x: Array, q: Quantized, product: two_sided.Product) -> Array:
+        if self.transposed:
+            return two_sided.transposed_matmul(x, q, product)
+        return two_sided.matmul(x, q, product, self.int8)
+
     def native_call(self, x: Array, q: Quantized) -> Call:
         gains = None
         if self.int8:
@@ -230,6 +242,8 @@ class MatmulOp(Operation):
         return native_linear.call(x, q, rounding, gains)
 
     def by_native(self, x: Array, q: Quantized) -> Array:
+        if isinstance(self.scheme, TwoSidedFormat):
+            return self._two_sided(x, q, lambda x: native_trellis.linear_call(x, q).run()[0])
         [y] = self.native_call(x, q).run()
         return y
 
@@ -247,7 +261,8 @@ class DecodeOp(Operation):
         return ShapeDtypeStruct(q.padded, self.dtype)
 
     def by_xla(self, chip: Chip, q: Quantized) -> Array:
-        return xla.decode(q, self.dtype, chip.decode_budget(q.size))
+        decode = two_sided.decode if isinstance(self.scheme, TwoSidedFormat) else xla.decode
+        return decode(q, self.dtype, chip.decode_budget(q.size))
 
     def by_pallas(self, kernels: Kernels, q: Quantized) -> Array:
         if self.dtype == jnp.int8:
@@ -302,79 +317,3 @@ class RotateOp(Operation):
         if self.dtype == jnp.int8:
             return kernels.module.rotate_int8(x, rotation, kernels.target)
         return kernels.module.rotate(x, rotation, self.dtype, kernels.target)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class EncodeOp(Operation):
-    """Codes and scales for `[outputs, inputs]`, or for `[inputs, outputs]` if inputs come first."""
-
-    inputs_first: bool
-    plain: bool
-    """Whether each weight takes its nearest code, with no hessian, importance or key."""
-
-    def unsupported(self) -> dict[Kind, str | None]:
-        native = (
-            native_encode.unsupported(self.scheme) if self.plain else "it only rounds to nearest"
-        )
-        return {"pallas": "no Pallas kernel encodes", "native": native}
-
-    def _view(self, w: Array) -> View:
-        return View(w.shape[-2:], (0 if self.inputs_first else 1,))
-
-    def _weight(self, leaves: dict[str, Any], w: Array, layout: Layout) -> Quantized:
-        # Coming out of a sharded call, the codebook would no longer count as replicated.
-        without_codebook = {
-            name: None if name == "codebook" else leaf for name, leaf in leaves.items()
-        }
-        padded = View(self.scheme.padded(self._view(w)), (1,))
-        return self.scheme.from_leaves(without_codebook, padded, jnp.float32, layout)
-
-    def sizes(self, w: Array, *_: Any) -> dict[str, int]:
-        # Before padding, or else each shard would be padded by itself.
-        return {"out": self._view(w).outputs, "in": self._view(w).inputs}
-
-    def labels(self, w: Array, *others: Any) -> tuple[Any, Any]:
-        _, _, hessian, *_ = others
-        # Error feedback has to see all of a row, and so has a scale that serves all of it.
-        specs = self.scheme.scale_specs.values()
-        needs_whole_rows = hessian is not None or not all(
-            spec.values_per_superblock for spec in specs
-        )
-        inputs = "-" if needs_whole_rows else "in"
-        weight_labels = f"{inputs} out" if self.inputs_first else f"out {inputs}"
-        unsplit = jax.tree.map(lambda array: "- " * array.ndim, others)
-        return (weight_labels, *unsplit), labels_of(self.result(w))
-
-    def result(self, w: Array, *_: Any) -> Quantized:
-        def in_layout(leaves: dict[str, Array]) -> Quantized:
-            return reordered(self._weight(leaves, w, TILE_LAYOUT), self.layout)
-
-        return jax.eval_shape(in_layout, self.scheme.leaf_specs(*self.scheme.padded(self._view(w))))
-
-    def by_xla(
-        self,
-        chip: Chip,
-        w: Array,
-        codebook: Any,
-        key_data: Any,
-        hessian: Any,
-        tensor_scale: Any = None,
-    ) -> Quantized:
-        key = None if key_data is None else jax.random.wrap_key_data(key_data, impl="threefry2x32")
-        importance = None
-        if hessian is not None and hessian.ndim == 1:
-            if self.scheme.rotation is None:
-                importance, hessian = hessian, None
-            else:  # In the format's basis the inputs correlate, which error feedback can use.
-                hessian = jnp.diag(hessian)
-        settings = self.scheme, self._view(w), chip.encode_budget
-        leaves = nearest.encode(w, codebook, key, importance, *settings, tensor_scale)
-        if hessian is not None:
-            leaves = error_feedback.improve(leaves, w, hessian, *settings)
-        return reordered(self._weight(leaves, w, "cpu"), self.layout)
-
-    def by_native(self, w: Array, codebooks: Array, *_: None) -> Quantized:
-        assert isinstance(self.scheme, Codebook)
-        codes, scales = native_encode.call(w, codebooks, self.scheme, self._view(w)).run()
-        leaves = {"codes": codes, "scales": scales, "codebook": None}
-        return reordered(self._weight(leaves, w, "cpu"), self.layout)
