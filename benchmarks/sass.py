@@ -1,8 +1,10 @@
-"""Instructions per weight in the main loop of the H100's fused product, at 16 tokens."""
+"""Launches, and instructions per weight in the main loop, of each GPU's product at 16 tokens."""
 
+import multiprocessing
 import os
 import re
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -10,14 +12,23 @@ import jax
 import gizquant_jax as gq
 from benchmarks import chips
 from benchmarks.common import verdict
+from gizquant_jax.pallas import common
+from gizquant_jax.pallas.gpu import assembly, matmul, schedule
+from gizquant_jax.pallas.gpu_target import GpuTarget
 
-TARGETS = {"q4": 4, "k4": 6, "w4": 6}
-WEIGHTS_PER_WGMMA = 64 * 16 // 128
-"""What each of a warpgroup's threads brings to one product."""
+TOKENS, OUTPUTS, INPUTS = 16, 8192, 28672
+FORMATS = ("q4", "k4", "w4", "uint4:block_size=128", "nf4", "mxfp4", "nvfp4")
+"""Unless others are named."""
+
+MOST_INSTRUCTIONS = {"q4": 3.5, "k4": 4.68, "w4": 5.54}
+MOST_ON_H100 = MOST_INSTRUCTIONS | {"q4": 3.2}
+MOST_LAUNCHES = {"q4": 2, "k4": 2}
+
+_FREE_OPCODES = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
 
 
 def main_loop(listing: str) -> list[str]:
-    """The shortest stretch that a conditional branch repeats and that feeds the matrix cores."""
+    """The shortest stretch that a branch repeats and that has all the matrix instructions."""
     instructions = []
     label_positions = {}
     loops = []
@@ -26,41 +37,73 @@ def main_loop(listing: str) -> list[str]:
             label_positions[label] = len(instructions)
             continue
         instructions.append(instruction)
-        branch = re.match(r"@\S+ BRA.*?(\.L_x_\d+)", instruction)
+        branch = re.match(r"(?:@\S+ )?BRA.*?(\.L_x_\d+)", instruction)
         if branch and branch[1] in label_positions:
             loops.append(instructions[label_positions[branch[1]] :])
-    return min(filter(count_wgmma, loops), key=len)
+    products = count_products(instructions)
+    return min((loop for loop in loops if count_products(loop) == products), key=len)
 
 
-def count_wgmma(instructions: list[str]) -> int:
-    return sum("GMMA" in instruction for instruction in instructions)
+def count_products(instructions: list[str]) -> int:
+    return sum(bool(re.search(r"\bHG?MMA", instruction)) for instruction in instructions)
 
 
-def report(format: str, dump: Path) -> None:
-    x = jax.ShapeDtypeStruct((16, 28672), "bfloat16")
-    chips.compile_for("h100", gq.linear, x, chips.abstract_weight(format, 8192, 28672, "h100"))
-    listings = [path.read_text() for path in dump.glob("*.sass*")]
-    [listing] = (text for text in listings if "gizquant_matmul" in text)
-    ptxas_output = "".join(path.read_text() for path in dump.glob("*.ptxas"))
-    spilled = max(map(int, re.findall(r"(\d+) bytes spill", ptxas_output)))
-    loop = main_loop(listing)
-    products = count_wgmma(loop)
-    rate = len(loop) / (products * WEIGHTS_PER_WGMMA)
-    print(
-        f"{format:6} {rate:5.2f} instructions a weight, {products} wgmma a trip, "
-        f"{spilled} bytes spilled",
-        verdict(rate, most=TARGETS.get(format)),
-        flush=True,
+def launches(hlo: str) -> list[str]:
+    """The operations of a compiled program that start work on the GPU."""
+    entry = re.search(r"(?ms)^ENTRY .*?^}", hlo)[0]
+    operations = re.findall(r"(?m)^ +(?:ROOT )?(\S+ = .*? ([a-z-]+))\(", entry)
+    return [text for text, opcode in operations if opcode not in _FREE_OPCODES]
+
+
+def weights_per_trip(chip: str, q: gq.Quantized) -> int:
+    """What each thread decodes in one trip round the main loop."""
+    target = GpuTarget(chips.GPUS[chip].capability, chips.GPUS[chip].cores)
+    operands = jax.eval_shape(lambda q: matmul.weight_operands(q, "bfloat16"), q)
+    pipeline = schedule.choose(q, operands, TOKENS, "bfloat16", target).pipeline
+    return pipeline.threads.rows * pipeline.chunk_inputs // assembly.THREADS
+
+
+def report(chip: str, format: str, dump: Path) -> None:
+    x = jax.ShapeDtypeStruct((TOKENS, INPUTS), "bfloat16")
+    q = chips.abstract_weight(format, OUTPUTS, INPUTS, chip)
+    if reason := common.unsupported(q.scheme):
+        print(f"{chip} {format}: {reason}", flush=True)
+        return
+    launch_count = len(launches(chips.compile_for(chip, gq.linear, x, q).as_text()))
+    listing, ptxas_output = (
+        next(text for path in dump.glob(pattern) if "gizquant_matmul" in (text := path.read_text()))
+        for pattern in ("*.sass*", "*.ptxas")
     )
+    spilled = max(map(int, re.findall(r"(\d+) bytes spill", ptxas_output)))
+    registers = re.search(r"Used (\d+) registers", ptxas_output)[1]
+    rate = len(main_loop(listing)) / weights_per_trip(chip, q)
+    most = (MOST_ON_H100 if chip == "h100" else MOST_INSTRUCTIONS).get(format)
+    findings = [
+        f"{rate:.2f} instructions a weight {verdict(rate, most=most)}",
+        f"{launch_count} launches {verdict(launch_count, most=MOST_LAUNCHES.get(format))}",
+        f"{registers} registers, {spilled} bytes spilled",
+    ]
+    print(f"{chip} {format}:", "; ".join(map(str.strip, findings)), flush=True)
 
 
-def main(arguments):
-    print("Counted in the compiler's output, not timed.")
+def report_chip(chip: str, formats: list[str]) -> None:
+    jax.config.update("jax_enable_compilation_cache", False)  # A cached program dumps nothing.
     with tempfile.TemporaryDirectory() as dump:
         os.environ.update(
             MOSAIC_GPU_DUMP_TO=dump, MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_SASS="1"
         )
-        for format in arguments.only or gq.formats.FORMATS:
-            report(format, Path(dump))
+        for format in formats:
+            report(chip, format, Path(dump))
             for path in Path(dump).iterdir():
                 path.unlink()
+
+
+def main(arguments):
+    print(f"{OUTPUTS} x {INPUTS}. Counted in the compiler's output, not timed.", flush=True)
+    named_chips = [word for word in arguments.only if word in chips.GPUS]
+    formats = [word for word in arguments.only if word not in chips.GPUS]
+    # Mosaic keeps assembling for the first chip that it met, so each gets a new process.
+    spawning = multiprocessing.get_context("spawn")
+    for chip in named_chips or chips.GPUS:
+        with ProcessPoolExecutor(1, spawning) as process:
+            process.submit(report_chip, chip, formats or FORMATS).result()

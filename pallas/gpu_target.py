@@ -28,6 +28,3 @@ class GpuTarget:
     def shared_bytes(self) -> int:
         """The most shared memory that a program may take."""
         return _SHARED_KIB.get(self.capability, _DEFAULT_SHARED_KIB) << 10
-
-    def __bool__(self) -> bool:  # For callers that still take `interpret`.
-        return self.interpret

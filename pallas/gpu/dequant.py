@@ -31,6 +31,8 @@ _MAX_PAIR_TABLE_BITS = 3
 _ONE: Any = 1.0
 """As a Python number, it keeps the type of what it multiplies."""
 
+_ALL_BITS = 0xFFFFFFFF
+
 _SPREAD_SIGNS = 0x8888
 """With this in its selector, `prmt` fills each byte with that byte's top bit."""
 
@@ -66,8 +68,9 @@ def _shared_table(q: Quantized, dtype: DTypeLike) -> Array:
 def scales_whole_blocks(scheme: ScalarFormat) -> bool:
     """Whether the first factor multiplies all weights of a block, and so may scale its sums."""
     form = scheme.affine_form
-    only_scaled = form is not None and form.scales is not None and form.offsets is None
-    return only_scaled and scheme.group_size % BLOCK_SIZE == 0 and not isinstance(scheme, Int8Grid)
+    if form is None or form.offsets or form.multipliers or isinstance(scheme, Int8Grid):
+        return False
+    return list(scheme.scale_specs)[:1] == [form.scales] and scheme.group_size % BLOCK_SIZE == 0
 
 
 class ByteTable(NamedTuple):
@@ -137,20 +140,24 @@ class Dequantizer(NamedTuple):
             return cls(threads, None, ByteTable.load(threads, table_ref))
         return cls(threads, table_ref, None)
 
-    def _merge_codes(self, block: Block, run: int, base: Array | int, half: int | None) -> Array:
-        """`base ^ packing.extract(...)`, in one logical instruction for each plane."""
+    def _merge_codes(
+        self, base: Array | int, block: Block, run: int, half: int | None, place: int = 0
+    ) -> Array:
+        """`base ^ (packing.extract(...) << place)`, in one logical instruction for each plane."""
         copies, half_shift = (BOTH_HALVES, 0) if half is None else (1, 16 * half)
         for plane in packing.planes(block.scheme.bits):
             slab, shift = plane.locate(run)
-            moved = packing.move(block.slabs[slab], shift + half_shift, plane.start, 0xFFFFFFFF)
-            base = self.threads.logic(_flip, base, moved, (plane.mask * copies) << plane.start)
+            start = plane.start + place
+            moved = packing.move(block.slabs[slab], shift + half_shift, start, _ALL_BITS)
+            base = self.threads.logic(_flip, base, moved, (plane.mask * copies) << start)
         return base
 
     def _look_up(self, block: Block, run: int, half: int) -> Array:
-        indices = packing.extract(block.slabs, block.scheme.bits, run, half)
-        if common.has_grid_table(block.scheme):
-            indices |= block.scale_byte(run) << 4
-        return self.threads.gather(self.table_smem, indices)
+        # Codes go straight to their place in a byte offset, which spares a shift for each.
+        place = self.table_smem.dtype.itemsize.bit_length() - 1
+        row = block.scale_byte(run) << (4 + place) if common.has_grid_table(block.scheme) else 0
+        offsets = self._merge_codes(row, block, run, half, place)
+        return self.threads.gather(self.table_smem, offsets, in_bytes=True)
 
     def _look_up_block(self, block: Block) -> list[Array]:
         return [self._look_up(block, run, half) for run in range(RUNS) for half in (0, 1)]
@@ -209,7 +216,7 @@ class Dequantizer(NamedTuple):
         # Flipping the top bit of a number in two's complement adds that bit's value to it.
         bias = 1 << (scheme.bits - 1) if scheme.shortcut is Shortcut.SIGNED_INTEGERS else 0
         flipped_bits = (_BFLOAT16_128 + bias) * BOTH_HALVES
-        pairs = [self._merge_codes(block, run, flipped_bits, None) for run in range(RUNS)]
+        pairs = [self._merge_codes(flipped_bits, block, run, None) for run in range(RUNS)]
         return self.threads.operand(pairs, jnp.bfloat16) - (128 + bias)
 
     def _shortcut_levels(self, block: Block) -> Array | None:

@@ -6,7 +6,6 @@ a per-thread load, or that some registers already are a `wgmma` operand. Each is
 Mosaic here, which the interpreter cannot run, beside a twin in plain JAX, which it can.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import arith, memref, vector
+from jax.extend.mlir.dialects import vector
 from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import llvm
 
 from gizquant_jax._core.packing import SLAB
 from gizquant_jax.pallas.common import Ref
@@ -92,19 +92,21 @@ class Threads(NamedTuple):
         text = f"lop3.b32 $0, $1, $2, $3, {truth_table};"
         return assembly.instruction(text, [jnp.uint32], *words)[0]
 
-    def gather(self, ref: Ref, indices: Array, offset: int = 0) -> Array:
-        """The elements `indices + offset` of a contiguous piece of memory."""
+    def gather(self, ref: Ref, indices: Array, offset: int = 0, in_bytes: bool = False) -> Array:
+        """The elements `indices + offset` of contiguous memory. `indices` may count in bytes."""
+        itemsize = ref.dtype.itemsize
         if self.target.interpret:
-            return ref[...].reshape(-1)[indices + offset]
-        size = math.prod(ref.shape)
+            return ref[...].reshape(-1)[(indices // itemsize if in_bytes else indices) + offset]
 
         def body(_: Any, memory: ir.Value, indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            flat = mgpu.memref_reshape(memory, (size,))
-            from_offset = mgpu.memref_slice(flat, mgpu.ds(offset, size - offset))
+            start = mgpu.utils.memref_ptr(memory)
+            element_type = ir.MemRefType(memory.type).element_type
+            step_type = ir.IntegerType.get_signless(8) if in_bytes else element_type
 
             def load(register: ir.Value) -> ir.Value:
-                index = arith.index_castui(ir.IndexType.get(), assembly.scalar(register))
-                return memref.load(from_offset, [index])
+                address = mgpu.utils.getelementptr(start, [assembly.scalar(register)], step_type)
+                address = mgpu.utils.getelementptr(address, [offset], element_type)
+                return llvm.load(element_type, address)
 
             return assembly.from_scalars(map(load, indices.registers.flat), indices, ref.dtype)
 

@@ -24,12 +24,22 @@ WGMMA_ROWS = 64
 
 
 def call(
-    kernel: Callable[..., None], name: str, grid: dict[str, int], target: GpuTarget, **types: Any
+    kernel: Callable[..., None],
+    name: str,
+    grid: dict[str, int],
+    target: GpuTarget,
+    detect_races: bool = True,
+    **types: Any,
 ) -> Callable[..., Any]:
-    """A kernel with one warpgroup, a *program*, for each point of a grid with named axes."""
+    """A kernel with one warpgroup, a *program*, for each point of a grid with named axes.
+
+    `detect_races` is for the interpreter.
+    """
     interpreter: Any = False
     if target.interpret:  # Only jax 0.12 has this class.
-        interpreter = plgpu.InterpretGPUParams(detect_races=True, uninitialized_memory="nan")  # type: ignore[attr-defined,unused-ignore]
+        interpreter = plgpu.InterpretGPUParams(
+            detect_races=detect_races, uninitialized_memory="nan"
+        )  # type: ignore[attr-defined,unused-ignore]
     return plgpu.kernel(
         kernel,
         kernel_name=name,

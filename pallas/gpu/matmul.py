@@ -26,6 +26,7 @@ from gizquant_jax.pallas.gpu import copies, dequant, launch, matrix_cores, sched
 from gizquant_jax.pallas.gpu.decode import operand_rows
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
 from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
+from gizquant_jax.pallas.gpu.per_thread import MMA_ORDER
 from gizquant_jax.pallas.gpu.pipeline import Copy, Scratch, WeightRefs
 from gizquant_jax.pallas.gpu.rotate import rotate, rotate_int8
 from gizquant_jax.pallas.gpu.schedule import Schedule
@@ -40,10 +41,6 @@ _MAX_TOKENS_TO_SCALE_SUMS = 32
 # it once, into memory, for XLA's own matmul.
 MAX_FUSED_TOKENS = 512
 MAX_DECODED_WEIGHTS = 1 << 26
-
-# Thread t has inputs 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16, where an INT8 product expects 4t to
-# 4t + 3. The activations are put in that order instead of the weights.
-_INT8_ORDER = np.arange(16).reshape(2, 4, 2).transpose(1, 0, 2).ravel()
 
 
 def linear(x: Array, q: Quantized, target: GpuTarget) -> Array:
@@ -66,8 +63,15 @@ def linear_int8(x: Array, q: Quantized, target: GpuTarget) -> tuple[Array, Array
     if len(x) > MAX_FUSED_TOKENS:
         codes, token_scales = rotate_int8(x, common.rotation_of(q.scheme), target)
         return _decoded_matmul(codes, q, target), token_scales
-    codes, token_scales = rotate_int8(x, common.reordered_rotation(q.scheme, _INT8_ORDER), target)
+    # Thread t has inputs 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16, where an INT8 product expects
+    # 4t to 4t + 3. The activations are put in that order instead of the weights.
+    codes, token_scales = rotate_int8(x, common.reordered_rotation(q.scheme, MMA_ORDER), target)
     return _fused_matmul(codes, q, target), token_scales
+
+
+def weight_operands(q: Quantized, dtype: DTypeLike) -> WeightRefs:
+    """What the fused kernel needs of a weight, when the matrix cores take `dtype`."""
+    return WeightRefs(q.codes, common.loadable_scales(q), dequant.table(q, jnp.dtype(dtype)))
 
 
 def _sum_dtype(x_dtype: DTypeLike) -> np.dtype:
@@ -137,7 +141,7 @@ def _fused_matmul(x: Array, q: Quantized, target: GpuTarget, rotates: bool = Fal
     """The product before any scale for each row. Few tokens may be of any float type."""
     rows, _ = q.padded
     operand_type = jnp.int8 if x.dtype == jnp.int8 else jnp.bfloat16
-    operands = WeightRefs(q.codes, common.loadable_scales(q), dequant.table(q, operand_type))
+    operands = weight_operands(q, operand_type)
     plan = schedule.choose(q, operands, len(x), operand_type, target)
     # A program's results lie together, since Mosaic refuses a store that splits a cache line.
     padded_rows = plan.grid["rows"] * plan.pipeline.threads.rows

@@ -21,8 +21,8 @@ from gizquant_jax.pallas.gpu_target import GpuTarget
 _RESERVED_BYTES = 1024
 """The shared memory that a multiprocessor keeps for itself, for each program."""
 
-_MAX_RESIDENT_PROGRAMS = 3
-"""As many as a multiprocessor's registers hold, at up to 168 for each thread."""
+_MAX_RESIDENT_PROGRAMS = 2
+"""As many as a multiprocessor's registers are sure to hold, since a thread may take 255."""
 
 _MAX_SPLITS = 16
 
@@ -97,7 +97,7 @@ def choose(
 
     # With a second program, a multiprocessor has work while the first waits at a barrier.
     candidates = [schedule(*shape) for shape in _shapes(tokens, target)]
-    best = max(candidates, key=lambda plan: min(resident_programs(plan.scratch_types, target), 2))
+    best = max(candidates, key=lambda plan: resident_programs(plan.scratch_types, target))
     pipeline, programs = best.pipeline, best.grid["tokens"] * best.grid["rows"]
     splits = choose_splits(
         programs, pipeline.chunks, pipeline.chunk_inputs, best.scratch_types, target
