@@ -13,7 +13,6 @@ from click.testing import CliRunner
 import gizquant_jax as gq
 from gizquant_jax._backends.native import library
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.quantized import TILE_LAYOUT
 from gizquant_jax._formats.scaled import BlockFloat
 from gizquant_jax.cli import main
 
@@ -81,7 +80,11 @@ def random_weight(format, outputs, inputs):
     if isinstance(scheme, gq.formats.Float8 | gq.formats.Half | BlockFloat):
         # Without the top bit of its exponent, a float is finite and small.
         leaves["codes"] = leaves["codes"] & (0xBFBFBFBF if scheme.bits == 8 else 0xBFFFBFFF)
-    return gq.relayout(scheme.from_leaves(leaves, view, "float32", TILE_LAYOUT), "cpu")
+    # In NumPy, since `relayout` would be compiled for each format.
+    row_blocks, slabs, _ = leaves["codes"].shape
+    words = leaves["codes"].reshape(row_blocks, slabs, 16, 4).transpose(1, 3, 0, 2)
+    leaves["codes"] = jax.device_put(words.reshape(4 * slabs, 16 * row_blocks))
+    return scheme.from_leaves(leaves, view, "float32", "cpu")
 
 
 def dense(q):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scalar import ScalarFormat
 from tests import oracle
 from tests.helpers import (
+    DATA,
     NEEDS_NATIVE,
     assert_same,
     dense,
@@ -214,3 +216,14 @@ def test_a_user_s_table_with_scales_runs_natively():
 
     q, x = random_weight(Powers(), 20, 200), gaussian(1, 200)
     assert distance(gq.linear(x, q, "native"), x @ dense(q).T) < 2e-6
+
+
+def test_the_golden_file_opens_whole(tmp_path):
+    """It is never written again. Beside it is each weight's product with a vector."""
+    wanted = json.loads((DATA / "golden" / "products-hub.json").read_text())
+    found = gq.load(DATA / "golden" / "v1-hub.safetensors")
+    assert {name: spell(q.scheme) for name, q in found.items()} == {name: name for name in wanted}
+    for name, q in found.items():
+        assert distance(dense(q) @ gaussian(q.shape[1]), wanted[name]) < 1e-5, name
+    gq.save(tmp_path / "copy.safetensors", found)
+    assert_same(gq.load(tmp_path / "copy.safetensors"), found)

@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 import gizquant_jax as gq
-from gizquant_jax._backends.native import encode, linear
+from gizquant_jax._backends.native import encode
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.narrow_floats import E4M3
 from gizquant_jax._formats import unpacked
 from gizquant_jax._formats.base import TENSOR_SCALE
 from gizquant_jax._formats.registry import spell
+from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops.definitions import MatmulOp
-from tests.helpers import EVERY, distance, gaussian, random_weight, weight
+from tests.helpers import distance, formats_of, gaussian, random_weight, weight
 
 OPTIONS = [
     "q4:mirrored=false",
@@ -39,8 +41,7 @@ OPTIONS = [
     "fp8:element=e5m2:block_size=none",
 ]
 """Each of these takes a branch of the kernels that no format takes by default."""
-SERVED = [name for name in EVERY if not linear.unsupported(gq.formats.FORMATS[name])]
-FORMATS = [*SERVED, *OPTIONS]
+FORMATS = [*formats_of(ScalarFormat), *OPTIONS]
 
 # With INT8, a sum in another order may move an activation to the next step.
 TOLERANCES = {"float32": 2e-6, "int8": 1e-3, "bfloat16": 8e-3}
@@ -64,14 +65,24 @@ class Case(NamedTuple):
         return None if error <= self.tolerance else f"{self.name}: off by {error:.2g}"
 
 
+def int8_product(x, q, w):
+    """With INT8 activations. Most formats need no program for that, given their values `w`."""
+    if q.scheme.rotation is not None or isinstance(q.scheme, Int8Grid):
+        return np.asarray(gq.linear(x, q, "xla", activations="int8"))
+    blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % 128)]).reshape(len(x), -1, 128)
+    scales = np.abs(blocks).max(axis=-1, keepdims=True) / 127
+    return (np.rint(blocks / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]] @ w.T
+
+
 def cases_for(q, x, counts, modes=tuple(TOLERANCES)):
     """The products of `q` with the first rows of `x`, for each count of them."""
-    exact = x.astype(np.float64) @ np.asarray(gq.decode(q, "float32", "xla"), np.float64).T
+    w = np.asarray(gq.decode(q, "float32", "xla"), np.float64)
+    exact = x @ w.T
     stack_of_one = jax.tree.map(lambda leaf: np.asarray(leaf)[None], q)
     padded = np.pad(x, [(0, 0), (0, q.padded[1] - x.shape[1])])[None]
     for mode in modes:
         int8 = mode == "int8" and "correction" not in q.scale_arrays
-        wanted = np.asarray(gq.linear(x, q, "xla", activations="int8")) if int8 else exact
+        wanted = int8_product(x, q, w) if int8 else exact
         product = MatmulOp(scheme=q.scheme, layout=q.layout, int8=int8, bfloat16=True)
         typed = padded.astype(jnp.bfloat16 if mode == "bfloat16" else np.float32)
         call = product.native_call(typed, stack_of_one)

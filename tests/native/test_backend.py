@@ -28,16 +28,23 @@ from tests.helpers import (
 
 pytestmark = NEEDS_NATIVE
 
+SCALAR = formats_of(ScalarFormat)
+
 
 def calls_native(function, *args):
     return "gizquant_linear" in jax.jit(function).lower(*args).as_text()
 
 
-@pytest.mark.parametrize("format", formats_of(ScalarFormat))
+@pytest.mark.parametrize("format", SCALAR)
 def test_every_format_with_a_code_for_each_weight_is_served(format):
+    """test_library.py checks the products of each."""
+    assert gq.plan(random_weight(format, 20, 200)).implementation == "native"
+
+
+@pytest.mark.parametrize("format", [name for name in FAMILIES if name in SCALAR])
+def test_products_are_exact_unless_activations_are_rounded(format):
     q = random_weight(format, 20, 200)
     x = gaussian(3, q.shape[1])
-    assert gq.plan(q).implementation == "native"
     exact = gq.linear(x, q, "native")
     assert distance(exact, x @ dense(q).T) < 2e-6
     assert 1e-3 < distance(gq.linear(x, q, "native", activations="int8"), exact) < 0.012

@@ -12,20 +12,24 @@ pytestmark = NEEDS_NATIVE
 
 
 def failures(chosen):
+    all_results = on_each_instruction_set([case.call for case in chosen])
     return [
         f"{name}: {failure}"
-        for case in chosen
-        for name, results in on_each_instruction_set(case.call).items()
+        for case, by_name in zip(chosen, all_results, strict=True)
+        for name, results in by_name.items()
         if (failure := case.failure(results))
     ]
 
 
-def on_each_instruction_set(call):
-    def run(operands):
+def on_each_instruction_set(calls):
+    """The results of each call, by instruction set. One program makes them all."""
+
+    def run(call, operands):
+        names = library.load().instruction_sets
         return {name: call._replace(operands=operands).run(name) for name in names}
 
-    names = library.load().instruction_sets
-    return jax.jit(run)(call.operands)
+    program = jax.jit(lambda all_operands: list(map(run, calls, all_operands)))
+    return program([call.operands for call in calls])
 
 
 @pytest.mark.slow
@@ -49,8 +53,7 @@ def test_every_narrow_float_is_exact():
 
 
 def test_the_encoder_writes_the_same_bytes():
-    for call in cases.encodings():
-        results = on_each_instruction_set(call)
+    for results in on_each_instruction_set(list(cases.encodings())):
         for found in results.values():
             assert_same(found, results["portable"])
 
