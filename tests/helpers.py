@@ -81,9 +81,7 @@ def random_weight(format, outputs, inputs):
         # Without the top bit of its exponent, a float is finite and small.
         leaves["codes"] = leaves["codes"] & (0xBFBFBFBF if scheme.bits == 8 else 0xBFFFBFFF)
     # In NumPy, since `relayout` would be compiled for each format.
-    row_blocks, slabs, _ = leaves["codes"].shape
-    words = leaves["codes"].reshape(row_blocks, slabs, 16, 4).transpose(1, 3, 0, 2)
-    leaves["codes"] = jax.device_put(words.reshape(4 * slabs, 16 * row_blocks))
+    leaves["codes"] = jax.device_put(gq.tiles.from_tiles(leaves["codes"]))
     return scheme.from_leaves(leaves, view, "float32", "cpu")
 
 
