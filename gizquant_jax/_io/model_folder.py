@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 from gizquant_jax._io import file_names
 from gizquant_jax._io.checkpoint import (
@@ -30,22 +31,32 @@ _USUAL_SIDECARS = (
 """What is taken for a model's own, where its weights do not list their sidecar files."""
 
 
-def without_quantization_files(checkpoint: Checkpoint) -> Checkpoint:
+def _without_quantization_files(checkpoint: Checkpoint) -> Checkpoint:
     """They describe the tensors of the source, and would mislead those who read the output."""
     kept = (file for file in checkpoint.sidecar_files if file.name not in QUANTIZATION_FILES)
     return dataclasses.replace(checkpoint, sidecar_files=tuple(kept))
 
 
-def write(folder: Path, checkpoint: Checkpoint, shard_size: int) -> None:
-    checkpoint = without_quantization_files(checkpoint)
-    safetensors_shards.write_shards(folder, checkpoint, shard_size)
+def write(
+    folder: Path,
+    checkpoint: Checkpoint,
+    shard_size: int,
+    quantization_config: dict[str, Any] | None = None,
+) -> None:
+    """With a `quantization_config`, the entries are the plain tensors of the method it names."""
+    checkpoint = _without_quantization_files(checkpoint)
+    safetensors_shards.write_shards(
+        folder, checkpoint, shard_size, described=not quantization_config
+    )
     for file in checkpoint.sidecar_files:
         shutil.copyfile(file, folder / file.name)
-    if checkpoint.sidecar_file(CONFIG) is None:
+    if checkpoint.sidecar_file(CONFIG) is None and not quantization_config:
         return
     config = checkpoint.config
     config.pop(file_names.CHOSEN_WEIGHTS, None)  # That file is not in this folder.
-    if any(entry.packed for entry in checkpoint.entries.values()):
+    if quantization_config:
+        config["quantization_config"] = quantization_config
+    elif any(entry.packed for entry in checkpoint.entries.values()):
         config["quantization_config"] = ANNOUNCEMENT
     if config != read_config(checkpoint.sidecar_files):
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -73,7 +73,7 @@ def roles_of(checkpoint: Checkpoint) -> Roles:
             f"its {len(entry_names)} tensors are too few for {config.layers} layers; "
             "download it again"
         )
-    activation_scales = () if described_by_gguf else tuple(filter(is_for_activations, entry_names))
+    activation_scales = tuple(filter(is_for_activations, entry_names))
     for name in activation_scales:
         del entry_names[name]
     names = entry_names if described_by_gguf else _hf_parts(config, entry_names)

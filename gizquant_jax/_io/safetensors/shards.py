@@ -135,13 +135,15 @@ def _tensor_specs(entries: Mapping[str, Entry]) -> dict[str, ShapeDtypeStruct]:
 
 
 def _write_file(
-    path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str], description: str
+    path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str], description: str | None
 ) -> None:
     def arrays() -> Iterator[tuple[str, Any]]:
         for name, entry in entries.items():
             yield from _to_tensors(name, entry, entry.read()).items()
 
-    metadata = {**metadata, **comfy.header(entries), manifest.KEY: description}
+    metadata = {**metadata, **comfy.header(entries)}
+    if description is not None:
+        metadata[manifest.KEY] = description
     safetensors_file.write(path, _tensor_specs(entries), arrays(), metadata)
 
 
@@ -162,8 +164,13 @@ def _split(entries: Mapping[str, Entry], shard_size: int) -> list[dict[str, Entr
     return shards
 
 
-def write_shards(folder: Path, checkpoint: Checkpoint, shard_size: int) -> None:
-    """Shards of up to `shard_size` bytes of data, or of one larger weight, and their index."""
+def write_shards(
+    folder: Path, checkpoint: Checkpoint, shard_size: int, *, described: bool = True
+) -> None:
+    """Shards of up to `shard_size` bytes of data, or of one larger weight, and their index.
+
+    Unless they are `described`, they read as another program's, and so go through the importers.
+    """
     specs = _tensor_specs(checkpoint.entries)
     shards = _split(checkpoint.entries, shard_size)
     sidecar_names = [file.name for file in checkpoint.sidecar_files]
@@ -174,7 +181,7 @@ def write_shards(folder: Path, checkpoint: Checkpoint, shard_size: int) -> None:
         if number == 1:
             metadata[_FOLDER_KEY] = json.dumps({"sidecar_files": sidecar_names})
         description = manifest.describe(entries, checkpoint if number == 1 else None)
-        _write_file(folder / file, entries, metadata, description)
+        _write_file(folder / file, entries, metadata, description if described else None)
         shard_of |= dict.fromkeys(_tensor_specs(entries), file)
     if len(shards) > 1:
         total_size = sum(spec.size * spec.dtype.itemsize for spec in specs.values())
