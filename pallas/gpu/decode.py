@@ -18,7 +18,7 @@ from gizquant_jax._core.packing import BLOCK_SIZE, RUNS
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
-from gizquant_jax.pallas.gpu import copies, dequant, hadamard, launch, per_thread
+from gizquant_jax.pallas.gpu import copies, dequant, hadamard, per_thread
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
 from gizquant_jax.pallas.gpu.hadamard import STRIP, Rotator
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
@@ -165,7 +165,7 @@ def _decode(
         "chunks": pl.cdiv(pipeline.chunks, _CHUNKS_PER_PROGRAM),
     }
     constants = None if rotation is None else hadamard.constants(rotation)
-    return launch.call(
+    return per_thread.call(
         kernel,
         f"gizquant_decode_{q.scheme.name}",
         grid,

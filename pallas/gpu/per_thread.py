@@ -4,6 +4,7 @@ Every GPU from Ampere on has these instructions. Values and indices are thread a
 `inline_mosaic`, each function has a twin in plain JAX for the interpreter.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import llvm
 
 from gizquant_jax.pallas.common import Ref
-from gizquant_jax.pallas.gpu import assembly
+from gizquant_jax.pallas.gpu import assembly, launch
 from gizquant_jax.pallas.gpu.assembly import THREAD_LAYOUT
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu.matrix_cores import BFLOAT16_MMA
@@ -28,6 +29,12 @@ QUAD = 4
 
 MMA_ORDER = np.arange(16).reshape(2, 4, 2).transpose(1, 0, 2).ravel()
 """The columns of `mma`'s result, listed as lanes 0 to 3 hold them."""
+
+call = functools.partial(launch.call, detect_races=False)
+"""Starts a kernel that uses `store`, whose twin rewrites the whole result in every program.
+
+Pallas's interpreter would take that for a race. Executing the PTX finds the real ones.
+"""
 
 
 def _scalars(array: mgpu.FragmentedArray) -> list[ir.Value]:

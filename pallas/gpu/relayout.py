@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from gizquant_jax._core.packing import SLAB
 from gizquant_jax.pallas.common import Ref
-from gizquant_jax.pallas.gpu import launch, per_thread
+from gizquant_jax.pallas.gpu import per_thread
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu_target import GpuTarget
 from gizquant_jax.tiles import ROWS
@@ -51,7 +51,7 @@ def _permute(source: Array, rows: int, slabs: int, into_tiles: bool, target: Gpu
                 store(SLAB * slab + index, row, [word])
 
     out_shape = (rows // ROWS, slabs * _TILE_WORDS) if into_tiles else (SLAB * slabs, rows)
-    return launch.call(
+    return per_thread.call(
         kernel,
         "gizquant_to_tiles" if into_tiles else "gizquant_from_tiles",
         {"slabs": pl.cdiv(slabs, _PROGRAM_SLABS), "rows": pl.cdiv(rows, _PROGRAM_ROWS)},

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from gizquant_jax._formats import activations
 from gizquant_jax.pallas.common import Ref
-from gizquant_jax.pallas.gpu import hadamard, launch, per_thread
+from gizquant_jax.pallas.gpu import hadamard, per_thread
 from gizquant_jax.pallas.gpu.hadamard import STRIP, Rotator
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu_target import GpuTarget
@@ -41,7 +41,7 @@ def rotate(x: Array, rotation: np.ndarray, dtype: DTypeLike, target: GpuTarget) 
         rotated = Rotator.load(threads, rotation, constants_ref).rotate(values, dtype)
         per_thread.store(threads, out_ref, block, column, rotated)
 
-    return launch.call(
+    return per_thread.call(
         kernel,
         "gizquant_rotate",
         {"blocks": pl.cdiv(blocks, program_blocks)},
@@ -95,7 +95,7 @@ def rotate_int8(x: Array, rotation: np.ndarray, target: GpuTarget) -> tuple[Arra
         per_thread.store(threads, scales_ref, only_first_thread, threads.full(0), [scale])
 
     out_type = ShapeDtypeStruct((blocks, size), jnp.int8), ShapeDtypeStruct((tokens, 1), "float32")
-    codes, scales = launch.call(
+    codes, scales = per_thread.call(
         kernel, "gizquant_rotate_int8", {"tokens": tokens}, target, out_type=out_type
     )(x.reshape(blocks, size), hadamard.constants(rotation))
     return codes.reshape(x.shape), scales
