@@ -17,7 +17,10 @@ _HASHES = {
     "mcg": Hash(Mixing.HALF_FLOATS, 0xCBAC1FED),
     "mul1": Hash(Mixing.SCALED_BYTES, 0x83DCD12D),
 }
-_STEP, _OFFSET = np.array([0x1EEE, 0xC931], np.uint16).view(np.float16).astype(np.float32)
+STEP, OFFSET = np.array([0x1EEE, 0xC931], np.uint16).view(np.float16).astype(np.float32)
+"""They standardize 1024 plus a sum of bytes."""
+HALF_FLOAT_MASK, HALF_FLOAT_BITS = 0x8FFF8FFF, 0x3B603B60
+"""They turn any word into two float16 numbers below 2 in magnitude."""
 
 
 def _float16_in_low_half(words: Array) -> Array:
@@ -69,9 +72,9 @@ class EXL3(RingFormat):
         mixing, multiplier, increment = self.hash
         hashed = windows * np.uint32(multiplier) + np.uint32(increment)
         if mixing is Mixing.SCALED_BYTES:
-            exact = (1024 + sum_of_bytes(hashed)).astype(jnp.float32) * _STEP + _OFFSET
+            exact = (1024 + sum_of_bytes(hashed)).astype(jnp.float32) * STEP + OFFSET
         else:
-            halves = (hashed & np.uint32(0x8FFF8FFF)) ^ np.uint32(0x3B603B60)
+            halves = (hashed & np.uint32(HALF_FLOAT_MASK)) ^ np.uint32(HALF_FLOAT_BITS)
             exact = _float16_in_low_half(halves) + _float16_in_low_half(halves >> 16)
         # To float16's precision. A level too small for its exponent has few enough digits already.
         return lax.reduce_precision(exact, exponent_bits=8, mantissa_bits=10)

@@ -12,8 +12,8 @@ from gizquant_jax import tiles
 from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats import trellis_rows
+from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
-from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax._formats.trellis import RingFormat
 
 
@@ -28,7 +28,7 @@ def _padded_and_transposed(array: ArrayLike, rows: int, values: int) -> Array:
 
 @jax.jit(static_argnums=(0, 1, 2))
 def from_rows(
-    scheme: ScalarFormat,
+    scheme: Format,
     view: View,
     dtype: np.dtype,
     codes: ArrayLike,

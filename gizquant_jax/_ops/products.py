@@ -80,7 +80,7 @@ def plan(
         >>> gq.plan(gq.encode(jnp.ones((16, 128))), "xla").reason
         'it was asked for'
     """
-    chip = Chip.default() if device is None else Chip(device.platform, device.device_kind)
+    chip = Chip.default() if device is None else Chip.of(device)
     operation = _matmul_op(q, implementation, activations, precision)
     on_automatic_axes = auto_sharding.device_count([q.codes], without_mesh=1) > 1
     unsplittable = on_automatic_axes and not chip.supports_custom_partitioning
