@@ -1,104 +1,145 @@
-"""The whole check and benchmark on a Hopper GPU."""
+"""The whole check and benchmark on a GPU, in 8 minutes and without a network.
 
-import functools
+This process never touches the GPU. The most important jobs start first, and the last lines say
+what failed and what there was no time for.
+"""
+
+import collections
+import itertools
+import operator
+import os
 import sys
+import tempfile
 import time
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 import gizquant_jax as gq
-from benchmarks.common import medians, verdict
+from benchmarks import workers
+from benchmarks.gpu_jobs import Check, Product, Stream
+from gizquant_jax._backends import dispatch
 from gizquant_jax._ops import selftest
+from gizquant_jax.pallas import common
 
-OUTPUTS, INPUTS = 8192, 28672
-COPIES = 8
-"""Each call goes through this many weights, so that none is left in the L2 cache for the next."""
-TIME_LIMIT_SECONDS = 420
+LARGE, SQUARE = (8192, 28672), (4096, 4096)
+FEW_TOKENS, MANY_TOKENS = (1, 4, 16), 2048
+TRANSPOSED_TOKENS = (16, 512, MANY_TOKENS)
+"""512 is the most that the fused kernel takes."""
+TARGETS = {LARGE: 3.3, SQUARE: 2.0}
+"""For q4 with few tokens on an H100, in times the speed of XLA's bfloat16 product."""
+MANY_TOKENS_TARGET = 0.8
 
+TIME_LIMIT_SECONDS = 460
+JOB_SECONDS = 120
+CHECK_BYTES, TIMING_BYTES = 3 << 29, 8 << 30
+"""The GPU's memory to allow for a worker."""
 
-def over_operands(function, operands, *shared):
-    """One program that calls the function on each operand, so as not to time Python."""
-    program = jax.jit(
-        lambda operands, *shared: [function(*shared, operand) for operand in operands]
-    )
-    return functools.partial(program, operands, *shared)
-
-
-def copies(tree):
-    return [jax.tree.map(jnp.copy, tree) for _ in range(COPIES)]
-
-
-def nbytes(tree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+_FIRST_FORMATS = ("q4", "k4", "w4")
+_STREAMS = {"q4": ("rotate", "decode", "relayout"), "w4": ("rotate", "int8_rows", "decode_int8")}
 
 
-def time_products(w, format, token_counts):
-    q = gq.encode(w, format)
-    dense = copies(w)
-    packed = copies(q)
-    transposed = copies(w.T)
-    for tokens in token_counts:
-        x = jax.random.normal(jax.random.key(1), (tokens, INPUTS), jnp.bfloat16)
-        calls = {
-            "ours": over_operands(functools.partial(gq.linear, implementation="pallas"), packed, x),
-            "rows": over_operands(lambda x, w: x @ w.T, dense, x),
-            "columns": over_operands(jnp.matmul, transposed, x),
-        }
-        times = medians(calls, 15)
-        ratio = min(times["rows"], times["columns"]) / times["ours"]
-        target = None
-        if format == "q4":
-            target = 3 if tokens <= 16 else 0.8
-        print(
-            f"{format:6} {tokens:4} tokens: {1e6 * times['ours'] / COPIES:7.1f} us, "
-            f"{ratio:.2f}x bf16 (memory allows {16 / q.bits_per_weight:.2f}x)",
-            verdict(ratio, least=target),
-            flush=True,
-        )
+class Machine(NamedTuple):
+    description: str
+    family: str | None
+    """None if it has no kernels, and then the description says why."""
+    memory_bytes: int = 0
 
 
-def time_bandwidths(w):
-    q = gq.encode(w, "w4")
-    jobs = {
-        "rotation of 128": (functools.partial(gq.rotate, format="q4"), w),
-        "rotation of 256": (functools.partial(gq.rotate, format="w4"), w),
-        "INT8 decode": (gq.decode_int8, q),
-        "relayout": (lambda codes: gq.relayout(q.replace(codes=codes), "tpu").codes, q.codes),
-    }
-    for name, (function, operand) in jobs.items():
-        calls = {
-            "ours": over_operands(function, copies(operand)),
-            "copy": over_operands(jnp.negative, copies(w)),
-        }
-        times = medians(calls, 15)
-        moved_bytes = nbytes(operand) + nbytes(jax.eval_shape(function, operand))
-        copy_bandwidth = 2 * w.nbytes / times["copy"]
-        share = moved_bytes / times["ours"] / copy_bandwidth
-        print(f"{name}: {share:.0%} of a copy's bandwidth", verdict(share, least=0.8), flush=True)
+def describe_machine() -> Machine:
+    device = jax.devices()[0]
+    if device.platform != "gpu":
+        return Machine("JAX sees no GPU; `python -m benchmarks sass` needs none", None)
+    plan = dispatch.plan(dispatch.Chip.default(), dispatch.Request("gpu", "pallas", binding=False))
+    if plan.family is None:
+        return Machine(plan.reason, None)
+    description = f"Timed on {device.device_kind}, with jax {jax.__version__} and {plan.family}."
+    return Machine(description, plan.family, device.memory_stats()["bytes_limit"])
 
 
-def priority(format: str) -> tuple[bool, bool]:
-    """Time may run out, so q4 comes first, and then the other formats of 4 bits."""
-    return format != "q4", gq.formats.FORMATS[format].bits != 4
+def jobs_for(formats: list[str], hopper: bool) -> list[workers.Job]:
+    """All jobs, from the most important down. Hopper also runs the other GPUs' kernels."""
+
+    def checks(formats: list[str], mma: bool) -> list[Check]:
+        # These kernels are the same in both families.
+        shared = ("rotate", "int8_rows", "relayout") if mma else ()
+        return [Check(case, mma) for case in selftest.cases(formats) if case.kernel not in shared]
+
+    def targets(mma: bool) -> list[Product]:
+        cases = [(shape, count, TARGETS[shape]) for shape in TARGETS for count in FEW_TOKENS]
+        if not mma:  # With many tokens, the product is XLA's in both families.
+            cases += [(shape, MANY_TOKENS, MANY_TOKENS_TARGET) for shape in TARGETS]
+        return [
+            Product("q4", shape, count, mma=mma, target=target if hopper and not mma else None)
+            for shape, count, target in cases
+        ]
+
+    first = [format for format in _FIRST_FORMATS if format in formats]
+    formats = first + [format for format in formats if format not in first]
+    headlines = targets(mma=False) + (targets(mma=True) if hopper else [])
+    headlines += [Product("q4", LARGE, count, transposed=True) for count in TRANSPOSED_TOKENS]
+    families = (False, True) if hopper else (False,)
+    streams = [Stream(name, LARGE, kernel) for name in first for kernel in _STREAMS.get(name, ())]
+    in_order = [
+        *(headlines if "q4" in formats else []),
+        *(check for names in (first, formats) for mma in families for check in checks(names, mma)),
+        *streams,
+        *(Product(format, LARGE, 16) for format in formats if format != "q4"),
+    ]
+    return list(dict.fromkeys(in_order))
+
+
+def run(jobs: list[workers.Job], memory_bytes: int, deadline: float) -> workers.Summary:
+    """Each stretch of checks or of timings gets as many workers as the GPU's memory allows."""
+    summary = workers.Summary([], [], [])
+    for are_checks, stretch in itertools.groupby(jobs, lambda job: isinstance(job, Check)):
+        fitting = memory_bytes // (CHECK_BYTES if are_checks else TIMING_BYTES)
+        count = max(min(len(os.sched_getaffinity(0)), fitting), 1)
+        part = workers.run(list(stretch), count, deadline, JOB_SECONDS)
+        summary = workers.Summary(*map(operator.add, summary, part))
+    return summary
+
+
+def conclude(summary: workers.Summary) -> int:
+    """Prints what is amiss, and gives the exit status."""
+    print("{} passed, {} failed, {} left out.".format(*map(len, summary)))
+    for job in summary.failed:
+        print(f"FAILED: {job}")
+    left_out = collections.defaultdict(dict)
+    for job in summary.left_out:
+        left_out["checks" if isinstance(job, Check) else "timings"][job.format] = None
+    for kind, formats in left_out.items():
+        print(f"No time for some {kind} of these; name them to go on: {' '.join(formats)}")
+    return 1 if summary.failed or "checks" in left_out else 0
 
 
 def main(arguments):
-    if jax.default_backend() != "gpu":
-        sys.exit("JAX sees no GPU; `python -m benchmarks sass` needs none")
-    print(f"Timed on {jax.devices()[0].device_kind}, with jax {jax.__version__}.")
     deadline = time.monotonic() + TIME_LIMIT_SECONDS
-    failures = 0
-    w = jax.random.normal(jax.random.key(0), (OUTPUTS, INPUTS), jnp.bfloat16)
-    formats = arguments.only or sorted(gq.formats.FORMATS, key=priority)
-    for index, format in enumerate(formats):
-        if time.monotonic() > deadline:
-            sys.exit(f"out of time; name the rest to go on: {' '.join(formats[index:])}")
-        for outcome in selftest.run([format]):
-            print(outcome, flush=True)
-            if not outcome.passed:
-                failures += 1
-        time_products(w, format, (1, 4, 16, 2048) if format == "q4" else (16,))
-        if format == "q4":
-            time_bandwidths(w)
-    sys.exit(f"{failures} checks failed" if failures else 0)
+    try:
+        schemes = {name: gq.formats.parse_format(name) for name in arguments.only}
+    except gq.GizquantError as error:
+        sys.exit(str(error))
+    schemes = schemes or gq.formats.FORMATS
+    formats = [name for name, scheme in schemes.items() if not common.unsupported(scheme)]
+    if without_kernels := [name for name in schemes if name not in formats]:
+        print(f"These have no kernels, and are left out: {' '.join(without_kernels)}")
+    if not formats:
+        sys.exit("there is nothing to run")
+
+    with tempfile.TemporaryDirectory() as cache:
+        # The workers share the GPU's memory, and whatever one of them has compiled.
+        os.environ.update(
+            XLA_PYTHON_CLIENT_PREALLOCATE="false",
+            JAX_COMPILATION_CACHE_DIR=cache,
+            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+        )
+        scout = workers.Worker()
+        machine = scout.ask(describe_machine, JOB_SECONDS)
+        scout.stop()
+        if isinstance(machine, workers.Report):
+            sys.exit(machine.text)
+        if machine.family is None:
+            sys.exit(machine.description)
+        print(machine.description, flush=True)
+        jobs = jobs_for(formats, hopper=machine.family == "wgmma")
+        sys.exit(conclude(run(jobs, machine.memory_bytes, deadline)))
