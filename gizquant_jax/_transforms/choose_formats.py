@@ -24,6 +24,10 @@ from gizquant_jax.errors import GizquantError, error_context
 
 CODEBOOKS = tuple(f"q{bits}" for bits in range(2, 9))
 
+_CLEAR_GAIN = 0.7
+"""Sensitivities are estimates. To narrow a weight below the uniform format that fits, they have to
+promise a loss of under this share of the loss without that."""
+
 
 class Candidate(NamedTuple):
     """A format that one weight could take."""
@@ -32,6 +36,10 @@ class Candidate(NamedTuple):
     nbytes: int
     error: float
     """The squared error, relative to that of the weight's probe format."""
+
+
+_Choice = dict[str, Candidate]
+"""A candidate for each weight."""
 
 
 class _Upgrade(NamedTuple):
@@ -76,14 +84,48 @@ def check_fits(candidates: Mapping[str, Sequence[Candidate]], nbytes: int, eleme
 def allocate(
     candidates: Mapping[str, Sequence[Candidate]], sensitivities: Mapping[str, float], nbytes: int
 ) -> dict[str, Format]:
-    """Start narrow, and keep widening the weight that gains most for each byte and still fits."""
+    """The formats within `nbytes` that have about the least loss."""
     for name, value in sensitivities.items():
         if not math.isfinite(value):
             raise GizquantError(
                 f"the gradient of {name!r} is not finite; check the model's weights"
             )
-    chosen = {name: _smallest(choices) for name, choices in candidates.items()}
-    spare_bytes = nbytes - sum(candidate.nbytes for candidate in chosen.values())
+
+    def loss(chosen: _Choice) -> float:
+        return sum(sensitivities[name] * candidate.error for name, candidate in chosen.items())
+
+    narrowest = {name: _smallest(choices) for name, choices in candidates.items()}
+    schemes = dict.fromkeys(each.scheme for choices in candidates.values() for each in choices)
+    uniform = [narrowest, *(_uniform(candidates, scheme) for scheme in schemes)]
+    best_uniform = min((chosen for chosen in uniform if _size(chosen) <= nbytes), key=loss)
+    cautious = _widened(best_uniform, candidates, sensitivities, nbytes)
+    free = _widened(narrowest, candidates, sensitivities, nbytes)
+    chosen = free if loss(free) < _CLEAR_GAIN * loss(cautious) else cautious
+    return {name: candidate.scheme for name, candidate in chosen.items()}
+
+
+def _size(chosen: _Choice) -> int:
+    return sum(candidate.nbytes for candidate in chosen.values())
+
+
+def _uniform(candidates: Mapping[str, Sequence[Candidate]], scheme: Format) -> _Choice:
+    """One format for all weights. One that cannot take it gets the most similar that it can."""
+
+    def dissimilarity(candidate: Candidate) -> tuple[bool, int]:
+        return candidate.scheme != scheme, abs(candidate.scheme.bits - scheme.bits)
+
+    return {name: min(choices, key=dissimilarity) for name, choices in candidates.items()}
+
+
+def _widened(
+    start: _Choice,
+    candidates: Mapping[str, Sequence[Candidate]],
+    sensitivities: Mapping[str, float],
+    nbytes: int,
+) -> _Choice:
+    """Keep widening the weight that gains most for each byte and still fits."""
+    chosen = dict(start)
+    spare_bytes = nbytes - _size(chosen)
     upgrades: list[_Upgrade] = []
 
     def offer_upgrades(name: str) -> None:
@@ -104,7 +146,7 @@ def allocate(
             chosen[name] = candidates[name][index]
             spare_bytes -= extra_bytes
             offer_upgrades(name)
-    return {name: candidate.scheme for name, candidate in chosen.items()}
+    return chosen
 
 
 def _sizes_in_memory(
@@ -114,6 +156,7 @@ def _sizes_in_memory(
     view = View.of(shape, linear.input_axes, linear.stack_dims)
     sizes = {}
     for requested in map(parse_format, formats):
+        requested.check_encodes()
         scheme = requested.fallback(view.inputs) or requested
         sizes[scheme] = scheme.abstract(view, np.float32, shape[: linear.stack_dims]).nbytes
     return sizes
@@ -165,7 +208,8 @@ def choose_formats(
     """Mixed precision: a format for each weight, so that together they keep a budget.
 
     One backward pass for each batch measures how much rounding each weight changes the output.
-    The bytes then go to the weights where they help most.
+    The bytes then go to the weights where they help most. No weight is made narrower than in the
+    best uniform format that fits, unless that promises a clear gain.
 
     Args:
         apply: The model, as `apply(params, batch)`. It is differentiable, and returns an array.
@@ -176,7 +220,7 @@ def choose_formats(
         bits: A budget in bits for each element of those weights, with their scales and padding.
         nbytes: A budget in bytes for those weights, in place of `bits`.
         formats: The formats to choose among. One that cannot take a weight's width gives way to a
-            relative that can.
+            relative that can. "t2" to "t6" give less error than the default ones, but are slower.
         metric: What should change least: "kl" for the KL divergence of logits `[..., classes]`, or
             "mse" for the squared error of any array.
 

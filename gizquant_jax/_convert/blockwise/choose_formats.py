@@ -13,6 +13,7 @@ from gizquant_jax._convert.plan import ConversionPlan, Spec, abstract_entry, abs
 from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.trellis import Trellis
 from gizquant_jax._io.checkpoint import Checkpoint, Container
 from gizquant_jax._io.writing import stored_bytes
 from gizquant_jax._transforms.choose_formats import CODEBOOKS, allocate, candidates_for, check_fits
@@ -25,7 +26,8 @@ MEASURED_WINDOWS = 4
 
 _FORMATS_BY_FAMILY: dict[type, tuple[str, ...]] = {
     Codebook: CODEBOOKS,
-    GGML: ("iq4_xs", "k4", "k5", "k6", "q8_0"),
+    Trellis: (*CODEBOOKS, "t2", "t3", "t4", "t5", "t6"),
+    GGML: ("q2_k", "q3_k", "iq4_xs", "k4", "k5", "k6", "q8_0"),
 }
 
 
@@ -66,15 +68,17 @@ def _available_bytes(
 
 
 def _candidate_specs(
-    default_specs: Mapping[str, Quantized], container: Container
+    default_specs: Mapping[str, Quantized], container: Container, options: Options
 ) -> dict[str, dict[Format, Quantized]]:
     """Each tensor as an abstract weight, in each format of its family that it can take."""
     families = [type(spec.scheme) for spec in default_specs.values()]
     if not families or families[0] not in _FORMATS_BY_FAMILY:
         raise GizquantError(
-            "a budget chooses among q2 to q8, or among GGUF's types; leave --format out"
+            "a budget chooses among q2 to q8, t2 to t6 or GGUF's types; leave --format out"
         )
-    schemes = [parse_format(format) for format in _FORMATS_BY_FAMILY[families[0]]]
+    # Whoever names a codebook wants its speed. Otherwise quality decides.
+    family = Trellis if families[0] is Codebook and options.format is None else families[0]
+    schemes = [parse_format(format) for format in _FORMATS_BY_FAMILY[family]]
     candidate_specs = {}
     for name, default in default_specs.items():
         specs = [abstract_packed(default, scheme, default.view, container) for scheme in schemes]
@@ -97,7 +101,7 @@ def choose(
     default_specs = {
         name: spec for name in plan.budgetable if _trees.is_packed(spec := plan.specs[name])
     }
-    candidate_specs = _candidate_specs(default_specs, container)
+    candidate_specs = _candidate_specs(default_specs, container, options)
     candidates = {}
     probes = {}
     for name, specs in candidate_specs.items():
