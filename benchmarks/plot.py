@@ -4,6 +4,7 @@ from matplotlib import pyplot, ticker
 
 # Each family's label, colour, marker and line.
 STYLES = {
+    "trellis": ("gizquant trellis, calibrated on text", "#7b2d8e", "o", "-"),
     "calibrated": ("gizquant, calibrated on text", "#0b5cad", "o", "-"),
     "budget": ("gizquant, calibrated, with a budget", "#009e73", "D", "-"),
     "own samples": ("gizquant, on the model's own samples", "#0b5cad", "*", ""),
@@ -12,7 +13,14 @@ STYLES = {
     "llama.cpp": ("llama.cpp", "#eeaa66", "s", ":"),
     "comfy-kitchen": ("comfy-kitchen", "#777777", "^", ""),
     "qwix": ("qwix int4, plain rounding", "#777777", "v", ""),
+    "qwix, GPTQ": ("qwix int4, GPTQ", "#222222", "v", ""),
 }
+_NAMED = ("trellis", "calibrated", "llama.cpp, imatrix")
+
+
+def _is_aside(family, name):
+    """Whether a format is of another kind than those that its family's line joins."""
+    return name in ("k4", "w4") or (family, name) == ("plain", "t4")
 
 
 def plot(rows, path):
@@ -26,11 +34,13 @@ def plot(rows, path):
                 for key, row in rows.items()
                 if key.startswith(f"{model}/{family}/")
             )
-            joined = [point[:2] for point in points if point[2] not in ("k4", "w4")]
+            joined = [point[:2] for point in points if not _is_aside(family, point[2])]
             panel.plot(
                 *zip(*joined, strict=True), color=colour, marker=marker, linestyle=line, label=label
             )
-            for bits, kl, name in points if family in ("calibrated", "llama.cpp, imatrix") else ():
+            for bits, kl, name in points:
+                if family not in _NAMED and not _is_aside(family, name):
+                    continue
                 panel.plot(bits, kl, color=colour, marker=marker)
                 aside = (-16, -3) if name == "k4" else (5, 3)  # w4 lies just beside it.
                 panel.annotate(

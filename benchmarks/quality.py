@@ -11,36 +11,50 @@ from pathlib import Path
 
 import numpy as np
 
+import gizquant_jax as gq
 from benchmarks import peers
 from benchmarks.common import GPT2, SMOL, gizquant, verdict
 from benchmarks.plot import plot
 from gizquant_jax import models
+from gizquant_jax.models._evaluation import windows_of
 
 DOCS = Path(__file__).parent.parent / "docs"
-MODELS = {"gpt2": GPT2, "SmolLM2-135M": SMOL}
+MODELS = {"gpt2": GPT2, "SmolLM2-135M": SMOL, "distilgpt2": "distilbert/distilgpt2"}
 
 LLAMA_CPP = ("llama.cpp", "llama.cpp, imatrix")
-LIBRARIES = {"comfy-kitchen": peers.comfy_round_trip, "qwix": peers.qwix_round_trip}
+LIBRARIES = {
+    "comfy-kitchen": peers.comfy_round_trip,
+    "qwix": peers.qwix_round_trip,
+    "qwix, GPTQ": peers.qwix_gptq_round_trip,
+}
 
 # For each model and family, the settings, with the most KL that is aimed for.
 ROWS = {
     "gpt2": {
         "calibrated": {"q3": 0.085, "q4": 0.02, "k4": 0.019, "w4": 0.025},
-        "budget": dict.fromkeys(("3.5", "4.125")),
+        "trellis": {"t2": None, "t3": 0.035, "t4": 0.0095},
+        "budget": {"3.25": 0.027},
         "plain budget": {"4.125": None},
-        "with embeddings": dict.fromkeys(("q4", "4.125")),
-        "own samples": {"q4": 0.033},
-        "plain": dict.fromkeys(("q3", "q4", "q5")),
+        "with embeddings": {"q4": None},
+        "own samples": {"q4": 0.033, "t4": 0.015},
+        "plain": dict.fromkeys(("q3", "q4", "q5")) | {"t4": 0.05},
         **dict.fromkeys(LLAMA_CPP, dict.fromkeys(("Q3_K", "IQ4_XS", "Q4_K", "Q5_K"))),
         "our imatrix": {"k4": None},
         "comfy-kitchen": {"W4": None},
         "qwix": {"int4": None},
+        "qwix, GPTQ": {"int4": None},
     },
     "SmolLM2-135M": {
         "calibrated": {"q4": 0.048},
+        "trellis": {"t4": 0.03},
         "own samples": {"q4": 0.065},
         "plain": {"q4": None},
         **dict.fromkeys(LLAMA_CPP, dict.fromkeys(("IQ4_XS", "Q4_K"))),
+    },
+    # No setting was chosen on this one.
+    "distilgpt2": {
+        "trellis": {"t4": None},
+        "llama.cpp, imatrix": dict.fromkeys(("IQ4_XS", "Q4_K")),
     },
 }
 
@@ -92,12 +106,21 @@ class Trials:
         gizquant("convert", source, "-o", path, "--overwrite", "-q", *options)
         return path
 
+    def hessians(self):
+        """Of the blocks' inputs in the float model, which is what qwix's calibration collects."""
+        text = self.calibration.read_text(encoding="utf-8")
+        windows = windows_of(self.original.tokenizer, text, 16, 512)[:, None]
+        linears = gq.calibrate(self.original.apply, self.original.params, list(windows))
+        return {name: linear.hessian for name, linear in linears.items() if name.startswith("blk")}
+
     def by_library(self, round_trip):
         """The model and its bits, for a function from gpt2's matrix to its values and bytes."""
+        hessians = self.hessians() if round_trip is peers.qwix_gptq_round_trip else {}
         blocks, size, count = [dict(block) for block in self.original.params["blk"]], 0, 0
-        for block in blocks:
+        for layer, block in enumerate(blocks):
             for name in [name for name, w in block.items() if w.ndim == 2]:
-                values, nbytes = round_trip(np.asarray(block[name]).T)
+                statistics = [hessians.pop(f"blk.{layer}.{name}")] if hessians else []
+                values, nbytes = round_trip(np.asarray(block[name]).T, *statistics)
                 block[name], size, count = values.T, size + nbytes, count + values.size
         return self.original.with_params(self.original.params | {"blk": blocks}), 8 * size / count
 
@@ -106,15 +129,12 @@ class Trials:
         return {
             "plain": lambda: self.by_us(self.source, "-f", setting),
             "calibrated": lambda: self.by_us(self.source, "-f", setting, *on_text),
+            "trellis": lambda: self.by_us(self.source, "-f", setting, *on_text),
             "own samples": lambda: self.by_us(self.source, "-f", setting, "--calibrate"),
             "budget": lambda: self.by_us(self.source, "--bits", setting, *on_text),
-            "plain budget": lambda: self.by_us(self.source, "--bits", setting),
+            "plain budget": lambda: self.by_us(self.source, "--bits", setting, "-f", "q4"),
             "with embeddings": lambda: self.by_us(
-                self.source,
-                "-f" if setting == "q4" else "--bits",
-                setting,
-                "--embeddings",
-                *on_text,
+                self.source, "-f", setting, "--embeddings", *on_text
             ),
             "our imatrix": lambda: self.by_us(
                 self.float_gguf, "-f", setting, "--imatrix", self.imatrix
