@@ -117,6 +117,17 @@ def comfy_round_trip(w: np.ndarray) -> tuple[np.ndarray, int]:
     return comfy_decode(parts), sum(part.nbytes for part in parts.values() if part is not None)
 
 
+def qwix_gptq_round_trip(w: np.ndarray, hessian: np.ndarray) -> tuple[np.ndarray, int]:
+    """The same for qwix's GPTQ to int4, with a scale for 128 inputs. It counts as 16 bits."""
+    import jax.numpy as jnp
+    import qwix
+    from qwix.contrib import gptq_core
+
+    how = gptq_core.qarray.HowToQuantize(qtype=jnp.int4, channelwise_axes=[0], tiled_axes={1: 128})
+    q, _ = gptq_core.quantize_weight(jnp.asarray(w), jnp.asarray(hessian), how)
+    return np.asarray(qwix.dequantize(q)), w.size // 2 + 2 * q.scale.size
+
+
 def qwix_round_trip(w: np.ndarray) -> tuple[np.ndarray, int]:
     """The same for qwix's plain int4, with a bfloat16 scale for 128 inputs."""
     import jax.numpy as jnp

@@ -11,6 +11,7 @@ from gizquant_jax._formats.registry import is_format, is_k, k_format_of, parse_f
 from gizquant_jax._formats.rotated_codebook import Codebook
 from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax._formats.scaled import BlockFloat, Table
+from gizquant_jax._formats.trellis import Trellis
 from gizquant_jax._formats.w4 import W4, Int8Tensorwise
 from gizquant_jax._ops.operators import Quantized
 
@@ -35,6 +36,7 @@ __all__ = [
     "ScalarFormat",
     "ScaleSpec",
     "Table",
+    "Trellis",
     "is_format",
     "is_k",
     "k_format_of",

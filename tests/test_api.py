@@ -120,7 +120,8 @@ def test_a_weight_passes_between_processes():
 
 
 def test_every_format_has_a_golden_weight():
-    assert {q.format for q in gq.load(DATA / "golden" / "v1.safetensors").values()} == set(EVERY)
+    files = (DATA / "golden").glob("v1*.safetensors")
+    assert {q.format for file in files for q in gq.load(file).values()} == set(EVERY)
 
 
 PACKAGE = ROOT / "gizquant_jax"

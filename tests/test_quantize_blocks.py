@@ -68,6 +68,10 @@ def test_it_beats_error_feedback_alone():
     assert error_of(None) < 0.9 * error_of("whole")
 
 
+def test_a_metric_steers_errors_away_from_what_the_head_reads():
+    assert error_of("mse") < 0.7 * error_of(None)
+
+
 def test_the_output_hessian_of_a_linear_model_is_known():
     blocks = [Block.of(lambda p, x: x @ p["w"], {"w": w}) for w in (gaussian(8, 6), gaussian(6, 3))]
     batches = [gaussian(20_000, 8)]

@@ -37,6 +37,8 @@ def test_stacks_vmap_and_scan(format):
     assert distance(jax.vmap(gq.linear, (None, 0))(x, q), wanted) < 1e-5
     assert distance(jax.lax.scan(lambda _, layer: (_, gq.linear(x, layer)), 0, q)[1], wanted) < 1e-5
     assert distance(gq.linear(x, q), wanted.swapaxes(0, 1)) < 1e-5
+    if not isinstance(q.scheme, gq.formats.ScalarFormat):
+        return
     # Rows are encoded apart, so a stack of row-blocks is the same weight.
     assert (
         distance(
@@ -229,7 +231,8 @@ def test_trees_survive_orbax(tmp_path):
 def test_exported_programs_serialize_with_the_tpu_s_kernel(format):
     q, x = weight(format), gaussian(5, 256)
     exported = jax.export.export(jax.jit(gq.linear), platforms=["cpu", "tpu", "cuda"])(x, q)
-    assert "tpu_custom_call" in exported.mlir_module()
+    has_kernel = isinstance(q.scheme, gq.formats.ScalarFormat)
+    assert ("tpu_custom_call" in exported.mlir_module()) == has_kernel
     # An unknown GPU gets kernels only for a weight in the "gpu" layout.
     assert "mosaic_gpu" not in exported.mlir_module()
     restored = jax.export.deserialize(exported.serialize())

@@ -50,12 +50,6 @@ class Lowering:
         return self._context.module_context.lowering_parameters.for_export
 
     @property
-    def device_kind(self) -> str | None:
-        """The name of the devices in the first operand's mesh, if it has one."""
-        device = self._context.avals_in[0].sharding.mesh.abstract_device
-        return None if device is None else device.device_kind
-
-    @property
     def device_count(self) -> int:
         """Of the whole program. Within `shard_map`, the operands' own mesh tells instead."""
         axis_context = self._context.module_context.axis_context

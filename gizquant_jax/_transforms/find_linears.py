@@ -64,7 +64,7 @@ class Linear:
     @property
     def statistics(self) -> dict[str, Array | None]:
         """Those arguments of `gq.encode`."""
-        return {"hessian": self.hessian}
+        return {"hessian": self.hessian, "output_hessian": self.output_hessian}
 
     def encode(self, w: Array, format: FormatLike) -> Quantized:
         """`gq.encode`, with the fields as its arguments of the same names."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,6 +23,9 @@ from gizquant_jax._transforms.taps import Block
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _decoder
 from gizquant_jax.models._config import Config, Params
+
+_Statistics = Mapping[str, Mapping[str, Any]]
+"""Further arguments of `encode`, by the name of a tensor."""
 
 
 @jax.jit(static_argnums=0)
@@ -72,7 +76,11 @@ class _KeptOnDisk:
 
 
 def run(
-    model: DiskModel, tokens: np.ndarray, specs: Mapping[str, Spec], store: ResumeStore
+    model: DiskModel,
+    tokens: np.ndarray,
+    specs: Mapping[str, Spec],
+    store: ResumeStore,
+    statistics: _Statistics | None = None,
 ) -> None:
     """Put the blocks' packed matrices and the head into the store. What is there already stays."""
     packed_specs = {name: spec for name, spec in specs.items() if _trees.is_packed(spec)}
@@ -86,7 +94,9 @@ def run(
     for index in model.progress.over(range(blocks.head_index), "calibrating"):
         block, names = blocks.block_at(index), blocks.names_at(index)
         parts = [part for part in calibration.finder(block).linears if names[part] in packed_specs]
-        pack = functools.partial(_pack_into_store, block, names, packed_specs, store)
+        pack = functools.partial(
+            _pack_into_store, block, names, packed_specs, store, statistics or {}
+        )
         calibration.move_on(block, calibration.quantize(block, parts, pack))
         del block, pack  # Before the next one is read.
     _pack_head(model, calibration.drifted_batches, packed_specs, store)
@@ -106,13 +116,14 @@ def _pack_into_store(
     names: Mapping[str, str],
     specs: Mapping[str, Quantized],
     store: ResumeStore,
+    statistics: _Statistics,
     part: str,
     measure: Callable[[], Target],
 ) -> Quantized:
     name = names[part]
     if name not in store:
         target, linear = measure()
-        q = recode.pack(name, target, specs[name], **linear.statistics)
+        q = recode.pack(name, target, specs[name], **linear.statistics, **statistics.get(name, {}))
         store.put(name, recode.measure(block.params[part], q))
     return placed(store.get(name).value)
 
