@@ -1,7 +1,6 @@
-"""The chips' own compilers, which also refuse a kernel that overflows fast memory.
+"""The TPU's own compiler, which also refuses a kernel that overflows fast memory.
 
-Run with `-m compiler -k "v5e or v6e"` where libtpu is installed, and `-k h100` where CUDA's is.
-One jax version is enough for `-k every_format`.
+Run with `-m compiler` where libtpu is installed, and elsewhere with `-k lowering` as well.
 """
 
 import functools
@@ -15,18 +14,18 @@ from jax.sharding import AxisType
 
 import gizquant_jax as gq
 from benchmarks import chips
+from gizquant_jax.pallas import common
 from tests.helpers import EVERY
 from tests.test_kernels import REPRESENTATIVES
 
 pytestmark = pytest.mark.compiler
-CHIPS = pytest.mark.parametrize("chip", ["v5e", "v6e", "h100"])
+CHIPS = pytest.mark.parametrize("chip", ["v5e", "v6e"])
 OUTPUTS, INPUTS = 8192, 28672
+WITH_KERNELS = [name for name in EVERY if not common.unsupported(gq.formats.FORMATS[name])]
 
 
 def kernels_in(compiled):
-    return len(
-        re.findall(r'custom_call_target="(?:tpu_custom_call|mosaic_gpu)', compiled.as_text())
-    )
+    return compiled.as_text().count('custom_call_target="tpu_custom_call')
 
 
 def assert_compiles(chip, function, *args):
@@ -47,17 +46,21 @@ def large_weight(format, chip):
     return chips.abstract_weight(format, OUTPUTS, INPUTS, chip)
 
 
+def backward(y, q):
+    return y @ q
+
+
 def to_other_layout(q):
     return gq.relayout(q, "tpu" if q.layout == "gpu" else "gpu")
 
 
-@pytest.mark.parametrize("chip", ["v5e", "h100"])
-@pytest.mark.parametrize("format", EVERY)
+@pytest.mark.parametrize("chip", ["v5e"])
+@pytest.mark.parametrize("format", WITH_KERNELS)
 def test_every_format_compiles(format, chip):
     assert_compiles(chip, gq.linear, tokens(16, INPUTS), large_weight(format, chip))
 
 
-@pytest.mark.parametrize("format", EVERY)
+@pytest.mark.parametrize("format", WITH_KERNELS)
 def test_lowering_of_each_format(format):
     assert_lowers_for_tpu(gq.linear, tokens(16, INPUTS), large_weight(format, "v5e"))
 
@@ -68,6 +71,8 @@ def test_products_and_decoding_at_a_large_layer(format, chip):
     q = large_weight(format, chip)
     assert_compiles(chip, gq.linear, tokens(16, INPUTS), q)
     assert_compiles(chip, gq.linear, tokens(2048, INPUTS), q)
+    assert_compiles(chip, backward, tokens(16, OUTPUTS), q)
+    assert_compiles(chip, backward, tokens(2048, OUTPUTS), q)
     assert_compiles(chip, gq.decode, q)
 
 
@@ -75,6 +80,7 @@ def test_products_and_decoding_at_a_large_layer(format, chip):
 def test_lowering_of_the_other_kernels(format):
     q = large_weight(format, "v5e")
     assert_lowers_for_tpu(gq.linear, tokens(2048, INPUTS), q)
+    assert_lowers_for_tpu(backward, tokens(2048, OUTPUTS), q)
     assert_lowers_for_tpu(gq.decode, q)
     assert_lowers_for_tpu(to_other_layout, q)
 
@@ -120,19 +126,6 @@ def test_stacks_and_gradients(chip):
 
     assert_compiles(
         chip, jax.grad(loss), tokens(16, 1024), chips.abstract_weight("q4", 1024, 1024, chip, (3,))
-    )
-
-
-@pytest.mark.parametrize("chip", ["h100"])
-def test_within_shard_map(chip):
-    q = chips.abstract_weight("q4", 1024, 1024, chip)
-    mesh = jax.sharding.Mesh(np.array(chips.devices(chip)), ("chip",))
-    specs = P(), gq.partition_specs(q, P("chip"))
-    assert_compiles(
-        chip,
-        jax.shard_map(gq.linear, mesh=mesh, in_specs=specs, out_specs=P(None, "chip")),
-        tokens(16, 1024),
-        q,
     )
 
 

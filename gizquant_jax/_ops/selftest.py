@@ -165,8 +165,12 @@ def _relayout(q: Quantized) -> Check:
     return Check(Partial(both_ways, q))
 
 
+def _shortcut(scheme: Format) -> Hashable:
+    return getattr(scheme, "shortcut", None)
+
+
 def _family(scheme: Format) -> Hashable:
-    return type(scheme), getattr(scheme, "shortcut", None)
+    return type(scheme), _shortcut(scheme)
 
 
 def _rotation(scheme: Format) -> Hashable:
@@ -190,13 +194,13 @@ class _Kernel(NamedTuple):
 _KERNELS = {
     "linear, long": _Kernel(functools.partial(_linear, 11, jnp.bfloat16), WIDE),
     "linear, few tokens": _Kernel(functools.partial(_linear, 3, np.float32), SMALL, _family),
-    "linear, some tokens": _Kernel(functools.partial(_linear, 140, np.float32), SMALL, _family),
-    "linear, many tokens": _Kernel(functools.partial(_linear, 530, np.float32), SMALL, _family),
+    "linear, some tokens": _Kernel(functools.partial(_linear, 140, np.float32), SMALL, _shortcut),
+    "linear, many tokens": _Kernel(functools.partial(_linear, 530, np.float32), SMALL, _shortcut),
     "linear, W4A8": _Kernel(functools.partial(_linear_int8, 3), WIDE, takes=_is_int8),
-    "linear, W4A8, many": _Kernel(functools.partial(_linear_int8, 530), SMALL, _family, _is_int8),
+    "linear, W4A8, many": _Kernel(functools.partial(_linear_int8, 530), SMALL, _shortcut, _is_int8),
     "transposed, long": _Kernel(functools.partial(_transposed, 3), TALL),
-    "transposed, some tokens": _Kernel(functools.partial(_transposed, 140), SMALL, _family),
-    "transposed, many tokens": _Kernel(functools.partial(_transposed, 530), SMALL, _family),
+    "transposed, some tokens": _Kernel(functools.partial(_transposed, 140), SMALL, _shortcut),
+    "transposed, many tokens": _Kernel(functools.partial(_transposed, 530), SMALL, _shortcut),
     "decode": _Kernel(_decode, SMALL),
     "decode_int8": _Kernel(_decode_int8, SMALL, takes=_is_int8),
     "rotate": _Kernel(_rotate, SMALL, _rotation, lambda scheme: scheme.rotation is not None),

@@ -11,6 +11,7 @@ from tests.ptx.memory import BUFFER_BITS
 _ITEMSIZES = {1: 1, 2: 2, 3: 4, 4: 8, 5: 2, 6: 4, 7: 2, 9: 4, 10: 8}
 """By the numbers that Mosaic gives to types."""
 
+_MAX_BUFFERS = 64
 _STATEMENT = re.compile(r"\s*(?:(%\d+) = )?(\w+) (.*)")
 _NOISE = re.compile(r"{.*?}|, align \d+|inbounds |nuw |nsw | to \w+|\w+ @\w+\(|\)")
 
@@ -24,10 +25,10 @@ def _size_of(kind):
 class _Host:
     """A structure is a dictionary, and memory holds whole values by their addresses."""
 
-    def __init__(self, buffer_count):
+    def __init__(self):
         # One of the function's arguments points to the buffers' addresses.
         self.values = {"%0": 0, "%1": 0, "%2": 0}
-        self.memory = {8 * index: (index + 1) << BUFFER_BITS for index in range(buffer_count)}
+        self.memory = {8 * index: (index + 1) << BUFFER_BITS for index in range(_MAX_BUFFERS)}
         self.tensor_maps = {}
 
     def operand(self, field):
@@ -86,8 +87,8 @@ class _Host:
         return Launch(tuple(grid), block[0], shared_bytes, parameters, self.tensor_maps)
 
 
-def launch_of(llvm, buffer_count):
-    host = _Host(buffer_count)
+def launch_of(llvm):
+    host = _Host()
     body = re.search(r"(?s)define \w+ @.*?{\n(.*?)\n  ret", llvm)[1]
     for line in body.splitlines():
         out, name, rest = _STATEMENT.match(line).groups()

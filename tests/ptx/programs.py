@@ -69,9 +69,8 @@ def _alone(call):
         return str(module)
 
 
-def _compiled(call, chip):
+def _dump_of(module, chip):
     """The dumps are kept beside JAX's own compiled programs."""
-    module = _alone(call)
     key = hashlib.sha256(f"{jax.__version__} {chip} {module}".encode()).hexdigest()
     folder = jax.config.jax_compilation_cache_dir
     path = Path(folder, f"ptx-{key}") if folder else None
@@ -86,7 +85,14 @@ def _compiled(call, chip):
         if path:
             with filelock.FileLock(Path(folder, "ptx.lock")):
                 path.write_text(dump)
-    return CompiledKernel(_dumps[key])
+    return _dumps[key]
+
+
+def _compiled(call, chip):
+    dump = _dump_of(_alone(call), chip)
+    fits = host.launch_of(dump).shared_bytes <= chips.GPUS[chip].shared_bytes
+    require(fits, f"more shared memory than the {chip} has")
+    return CompiledKernel(dump)
 
 
 def _shape_and_dtype(value):
@@ -100,13 +106,11 @@ def _shape_and_dtype(value):
 class _Callback:
     """Stands in for one kernel. XLA would turn an exception into text, so it is kept for later."""
 
-    def __init__(self, call, dump, chip, garbage):
+    def __init__(self, call, dump, garbage):
         self.garbage = garbage
         self.kernel = parsing.parse(dump)
         self.results = [_shape_and_dtype(result) for result in call.results]
-        self.launch = host.launch_of(dump, len(call.operands) + len(call.results))
-        limit = chips.GPUS[chip].shared_bytes
-        require(self.launch.shared_bytes <= limit, f"more shared memory than the {chip} has")
+        self.launch = host.launch_of(dump)
         aliases = re.findall(
             r"output_tuple_indices = \[(\d*)],\s+operand_index = (\d+)",
             str(call.attributes.get("output_operand_aliases", "")),
@@ -164,7 +168,7 @@ def execute(function, *args, chip, edit=None):
     callbacks = []
     for index, call in enumerate(_kernel_calls(module)):
         dump = _compiled(call, chip).dump
-        callbacks.append(_Callback(call, edit(dump) if edit else dump, chip, garbage))
+        callbacks.append(_Callback(call, edit(dump) if edit else dump, garbage))
         _redirect(call, index)
     assert callbacks, f"the program has no kernel for the {chip}"
 

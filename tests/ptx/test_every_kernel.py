@@ -1,42 +1,22 @@
-"""The cases of `gizquant selftest`, executed as PTX. Dispatch chooses the kernels for each chip."""
+"""Every GPU kernel's PTX against XLA's reference."""
 
-import functools
-
+import jax
+import jax.numpy as jnp
 import pytest
 
 import gizquant_jax as gq
 from benchmarks import chips
+from gizquant_jax._backends import dispatch
 from gizquant_jax._ops import selftest
 from tests import ptx
-from tests.helpers import EVERY, FAMILIES, random_weight
+from tests.helpers import EVERY, FAMILIES, distance, gaussian
 from tests.ptx import launching, memory
+from tests.ptx.cases import CHIP_OF_EACH_FAMILY, case_of, outcome_of, weight_of
 
 pytestmark = pytest.mark.compiler
 
-WHOLE_MATRIX_CHIPS = ["h100", "a100"]
-"""One for `wgmma`, and one for `mma`."""
-OTHER_CHIPS = [chip for chip in chips.GPUS if chip not in WHOLE_MATRIX_CHIPS]
 
-
-@functools.lru_cache(4)
-def weight_of(format, shape):
-    """Random bits reach every code, the negative ones too."""
-    return gq.relayout(random_weight(format, *shape), "gpu")
-
-
-def outcome_of(case, chip, edit=None):
-    q = weight_of(case.scheme, case.shape)
-    check = selftest.check_of(q, case.kernel)
-    result = ptx.execute(lambda call: call(), check.call, chip=chip, edit=edit)
-    return selftest.compare(q, case.kernel, check, result)
-
-
-def case_of(format, kernel):
-    [case] = (case for case in selftest.cases([format]) if case.kernel == kernel)
-    return case
-
-
-def parameters(cases, chips):
+def parameters(cases, gpus):
     """One worker takes all of a format, so that its references compile once."""
     return [
         pytest.param(
@@ -46,7 +26,7 @@ def parameters(cases, chips):
             marks=pytest.mark.xdist_group(case.scheme.name),
         )
         for case in cases
-        for chip in chips
+        for chip in gpus
     ]
 
 
@@ -57,19 +37,23 @@ def one_of_each_family():
     return [case for case in cases if case.kernel == "linear, long" or case is first[case.kernel]]
 
 
-@pytest.mark.parametrize(("case", "chip"), parameters(selftest.cases(EVERY), WHOLE_MATRIX_CHIPS))
+@pytest.mark.parametrize(("case", "chip"), parameters(selftest.cases(EVERY), CHIP_OF_EACH_FAMILY))
 def test_every_format(case, chip):
+    def without_spills(dump):
+        assert not ptx.CompiledKernel(dump).spilled_bytes
+        return dump
+
+    outcome = outcome_of(case, chip, edit=without_spills)
+    assert outcome.passed, str(outcome)
+
+
+@pytest.mark.parametrize(("case", "chip"), parameters(one_of_each_family(), chips.GPUS))
+def test_each_family(case, chip):
     outcome = outcome_of(case, chip)
     assert outcome.passed, str(outcome)
 
 
-@pytest.mark.parametrize(("case", "chip"), parameters(one_of_each_family(), OTHER_CHIPS))
-def test_the_other_chips(case, chip):
-    outcome = outcome_of(case, chip)
-    assert outcome.passed, str(outcome)
-
-
-@pytest.mark.parametrize("chip", WHOLE_MATRIX_CHIPS)
+@pytest.mark.parametrize("chip", CHIP_OF_EACH_FAMILY)
 @pytest.mark.parametrize("kernel", ["linear, long", "transposed, long"])
 def test_the_long_shapes_are_split_and_fill_a_stage_again(kernel, chip, monkeypatch):
     refills, grids = [], []
@@ -88,3 +72,31 @@ def test_the_long_shapes_are_split_and_fill_a_stage_again(kernel, chip, monkeypa
     assert outcome_of(case_of("int4", kernel), chip).passed
     assert any(refills)
     assert max(max(grids)) > 2
+
+
+def test_hopper_can_run_the_mma_kernel():
+    def without_wgmma(dump):
+        assert "mma.sync" in dump and "wgmma.mma_async" not in dump
+        return dump
+
+    with dispatch.forcing_mma():
+        assert outcome_of(case_of("q4", "linear, long"), "h100", edit=without_wgmma).passed
+
+
+@pytest.mark.parametrize("chip", CHIP_OF_EACH_FAMILY)
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"), [(1, 1, 100), (17, 1100, 128), (65, 17, 1)]
+)
+def test_shapes_at_the_edges_of_blocks(tokens, outputs, inputs, chip):
+    q = weight_of("q4", (outputs, inputs))
+    x = gaussian(tokens, inputs).astype(jnp.bfloat16)
+    assert distance(ptx.execute(gq.linear, x, q, chip=chip), gq.linear(x, q, "xla")) < 0.01
+
+
+@pytest.mark.parametrize("chip", CHIP_OF_EACH_FAMILY)
+def test_the_gradient_through_a_stack(chip):
+    def loss(x, q):
+        return (gq.linear(x, q) ** 2).sum()
+
+    q, x = gq.relayout(gq.encode(gaussian(3, 40, 256), "q4"), "gpu"), gaussian(5, 256)
+    assert distance(ptx.execute(jax.grad(loss), x, q, chip=chip), jax.grad(loss)(x, q)) < 0.01

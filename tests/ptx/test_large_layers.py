@@ -1,0 +1,66 @@
+"""What the GPU compiler makes of layers too large to execute."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax import P, ShapeDtypeStruct
+
+import gizquant_jax as gq
+from benchmarks import chips
+from tests import ptx
+from tests.ptx.cases import CHIP_OF_EACH_FAMILY
+
+pytestmark = pytest.mark.compiler
+OUTPUTS, INPUTS = 8192, 28672
+
+
+def tokens(count, width):
+    return ShapeDtypeStruct((count, width), "bfloat16")
+
+
+def assert_fits(chip, function, *args):
+    """Compiling checks the shared memory."""
+    kernels = ptx.kernels(function, *args, chip=chip)
+    assert kernels
+    assert [kernel.name for kernel in kernels if kernel.spilled_bytes] == []
+
+
+@pytest.mark.parametrize("chip", chips.GPUS)
+@pytest.mark.parametrize(("count", "outputs", "inputs"), [(1, 4096, 4096), (16, OUTPUTS, INPUTS)])
+@pytest.mark.parametrize("format", ["q4", "k4"])
+def test_few_tokens_take_two_launches_and_spill_nothing(format, count, outputs, inputs, chip):
+    args = tokens(count, inputs), chips.abstract_weight(format, outputs, inputs, chip)
+    launches = ptx.launches(gq.linear, *args, chip=chip)
+    assert 1 <= len(launches) <= 2, launches
+    assert_fits(chip, gq.linear, *args)
+
+
+@pytest.mark.parametrize("chip", ["h100", "4090"])  # The most shared memory, and the least.
+@pytest.mark.parametrize("format", ["q4", "k6", "w4", "bf16"])
+def test_a_large_layer_fits(format, chip):
+    q = chips.abstract_weight(format, OUTPUTS, INPUTS, chip)
+    for count in (64, 512, 2048):
+        assert_fits(chip, gq.linear, tokens(count, INPUTS), q)
+    assert_fits(chip, lambda y, q: y @ q, tokens(512, OUTPUTS), q)
+
+
+@pytest.mark.parametrize("chip", ["h100", "4090"])
+def test_int8_activations_fit(chip):
+    q = chips.abstract_weight("w4", OUTPUTS, INPUTS, chip)
+    for count in (1, 512):
+        assert_fits(
+            chip, functools.partial(gq.linear, activations="int8"), tokens(count, INPUTS), q
+        )
+
+
+@pytest.mark.parametrize("chip", CHIP_OF_EACH_FAMILY)
+def test_within_shard_map(chip):
+    q = chips.abstract_weight("q4", 1024, 1024, chip)
+    mesh = jax.sharding.Mesh(np.array(chips.devices(chip)), ("chip",))
+    specs = P(), gq.partition_specs(q, P("chip"))
+    linear = jax.shard_map(gq.linear, mesh=mesh, in_specs=specs, out_specs=P(None, "chip"))
+    assert any(
+        "custom-call" in line for line in ptx.launches(linear, tokens(16, 1024), q, chip=chip)
+    )
