@@ -52,6 +52,11 @@ def signed(word, bits=32):
     return word - (word >> (bits - 1) << bits)
 
 
+def dot_of_bytes(a, b, dtype):
+    a, b = np.array([[a], [b]], np.uint32).view(dtype).astype(int)
+    return int(a @ b)
+
+
 def prmt(a, b, c):
     result = 0
     for target in range(4):
@@ -75,6 +80,8 @@ def prmt(a, b, c):
         ("bfe.u32 %r0, %r0, 28, 8", lambda a, b, c: a >> 28),
         ("bfi.b32 %r0, %r0, %r1, 8, 4", lambda a, b, c: (b & ~0xF00) | ((a & 15) << 8)),
         ("mul.hi.s32 %r0, %r0, %r1", lambda a, b, c: signed(a) * signed(b) >> 32),
+        ("dp4a.s32.s32 %r0, %r0, %r1, %r2", lambda a, b, c: dot_of_bytes(a, b, "i1") + c),
+        ("dp4a.u32.u32 %r0, %r0, %r1, %r2", lambda a, b, c: dot_of_bytes(a, b, "u1") + c),
         ("div.s32 %r0, %r0, 1000", lambda a, b, c: int(signed(a) / 1000)),
         ("cvt.s32.s8 %r0, %r0", lambda a, b, c: signed(a & 255, 8)),
         ("cvt.sat.s8.s32 %r0, %r0", lambda a, b, c: max(-128, min(signed(a), 127))),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.ptx.instructions.table import instruction
-from tests.ptx.threads import DTYPES, PREDICATE, U32, UNSIGNED
+from tests.ptx.threads import DTYPES, PREDICATE, S32, U32, UNSIGNED
 
 _INTEGER = r"(?P<kind>[su](?:16|32|64))"
 _BITS = r"(?P<kind>b(?:16|32|64)|pred)"
@@ -55,6 +55,13 @@ def multiply(threads, out, a, b, addend=None, *, part, kind):
     if part == "hi":
         product = (product >> 8 * dtype.itemsize).astype(dtype)
     threads.write(out, product + threads.read(addend, product.dtype) if addend else product)
+
+
+@instruction(r"dp4a\.(?P<left>[su])32\.(?P<right>[su])32")
+def dot_of_bytes(threads, out, a, b, addend, *, left, right):
+    a = threads.read_bytes([a]).view(DTYPES[f"{left}8"]).astype(S32)
+    b = threads.read_bytes([b]).view(DTYPES[f"{right}8"])
+    threads.write(out, np.einsum("tb,tb->t", a, b) + threads.read(addend, S32))
 
 
 @instruction(r"(?P<name>shl)\.(?P<kind>b(?:16|32|64))")
