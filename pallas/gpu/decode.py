@@ -42,7 +42,8 @@ _BlockDecoder = Callable[[Dequantizer, Block], Array]
 
 def decode(q: Quantized, dtype: DTypeLike, target: GpuTarget) -> Array:
     """`[outputs, columns]` in the original basis."""
-    return decode_columns(q, jnp.int32(0), q.padded[1], dtype, target)
+    stored_dtype = per_thread.storable(dtype)
+    return decode_columns(q, jnp.int32(0), q.padded[1], stored_dtype, target).astype(dtype)
 
 
 def decode_columns(

@@ -18,6 +18,7 @@ from jax.extend.mlir.dialects import arith, vector
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import llvm
 
+from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax.pallas.common import Ref
 from gizquant_jax.pallas.gpu import assembly, launch
 from gizquant_jax.pallas.gpu.assembly import THREAD_LAYOUT
@@ -35,6 +36,11 @@ call = functools.partial(launch.call, detect_races=False)
 
 Pallas's interpreter would take that for a race. Executing the PTX finds the real ones.
 """
+
+
+def storable(dtype: DTypeLike) -> np.dtype:
+    """The type in which a kernel reads and writes such floats. XLA converts the unusual ones."""
+    return jnp.dtype(dtype if jnp.dtype(dtype).name in FLOAT_DTYPES else jnp.float32)
 
 
 def _scalars(array: mgpu.FragmentedArray) -> list[ir.Value]:
@@ -134,12 +140,17 @@ def share(threads: Threads, smem: Ref, first_column: int, operand: Array) -> Non
 
 def _bfloat16_terms(pair: Sequence[ir.Value], count: int) -> list[ir.Value]:
     """Two float32 values as a sum of registers that hold two bfloat16 each."""
-    remainder = _joined(pair)
+    pair_type, int32 = ir.VectorType.get((2,), ir.BF16Type.get()), ir.IntegerType.get_signless(32)
     terms = []
     for _ in range(count):
-        term = arith.truncf(ir.VectorType.get((2,), ir.BF16Type.get()), remainder)
-        terms.append(llvm.bitcast(ir.IntegerType.get_signless(32), term))
-        remainder = arith.subf(remainder, arith.extf(remainder.type, term))
+        term = llvm.bitcast(int32, arith.truncf(pair_type, _joined(pair)))
+        terms.append(term)
+        # Asked to widen the term, LLVM would round each value a second time, by itself.
+        halves = arith.shli(term, mgpu.c(16, int32)), arith.andi(term, mgpu.c(-1 << 16, int32))
+        pair = [
+            arith.subf(value, llvm.bitcast(value.type, half))
+            for value, half in zip(pair, halves, strict=True)
+        ]
     return terms
 
 

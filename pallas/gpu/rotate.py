@@ -27,6 +27,10 @@ def _threads(values: int, target: GpuTarget) -> Threads:
     return Threads(warp_strips * _WARPS * ROWS, target)
 
 
+def _as_blocks(x: Array, size: int) -> Array:
+    return x.reshape(-1, size).astype(per_thread.storable(x.dtype))
+
+
 def rotate(x: Array, rotation: np.ndarray, dtype: DTypeLike, target: GpuTarget) -> Array:
     """`rotation @ block` for each block of `[tokens, columns]`."""
     size = hadamard.block_size(rotation)
@@ -38,16 +42,17 @@ def rotate(x: Array, rotation: np.ndarray, dtype: DTypeLike, target: GpuTarget) 
         block, column = hadamard.positions(threads, size)
         block += lax.axis_index("blocks").astype(jnp.uint32) * program_blocks
         values = per_thread.load(threads, x_ref, jnp.minimum(block, blocks - 1), column)
-        rotated = Rotator.load(threads, rotation, constants_ref).rotate(values, dtype)
+        rotated = Rotator.load(threads, rotation, constants_ref).rotate(values, out_ref.dtype)
         per_thread.store(threads, out_ref, block, column, rotated)
 
-    return per_thread.call(
+    rotated = per_thread.call(
         kernel,
         "gizquant_rotate",
         {"blocks": pl.cdiv(blocks, program_blocks)},
         target,
-        out_type=ShapeDtypeStruct((blocks, size), dtype),
-    )(x.reshape(blocks, size), hadamard.constants(rotation)).reshape(x.shape)
+        out_type=ShapeDtypeStruct((blocks, size), per_thread.storable(dtype)),
+    )(_as_blocks(x, size), hadamard.constants(rotation))
+    return rotated.reshape(x.shape).astype(dtype)
 
 
 def rotate_int8(x: Array, rotation: np.ndarray, target: GpuTarget) -> tuple[Array, Array]:
@@ -97,5 +102,5 @@ def rotate_int8(x: Array, rotation: np.ndarray, target: GpuTarget) -> tuple[Arra
     out_type = ShapeDtypeStruct((blocks, size), jnp.int8), ShapeDtypeStruct((tokens, 1), "float32")
     codes, scales = per_thread.call(
         kernel, "gizquant_rotate_int8", {"tokens": tokens}, target, out_type=out_type
-    )(x.reshape(blocks, size), hadamard.constants(rotation))
+    )(_as_blocks(x, size), hadamard.constants(rotation))
     return codes.reshape(x.shape), scales
