@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from gizquant_jax._core import byte_packing, lookup, packing
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats import scale_search
+from gizquant_jax._formats import ggml_search, scale_search
 from gizquant_jax._formats.base import AffineForm, Format, ScaleReader, ScaleSpec
 from gizquant_jax._formats.ggml_types import TYPES, BitFields, BlockType, BytePlane, SubScales
 from gizquant_jax._formats.ggml_vectors import VECTOR_TYPES, GGMLVectors
@@ -23,6 +23,8 @@ K4, K6 = 20, 22
 """The formats' numbers in gizml:quant."""
 
 _SHORT_NAMES = {"Q4_K": "k4", "Q5_K": "k5", "Q6_K": "k6"}
+_WIDELY_SEARCHED = ("Q2_K", "Q3_K", "Q4_1")
+"""With the quick search of the other types, ggml's would beat these, given an importance matrix."""
 _IQ4_PEAK_LEVELS = (-135, -127, -119, -111, 105, 113, 121, 129)
 """The levels to try for a group's peak: around either end of the table."""
 
@@ -174,6 +176,8 @@ class GGML(ScalarFormat):
     def fit_scales(
         self, values: Array, fixed_leaves: Mapping[str, Array], importance: Array | None
     ) -> dict[str, Array]:
+        if self.kind in _WIDELY_SEARCHED:
+            return self._search_widely(values, importance)
         rows, sub_scales = len(values), self.block.sub_scales
         fitted = self._fit_groups(values.reshape(-1, self.group_size), importance)
         if sub_scales is None:
@@ -191,6 +195,23 @@ class GGML(ScalarFormat):
             multiples = scale_search.divide(array, block_values[name].astype(jnp.float32))
             integers[name] = scale_search.round_within(multiples, lowest, highest)
         return _with_sub_scales(sub_scales, block_values, integers)
+
+    def _search_widely(self, values: Array, importance: Array | None) -> dict[str, Array]:
+        sub_scales = self.block.sub_scales
+        # Without sub-scales, groups are independent, and a whole row can pass for one block.
+        blocks = values.shape[1] // self.block.inputs if sub_scales else 1
+        by_block = values.reshape(len(values), blocks, -1, self.group_size)
+        groups = ggml_search.Groups.of(by_block, importance, self._level_limits)
+        if self.has_mins:
+            scale, offset = groups.offset_fit(positive_offsets=sub_scales is None)
+        else:
+            scale, offset = groups.centred_fit()
+        if sub_scales:
+            return _with_sub_scales(sub_scales, *groups.as_multiples(scale, offset, sub_scales))
+        return {
+            name: scale_search.stored_as((array * groups.peak)[:, 0], jnp.float16)
+            for name, array in {"scales": scale, "mins": offset}.items()
+        }
 
     def _fit_groups(self, groups: Array, importance: Array | None) -> dict[str, Array]:
         """The float32 scale of each group, and its minimum if the type has one."""
