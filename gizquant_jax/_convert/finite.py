@@ -30,6 +30,8 @@ def is_mask(name: str, tensor: np.ndarray | Quantized) -> bool:
 def check(name: str, tensor: np.ndarray | Quantized, kept_on_request: bool) -> Note | None:
     """Refuse a broken parameter. A constant, such as a bound to clip at, only gets a note."""
     values = _non_finite_values(tensor)
+    if isinstance(tensor, Quantized) and not tensor.scheme.is_finite(tensor):
+        values = np.append(values, np.nan)  # It may hide in codes, or in scales held as bytes.
     if not values.size or is_mask(name, tensor):
         return None
     is_learned = bool(_LEARNED_WORDS & set(words_of(name)[-1:]))

@@ -3,14 +3,17 @@
 import dataclasses
 from pathlib import Path
 
+from gizquant_jax._formats.registry import FormatLike
 from gizquant_jax._io.writing import SHARD_SIZE
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    format: str | None = None
+    format: FormatLike | None = None
     """A format, "keep" or "dense[:dtype]". By default, the container's usual 4 bits."""
-    rules: tuple[tuple[str, str], ...] = ()
+    container: str | None = None
+    """Either "compressed-tensors", or None for what the output's name says."""
+    rules: tuple[tuple[str, FormatLike], ...] = ()
     """Patterns of names, with what they become. The first that matches counts."""
     input_axes: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """Patterns of names, with the axes that those weights are summed over."""

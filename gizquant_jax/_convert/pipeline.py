@@ -5,26 +5,29 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 import gizquant_jax
 from gizquant_jax import _trees
-from gizquant_jax._convert import finite, notes, recode, workers
+from gizquant_jax._convert import finite, for_vllm, notes, recode, workers
 from gizquant_jax._convert import plan as planning
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.plan import ConversionPlan
-from gizquant_jax._convert.prepare import prepare
+from gizquant_jax._convert.prepare import prepare, with_default_format
 from gizquant_jax._convert.progress import Progress
 from gizquant_jax._convert.recode import Result
 from gizquant_jax._convert.report import Report
 from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._core import display
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io import atomic, reading, writing
+from gizquant_jax._formats.trellis import Trellis
+from gizquant_jax._io import atomic, compressed_tensors, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec
+from gizquant_jax._io.reading import Source
 from gizquant_jax.errors import GizquantError
 
 _NOT_IN_IMATRIX = Note(
@@ -33,7 +36,7 @@ _NOT_IN_IMATRIX = Note(
 )
 
 
-def dry_run(source: str, output: Path, options: Options, progress: Progress) -> str:
+def dry_run(source: Source, output: Path, options: Options, progress: Progress) -> str:
     """Say what `convert` would do. No tensor is read, and nothing is written."""
     checkpoint = reading.read(source, headers_only=True)
     # Without values, a head that the config ties to the embeddings is taken to equal them.
@@ -48,7 +51,7 @@ def dry_run(source: str, output: Path, options: Options, progress: Progress) -> 
     return Report(output, checkpoint, plan).before_writing(options)
 
 
-def convert(source: str, output: Path, options: Options, progress: Progress) -> str | None:
+def convert(source: Source, output: Path, options: Options, progress: Progress) -> str | None:
     """Write the output and say how it went. Of several processes, only the first says anything."""
     if not options.overwrite:
         atomic.check_target(output, writing.is_folder(output), overwrite=False)
@@ -65,7 +68,7 @@ def convert(source: str, output: Path, options: Options, progress: Progress) -> 
 
 
 @contextmanager
-def _naming(source: str) -> Iterator[None]:
+def _naming(source: Source) -> Iterator[None]:
     """Put the source's name in front of an error, unless its reader has done so already."""
     try:
         yield
@@ -75,15 +78,19 @@ def _naming(source: str) -> Iterator[None]:
 
 
 def _plan(
-    source: str, checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
+    source: Source, checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
 ) -> tuple[Checkpoint, ConversionPlan]:
     """The checkpoint as the output's container needs it, and what becomes of its tensors."""
     container = writing.container_of(output)
     with _naming(source):
-        checkpoint, aliases = prepare(checkpoint, output, progress)
+        checkpoint, aliases = prepare(checkpoint, output, options, progress)
+        options = with_default_format(checkpoint, output, options, progress)
         plan = planning.make(checkpoint, container, options, aliases)
     planned = {name: planning.abstract_entry(spec) for name, spec in plan.specs.items()}
     writing.check(container, checkpoint.entries | planned)
+    if options.container == writing.COMPRESSED_TENSORS:
+        converted = dataclasses.replace(checkpoint, entries=checkpoint.entries | planned)
+        plan = dataclasses.replace(plan, notes=plan.notes + compressed_tensors.check(converted))
     return checkpoint, plan
 
 
@@ -123,7 +130,7 @@ def _fingerprint(
 class _Job:
     """A planned conversion, as one of the processes that share it sees it."""
 
-    source: str
+    source: Source
     output: Path
     options: Options
     progress: Progress
@@ -137,11 +144,27 @@ class _Job:
         """The tensors that this process converts."""
         return list(self.plan.specs)[jax.process_index() :: jax.process_count()]
 
+    @functools.cached_property
+    def statistics(self) -> dict[str, dict[str, Any]]:
+        """Keywords for `encode`, for the tensors that have any."""
+        statistics: dict[str, dict[str, Any]] = {
+            name: {"importance": values} for name, values in self.importance.items()
+        }
+        if self.options.container == writing.COMPRESSED_TENSORS:
+            peaks = for_vllm.shared_peaks(self.checkpoint, self.plan.specs, self.options.calibrate)
+            for name, peak in peaks.items():
+                statistics.setdefault(name, {})["peak"] = peak
+        return statistics
+
     def _convert_tensor(self, specs: Mapping[str, Spec], name: str) -> Result:
         if name in self.store:
             return self.store.get(name)
-        statistics = {"importance": self.importance[name]} if name in self.importance else {}
-        return recode.recode(name, self.checkpoint.entries[name], specs[name], **statistics)
+        statistics = self.statistics.get(name, {})
+        spec = specs[name]
+        result = recode.recode(name, self.checkpoint.entries[name], spec, **statistics)
+        if _trees.is_packed(spec) and isinstance(spec.scheme, Trellis):
+            self.store.put(name, result)  # It took far longer than writing it twice will.
+        return result
 
     def run_as_worker(self) -> None:
         """Put this process's share into the store, for the leader to write."""
@@ -171,6 +194,8 @@ class _Job:
             with _naming(self.source):
                 needs_model = options.calibrate or options.budgeted
                 specs = self._run_model() if needs_model else self.plan.specs
+                if not options.calibrate and jax.process_count() == 1:
+                    self._note_finished(specs)
                 error = self._convert_and_write(path, specs)
             files = [file for file in path.parent.rglob("*") if file.is_file()]
             output_bytes = sum(file.stat().st_size for file in files)
@@ -180,6 +205,10 @@ class _Job:
                 )
         report = Report(self.output, self.checkpoint, self.plan)
         return report.after_writing(specs, source_bytes, output_bytes, error)
+
+    def _note_finished(self, specs: Mapping[str, Spec]) -> None:
+        if finished := sum(name in self.store for name in specs):
+            self.progress.note(f"resuming after {finished} tensors")
 
     def _run_model(self) -> dict[str, Spec]:
         """Meet the budget and calibrate into the store. Returns the final specs."""
@@ -204,8 +233,7 @@ class _Job:
             container = writing.container_of(self.output)
             specs = choose_formats.choose(model, self.plan, container, options, tokens, store)
         if options.calibrate:
-            if finished := sum(name in store for name in specs):
-                progress.note(f"resuming after {finished} tensors")
+            self._note_finished(specs)
             calibrate.run(model, tokens(), specs, store)
         return specs
 
@@ -219,13 +247,13 @@ class _Job:
             result = result_of(name) if name in share else self.store.wait_for(name)
             error += result.error
             energy += result.energy
-            bar.update()
+            bar.update(specs[name].size)
             return result.value
 
         convert_tensor = functools.partial(self._convert_tensor, specs)
         with (
             workers.on_devices(convert_tensor, self.share) as result_of,
-            self.progress.over(None, "writing", len(specs)) as bar,
+            self.progress.in_weights("writing", sum(spec.size for spec in specs.values())) as bar,
         ):
             copy_notes = self._write(path, specs, read_converted)
         for line in copy_notes:
@@ -264,5 +292,6 @@ class _Job:
         if specs:
             gguf_keys.pop("general.file_type", None)  # The writer names the new commonest type.
         converted = dataclasses.replace(self.checkpoint, entries=entries, gguf_keys=gguf_keys)
-        writing.write(path, converted, self.options.shard_size)
+        write = compressed_tensors.write if self.options.container else writing.write
+        write(path, converted, self.options.shard_size)
         return notes.counted(copy_notes.items())

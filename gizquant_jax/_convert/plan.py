@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gizquant_jax import _trees
-from gizquant_jax._convert import conventions, notes
+from gizquant_jax._convert import conventions, for_vllm, notes
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.rules import Dense, Keep, first_matches, parse_target
@@ -21,9 +21,10 @@ from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import spell
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry, Spec
+from gizquant_jax._io.writing import COMPRESSED_TENSORS
 from gizquant_jax.errors import GizquantError, error_context
 
-DEFAULT_FORMATS = {"safetensors": "q4", "gguf": "k4", "onnx": "int4"}
+DEFAULT_FORMATS = {"safetensors": "q4", "gguf": "k4", "onnx": "int4", COMPRESSED_TENSORS: "int4"}
 
 KEPT_ON_REQUEST = "kept as asked"
 _DENSE_ON_REQUEST = "dense as asked"
@@ -115,8 +116,11 @@ class _Planner:
         self.spellings = {name: [name] for name in checkpoint.entries}
         for alias, name in {**checkpoint.ties, **aliases}.items():
             self.spellings[name].append(alias)
-        self.default = parse_target(options.format or DEFAULT_FORMATS[container])
-        targets = [(pattern, parse_target(text)) for pattern, text in options.rules]
+        self.is_for_vllm = options.container == COMPRESSED_TENSORS
+        default_options = for_vllm.default_options(checkpoint) if self.is_for_vllm else {}
+        format = options.format or DEFAULT_FORMATS[options.container or container]
+        self.default = parse_target(format, default_options)
+        targets = [(pattern, parse_target(to, default_options)) for pattern, to in options.rules]
         self.rules = first_matches(targets, self.spellings)
         self.given_axes = first_matches(options.input_axes, self.spellings)
         self.conventional_axes = conventions.input_axes(checkpoint)
@@ -194,9 +198,13 @@ class _Planner:
             return _Decision(jax.ShapeDtypeStruct(entry.spec.shape, dtype), _DENSE_ON_REQUEST)
         return _Decision(reason=_DENSE_ON_REQUEST)
 
+    def _fitting(self, scheme: Format, inputs: int) -> Format | None:
+        return for_vllm.fallback(scheme, inputs) if self.is_for_vllm else scheme.fallback(inputs)
+
     def _pack(self, name: str, scheme: Format, view: View) -> _Decision:
         source = self.checkpoint.entries[name].spec
-        packed = abstract_packed(source, scheme, view, self.container)
+        fitting = self._fitting(scheme, view.inputs)
+        packed = None if fitting is None else abstract_packed(source, fitting, view, self.container)
         if packed is None:
             note = Note(
                 f"stays as it is: {scheme.name} cannot take its number of inputs",
@@ -208,7 +216,7 @@ class _Planner:
         if name not in self.rules and padded_bits > float32_bits:
             return _Decision(reason="padding would make it grow", note=_WOULD_GROW)
         fallback_note = None
-        if scheme.fallback(view.inputs) != scheme:
+        if fitting != scheme:
             fallback = spell(packed.scheme)
             fallback_note = Note(
                 f"falls back to {fallback} for its number of inputs",

@@ -3,16 +3,19 @@
 import dataclasses
 from pathlib import Path
 
+from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.progress import Progress
-from gizquant_jax._io import writing
-from gizquant_jax._io.checkpoint import Checkpoint
+from gizquant_jax._io import compressed_tensors, writing
+from gizquant_jax._io.checkpoint import ANNOUNCEMENT, QUANTIZATION_FILES, Checkpoint, read_config
 from gizquant_jax.errors import GizquantError
 
 
 def prepare(
-    checkpoint: Checkpoint, output: Path, progress: Progress
+    checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
 ) -> tuple[Checkpoint, dict[str, str]]:
     """The checkpoint and, if its tensors were renamed, their new names by their old."""
+    if options.container == writing.COMPRESSED_TENSORS:
+        return _for_vllm(checkpoint, options, progress), {}
     container = writing.container_of(output)
     if container == "gguf" and not checkpoint.gguf_keys:
         if "model_type" in checkpoint.config:
@@ -25,6 +28,44 @@ def prepare(
     if checkpoint.sidecar_files and not writing.is_folder(output):
         progress.note("config and tokenizer go along only into a folder, such as -o NAME")
     return checkpoint, {}
+
+
+def with_default_format(
+    checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
+) -> Options:
+    """Unless a new rounding is asked for, a source that is quantized already stays as it is."""
+    asks_to_round = options.calibrate or options.imatrix or options.budgeted or options.embeddings
+    if options.format or asks_to_round or writing.container_of(output) != "safetensors":
+        return options
+    is_packed = any(entry.packed for entry in checkpoint.entries.values())
+    if not (is_packed and (options.container or _is_quantized_by_another_tool(checkpoint))):
+        return options
+    progress.note("the source is quantized already, and is kept so; --format would round it again")
+    return dataclasses.replace(options, format="keep")
+
+
+def _is_quantized_by_another_tool(checkpoint: Checkpoint) -> bool:
+    config = read_config(checkpoint.sidecar_files)
+    if config.get("quantization_config") == ANNOUNCEMENT:
+        return False
+    has_settings_file = any(map(checkpoint.sidecar_file, QUANTIZATION_FILES))
+    return has_settings_file or config != checkpoint.config  # The latter lacks such settings.
+
+
+def _for_vllm(checkpoint: Checkpoint, options: Options, progress: Progress) -> Checkpoint:
+    from gizquant_jax.models._config import FAMILIES
+
+    if options.budgeted:
+        raise GizquantError("a budget cannot choose among compressed-tensors' formats; use --rule")
+    checkpoint, notes = compressed_tensors.prepared(checkpoint)
+    if str(kind := checkpoint.config["model_type"]) not in FAMILIES:
+        notes.append(
+            f"the layers of {kind!r} are taken for torch's Linear by their names and shapes; "
+            "check the result in transformers"
+        )
+    for note in notes:
+        progress.note(note)
+    return checkpoint
 
 
 def _for_llama_cpp(checkpoint: Checkpoint, progress: Progress) -> tuple[Checkpoint, dict[str, str]]:

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats.base import Format
-from gizquant_jax._formats.registry import parse_format
+from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax.errors import GizquantError
 
 _Value = TypeVar("_Value")
@@ -33,17 +33,20 @@ class Match(NamedTuple, Generic[_Value]):
     value: _Value
 
 
-def parse_target(text: str) -> Target:
-    name, _, dtype = text.strip().lower().partition(":")
+def parse_target(given: FormatLike, default_options: Mapping[str, str]) -> Target:
+    """`default_options` has, by a format's name, options that a text may leave unsaid."""
+    name, _, rest = str(given).strip().lower().partition(":")
     if name == "keep":
         return Keep()
     if name != "dense":
-        scheme = parse_format(text)
+        if name in default_options:
+            given = ":".join(filter(None, [name, default_options[name], rest]))
+        scheme = parse_format(given)
         scheme.check_encodes()
         return scheme
-    if dtype and dtype not in FLOAT_DTYPES:
-        raise GizquantError(f"dense takes one of {', '.join(FLOAT_DTYPES)}, not {dtype!r}")
-    return Dense(dtype or None)
+    if rest and rest not in FLOAT_DTYPES:
+        raise GizquantError(f"dense takes one of {', '.join(FLOAT_DTYPES)}, not {rest!r}")
+    return Dense(rest or None)
 
 
 def first_matches(

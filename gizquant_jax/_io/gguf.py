@@ -18,7 +18,7 @@ from jax import ShapeDtypeStruct
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import spell
-from gizquant_jax._io import checksums, file_names, gguf_container, gguf_nvfp4, manifest
+from gizquant_jax._io import checksums, file_names, gguf_container, manifest, nvfp4_scales
 from gizquant_jax._io.checkpoint import (
     Checkpoint,
     Entry,
@@ -71,7 +71,7 @@ def read(path: Path) -> Checkpoint:
         total = _value(keys, "split.tensors.count", len(tensors))
         require(total == len(tensors), f"its parts hold {len(tensors)} of {total} tensors")
         expected = _checksums(keys)
-        entries = gguf_nvfp4.with_scales_folded_in(
+        entries = nvfp4_scales.with_scales_folded_in(
             {name: _entry(*tensors[name], expected.get(name)) for name in tensors}
         )
         description = manifest.Description()
@@ -254,7 +254,7 @@ def _keys(checkpoint: Checkpoint, tensors: Mapping[str, _StoredTensor]) -> GGUFK
 def write(path: Path, checkpoint: Checkpoint) -> None:
     if file_names.gguf_parts(path.name) != [path.name]:
         raise GizquantError(f"{path.name} is the name of one part of a split GGUF; choose another")
-    entries = gguf_nvfp4.with_scales_apart(checkpoint.entries)
+    entries = nvfp4_scales.with_scales_apart(checkpoint.entries)
     tensors = {name: _stored(name, entry) for name, entry in entries.items()}
     keys = _keys(checkpoint, tensors)
     writer = gguf_container.Writer(path, keys.pop("general.architecture")[1])

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import json
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from jax.sharding import Sharding
 from gizquant_jax import _trees
 from gizquant_jax._backends.dispatch import Chip
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io import atomic, checksums, manifest, reading, writing
+from gizquant_jax._io import atomic, checksums, compressed_tensors, manifest, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec, parse_json
 from gizquant_jax._io.reading import Source
 from gizquant_jax._ops.definitions import reordered
@@ -71,6 +72,7 @@ def save(
     overwrite: bool = False,
     metadata_from: Source | None = None,
     shard_size: int = writing.SHARD_SIZE,
+    container: Literal["compressed-tensors"] | None = None,
 ) -> None:
     """Write any pytree of arrays and packed weights. The output appears whole or not at all.
 
@@ -85,6 +87,8 @@ def save(
         metadata_from: A checkpoint whose GGUF keys, ONNX graph, or config and tokenizer go along.
             It may be `path` itself.
         shard_size: The most bytes of data in each file of a folder, unless one tensor is larger.
+        container: "compressed-tensors" writes a folder for transformers and vLLM. It needs their
+            names for the leaves, and `metadata_from` for the config.
 
     Raises:
         GizquantError: If the output exists, if the container cannot hold a leaf, or if a packed
@@ -96,14 +100,20 @@ def save(
         'q4'
     """
     output = reading.expanded(path)
+    writing.check_container(output, container)
     checkpoint = _checkpoint_of(tree)
     if metadata_from is not None:
         checkpoint = _with_metadata_of(reading.read(metadata_from, headers_only=True), checkpoint)
+    if container:
+        checkpoint, notes = compressed_tensors.prepared(checkpoint)
+        for note in notes + compressed_tensors.check(checkpoint):
+            warnings.warn(note, stacklevel=2)
+    write = compressed_tensors.write if container else writing.write
     with (
         atomic.staged(output, writing.is_folder(output), overwrite) as stage,
         error_context(str(output)),
     ):
-        writing.write(stage, checkpoint, shard_size)
+        write(stage, checkpoint, shard_size)
 
 
 def _put(array: np.ndarray, sharding: Sharding | None) -> jax.Array | np.ndarray:

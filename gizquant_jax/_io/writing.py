@@ -16,6 +16,8 @@ from gizquant_jax._io.safetensors import shards as safetensors_shards
 from gizquant_jax.errors import GizquantError
 
 SHARD_SIZE = 2_000_000_000
+COMPRESSED_TENSORS = "compressed-tensors"
+"""The one container that an output's name does not tell."""
 
 _BY_SUFFIX: dict[str, Container] = {
     ".safetensors": "safetensors",
@@ -31,6 +33,19 @@ def is_folder(path: Path) -> bool:
 
 def container_of(path: Path) -> Container:
     return _BY_SUFFIX.get(path.suffix.lower(), "safetensors")
+
+
+def check_container(path: Path, container: str | None) -> None:
+    """Refuse a `container` that a user names, unless an output of this name can be one."""
+    if container not in (None, COMPRESSED_TENSORS):
+        raise GizquantError(
+            f"the container {container!r} is not {COMPRESSED_TENSORS!r}; leave it out, and the "
+            "output's suffix chooses"
+        )
+    if container and not is_folder(path):
+        raise GizquantError(
+            f"{container} is a folder; leave {path.suffix} out of the output's name"
+        )
 
 
 def check(container: Container, entries: Mapping[str, Entry]) -> None:

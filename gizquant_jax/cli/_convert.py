@@ -1,6 +1,5 @@
 """`gizquant convert`."""
 
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,12 @@ _SAMPLE_FROM_MODEL = "\0"
     "-f",
     "--format",
     help="q2 to q8, f8, bf16, f16, w4, k4, k6, int4 and more; or keep, or dense[:DTYPE]. "
-    "[default: q4, k4 for GGUF, int4 for ONNX]",
+    "[default: q4, k4 for GGUF, int4 for ONNX and compressed-tensors]",
+)
+@click.option(
+    "--container",
+    type=click.Choice(["compressed-tensors"]),
+    help="Write a folder for transformers and vLLM, in int4, fp8 or nvfp4.",
 )
 @click.option(
     "--rule",
@@ -110,25 +114,17 @@ def convert(
     **settings: Any,
 ) -> None:
     """Quantize a checkpoint, or change its format or container."""
-    bits = settings["bits"]
-    if bits is not None and (settings["size"] is not None or math.isnan(bits)):
-        raise click.UsageError("give one budget: a number of --bits, or a --size")
-    if calibrate is not None and settings["imatrix"] is not None:
-        raise click.UsageError("give --calibrate or --imatrix, not both")
-    text = None
-    if calibrate is not None and calibrate != _SAMPLE_FROM_MODEL:
-        text = _params.read_text(calibrate)
     if quiet:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if (coordinator, processes, process_id) != (None, None, None) and not dry_run:
         _join_processes(coordinator, processes, process_id)
-    from gizquant_jax._convert import pipeline
-    from gizquant_jax._convert.options import Options
-    from gizquant_jax._convert.progress import Progress
+    from gizquant_jax._convert import api
 
-    options = Options(calibrate=calibrate is not None, text=text, **settings)
-    run = pipeline.dry_run if dry_run else pipeline.convert
-    if report := run(source, output, options, Progress(quiet)):
+    sample: Path | bool = calibrate is not None
+    if calibrate is not None and calibrate != _SAMPLE_FROM_MODEL:
+        sample = _params.path(calibrate)
+    report = api.convert(source, output, calibrate=sample, dry_run=dry_run, quiet=quiet, **settings)
+    if report:
         click.echo(report)
 
 

@@ -7,10 +7,8 @@ from pathlib import Path
 
 import click
 
+from gizquant_jax._convert import text as text_file
 from gizquant_jax.errors import GizquantError
-
-MAX_TEXT = 1 << 24
-"""The characters that are read from the start of a text."""
 
 
 def size(text: str | int) -> int:
@@ -59,15 +57,7 @@ def source(name: str) -> str:
 
 
 def read_text(name: str) -> str:
-    text_path = path(name)
-    try:
-        with text_path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_TEXT)
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text or not text.strip():
-        raise GizquantError(f"{text_path} is empty, or is not UTF-8 text; save the text as UTF-8")
-    return text
+    return text_file.read(path(name))
 
 
 tokenizer_option = click.option(

@@ -1,4 +1,4 @@
-"""NVFP4's tensor scale, which a GGUF holds apart: `X.scale` multiplies `X.weight`."""
+"""NVFP4's tensor scale, which files hold apart. In a GGUF, `X.scale` multiplies `X.weight`."""
 
 import dataclasses
 import math

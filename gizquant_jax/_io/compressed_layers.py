@@ -1,0 +1,106 @@
+"""One packed weight as compressed-tensors holds it: its settings and its tensors."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gizquant_jax._core import byte_packing
+from gizquant_jax._core.narrow_floats import E4M3
+from gizquant_jax._formats.affine import Affine
+from gizquant_jax._formats.base import TENSOR_SCALE, Format
+from gizquant_jax._formats.integer import Integer
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.scaled import MXFP4, MXFP8, NVFP4, BlockFloat
+from gizquant_jax._formats.unpacked import to_rows
+
+INTEGERS = "pack-quantized"
+
+
+class Settings(NamedTuple):
+    """What a config says of a group of layers."""
+
+    format: str
+    type: str
+    num_bits: int
+    group_size: int | None
+    symmetric: bool = True
+
+    def config_group(self, targets: list[str]) -> dict[str, Any]:
+        weights = {**self._asdict(), "strategy": "group" if self.group_size else "channel"}
+        del weights["format"]
+        if self == _FIXED_SETTINGS[NVFP4]:
+            weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+        elif self in _FIXED_SETTINGS.values():
+            weights["scale_dtype"] = "torch.uint8"
+        return {
+            "targets": targets,
+            "format": self.format,
+            "weights": weights | {"dynamic": False},
+            "input_activations": None,
+            "output_activations": None,
+        }
+
+
+_FIXED_SETTINGS: dict[Format, Settings] = {
+    NVFP4: Settings("nvfp4-pack-quantized", "float", 4, 16),
+    MXFP4: Settings("mxfp4-pack-quantized", "float", 4, 32),
+    MXFP8: Settings("mxfp8-quantized", "float", 8, 32),
+}
+
+
+def settings_of(scheme: Format) -> Settings | None:
+    """None for a format whose values compressed-tensors cannot hold."""
+    if scheme in _FIXED_SETTINGS:
+        return _FIXED_SETTINGS[scheme]
+    if isinstance(scheme, BlockFloat):
+        has_float_scales = scheme.scale_dtype in ("float32", "float16", "bfloat16")
+        if has_float_scales and scheme.element_dtype == E4M3:
+            return Settings("float-quantized", "float", 8, scheme.block_size)
+    elif isinstance(scheme, Integer | Affine):
+        is_plain = scheme.rotation is None and scheme.zero_points not in ("float", "offset")
+        if is_plain and scheme.bits in (4, 8):
+            return Settings(INTEGERS, "int", scheme.bits, scheme.block_size, not scheme.zero_points)
+    return None
+
+
+def _words(codes: Array, bits: int) -> Array:
+    """Each row's codes as one stream of bits in int32 words."""
+    codes = jnp.pad(codes, ((0, 0), (0, -codes.shape[1] % (32 // bits))))
+    data = byte_packing.pack(codes, bits)
+    return lax.bitcast_convert_type(data.reshape(len(data), -1, 4), jnp.int32)
+
+
+@jax.jit
+def _arrays(weight: Quantized) -> dict[str, Array]:
+    scheme, settings = weight.scheme, settings_of(weight.scheme)
+    assert settings is not None
+    codes, scale_arrays = to_rows(weight)
+    groups = weight.view.inputs // (settings.group_size or weight.view.inputs)
+    arrays = {"weight_scale": scale_arrays["scales"][:, :groups]}
+    if isinstance(scheme, Integer | Affine):
+        # Codes and zero points count from the lowest level, and are not in two's complement.
+        flip = np.uint8(1 << (scheme.bits - 1) if scheme.signed else 0)
+        arrays["weight_packed"] = _words(codes ^ flip, scheme.bits)
+        if scheme.zero_points:
+            zero_points = scale_arrays["zero_points"].view(jnp.uint8) ^ flip
+            if scheme.zero_points == "packed":
+                zero_points = byte_packing.unpack(zero_points, 4)
+            arrays["weight_zero_point"] = _words(zero_points[:, :groups].T, scheme.bits).T
+    elif scheme.bits == 4:
+        arrays["weight_packed"] = byte_packing.pack(codes, 4)
+    else:
+        arrays["weight"] = lax.bitcast_convert_type(codes, E4M3)
+    if scheme == NVFP4:
+        arrays["weight_global_scale"] = 1 / scale_arrays[TENSOR_SCALE][0]
+    return arrays
+
+
+def tensors_of(weight: Quantized, abstract: bool = False) -> dict[str, Any]:
+    """A layer's tensors by the last part of their names, or only their shapes and dtypes."""
+    tensors = jax.eval_shape(_arrays, weight) if abstract else jax.device_get(_arrays(weight))
+    if isinstance(weight.scheme, Integer | Affine):
+        tensors["weight_shape"] = np.array(weight.shape, np.int64)
+    return tensors

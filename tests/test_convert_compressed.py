@@ -1,0 +1,169 @@
+"""Writing compressed-tensors, against our reader and against transformers."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+import gizquant_jax as gq
+from gizquant_jax import models
+from gizquant_jax._convert.api import convert
+from tests import tiny
+from tests.helpers import DATA, assert_same, dense, distance, formats_in, gaussian, refusal, run
+
+CONTAINER = ("--container", "compressed-tensors")
+ATTENTION = "model.layers.0.self_attn"
+QKV = [f"{ATTENTION}.{part}_proj" for part in "qkv"]
+TOKENS = [[1, 5, 200, 7, 31, 9]]
+
+
+def settings_in(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def global_scales(folder):
+    with safe_open(folder / "model.safetensors", "numpy") as file:
+        return {file.get_tensor(f"{layer}.weight_global_scale").item() for layer in QKV}
+
+
+def with_large_queries(tensors):
+    return tensors | {f"{QKV[0]}.weight": 5 * tensors[f"{QKV[0]}.weight"]}
+
+
+def test_the_default_is_what_vllm_takes(tmp_path):
+    source = tiny.llama(tmp_path / "source", tie_word_embeddings=True, torch_dtype="float16")
+    tiny.edit_tensors(source, lambda tensors: {k: tensors[k] for k in tensors if "head" not in k})
+    output = tmp_path / "int4"
+    notes = run("convert", source, "-o", output, *CONTAINER, "--shard-size", "400kB").stderr
+    assert "fall back to int4:block_size=64:scale_dtype=float16" in notes
+    assert (output / "tokenizer.json").exists() and len(list(output.glob("model-*"))) > 1
+    settings = settings_in(output)
+    assert settings["ignore"] == ["lm_head", "model.embed_tokens"]
+    assert {
+        group["weights"]["group_size"]: len(group["targets"])
+        for group in settings["config_groups"].values()
+    } == {128: 12, 64: 2}
+    name = f"{QKV[0]}.weight"
+    wanted = gq.encode(gq.load(source)[name], "int4:block_size=128:scale_dtype=float16")
+    assert np.array_equal(dense(gq.load(output)[name]), dense(wanted))
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        *("uint4", "int8:block_size=none", "fp8:block_size=none", "nvfp4"),
+        *(
+            pytest.param(format, marks=pytest.mark.slow)
+            for format in ("mxfp4", "mxfp8", "int4:zero_points=integer")
+        ),
+    ],
+)
+def test_a_saved_weight_comes_back_with_its_values(format, llama, tmp_path):
+    q = gq.encode(gaussian(20, 160), format)
+    gq.save(tmp_path / "m", {"a.weight": q}, metadata_from=llama, container="compressed-tensors")
+    assert settings_in(tmp_path / "m")["config_groups"]["group_0"]["targets"] == ["Linear"]
+    assert np.array_equal(dense(gq.load(tmp_path / "m")["a.weight"]), dense(q))
+
+
+def test_saving_gives_fused_layers_one_global_scale_or_refuses(llama, tmp_path):
+    def save(name, factor):
+        tree = {
+            f"{layer}.weight": gq.encode(gaussian(20, 160) * np.float32(factor**index), "nvfp4")
+            for index, layer in enumerate(QKV)
+        }
+        gq.save(tmp_path / name, tree, metadata_from=llama, container="compressed-tensors")
+        return tree
+
+    tree = save("near", 3)
+    assert len(global_scales(tmp_path / "near")) == 1
+    for name, q in gq.load(tmp_path / "near").items():
+        assert np.array_equal(dense(q), dense(tree[name]))
+    with pytest.raises(gq.GizquantError, match="the same `peak`"):
+        save("far", 1000)
+
+
+def test_what_it_cannot_hold_is_refused_before_the_work(llama, gpt2, tmp_path):
+    for source, words, options in [
+        (llama, "in q4; use the format int4", ["-f", "q4"]),
+        (llama, "embeddings and a tied head have to stay dense", ["--embeddings"]),
+        (llama, "a budget cannot choose", ["--bits", 4]),
+        (llama, "no weight is packed", ["-f", "keep"]),
+        (gpt2, "GPT-2's transposed layers", []),
+    ]:
+        assert words in refusal("convert", source, "-o", tmp_path / "m", *CONTAINER, *options)
+    assert "is a folder" in refusal("convert", llama, "-o", tmp_path / "m.gguf", *CONTAINER)
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(gq.GizquantError, match="metadata_from"):
+        gq.save(tmp_path / "m", {"a.weight": gaussian(2, 2)}, container="compressed-tensors")
+
+
+def test_notes_say_what_vllm_would_not_take(llama, tmp_path):
+    rules = ["--rule", "*.k_proj.weight=fp8:block_size=128", "--rule", "*.o_proj.*=uint8"]
+    notes = run("convert", llama, "-o", tmp_path / "m", *CONTAINER, *rules, "--dry-run").stderr
+    for words in ("needs fp8:block_size=none", "no zero points at 8 bits", "needs one format for"):
+        assert words in notes
+
+
+def test_another_tool_s_checkpoint_is_kept_unless_a_format_is_given(tmp_path):
+    source = DATA / "hub" / "ct_nvfp4"
+    weights = {name: q for name, q in gq.load(source).items() if isinstance(q, gq.Quantized)}
+    assert "is kept so" in run("convert", source, "-o", tmp_path / "ours").stderr
+    assert_same(gq.load(tmp_path / "ours"), gq.load(source))
+    assert "scales are left out" in run("convert", source, "-o", tmp_path / "ct", *CONTAINER).stderr
+    assert_same(gq.load(tmp_path / "ct"), weights)
+    assert "quantized twice" in run("convert", source, "-o", tmp_path / "q4", "-f", "q4").stderr
+
+
+def test_the_function_does_what_the_command_does(llama, tmp_path):
+    options = ["-f", "k4", "--rule", "*.mlp.*=dense:float16", "--input-axis", "*.q_proj.weight=1"]
+    said = run("convert", llama, "-o", tmp_path / "m", *options, "--dry-run").stdout
+    assert said.strip() == convert(
+        llama,
+        tmp_path / "m",
+        gq.formats.GGML("Q4_K"),
+        rules={"*.mlp.*": "dense:float16"},
+        input_axes={"*.q_proj.weight": 1},
+        dry_run=True,
+    )
+    for words, mistake in [
+        ("No such file", {"calibrate": tmp_path / "nothing.txt"}),
+        ("size takes a whole number", {"size": "60MB"}),
+        ("bits takes a number", {"bits": float("nan")}),
+        ("the container 'gguf'", {"container": "gguf"}),
+    ]:
+        with pytest.raises(gq.GizquantError, match=words):
+            convert(llama, tmp_path / "m", **mistake)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("int4", {"rules": {"lm_head.weight": "int8", "*.o_proj.weight": "uint4"}}),
+        ("fp8", {"shard_size": 500_000}),
+        ("nvfp4", {"calibrate": True, "windows": 1}),
+        ("mxfp4", {"rules": {"*.mlp.*": "mxfp8"}}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_transformers_gives_our_logits(format, options, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    import torch
+    import transformers
+
+    source = tiny.llama(tmp_path / "source", tie_word_embeddings=format == "fp8")
+    tiny.edit_tensors(source, with_large_queries)
+    if format == "fp8":
+        tiny.edit_tensors(source, lambda all: {k: all[k] for k in all if "head" not in k})
+    convert(source, output := tmp_path / "m", format, container="compressed-tensors", **options)
+    assert len(set(formats_in(output).values())) > 1
+    if format == "nvfp4":
+        assert len(global_scales(output)) == 1
+    theirs, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        output, dtype="float32", output_loading_info=True
+    )
+    assert not any(loading.values())
+    with torch.no_grad():
+        wanted = theirs(torch.tensor(TOKENS)).logits.float().numpy()
+    assert distance(models.load(output).logits(TOKENS), wanted) < 1e-4
