@@ -18,6 +18,18 @@ QKV = [f"{ATTENTION}.{part}_proj" for part in "qkv"]
 TOKENS = [[1, 5, 200, 7, 31, 9]]
 
 
+def small_llama(folder, tied, **options):
+    """Its attention's matrices have one shape, so that one program encodes them all."""
+    tiny.llama(folder, num_key_value_heads=4, tie_word_embeddings=tied, **options)
+
+    def edit(tensors):
+        tensors[f"{QKV[0]}.weight"] *= 5  # Alone, it would get another global scale.
+        return {name: tensors[name] for name in tensors if not (tied and "lm_head" in name)}
+
+    tiny.edit_tensors(folder, edit)
+    return folder
+
+
 def settings_in(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
@@ -27,23 +39,19 @@ def global_scales(folder):
         return {file.get_tensor(f"{layer}.weight_global_scale").item() for layer in QKV}
 
 
-def with_large_queries(tensors):
-    return tensors | {f"{QKV[0]}.weight": 5 * tensors[f"{QKV[0]}.weight"]}
-
-
 def test_the_default_is_what_vllm_takes(tmp_path):
-    source = tiny.llama(tmp_path / "source", tie_word_embeddings=True, torch_dtype="float16")
-    tiny.edit_tensors(source, lambda tensors: {k: tensors[k] for k in tensors if "head" not in k})
+    source = small_llama(tmp_path / "source", tied=True, torch_dtype="float16")
+    options = ["--shard-size", "400kB", "--rule", "*.mlp.[gu]*=keep"]
     output = tmp_path / "int4"
-    notes = run("convert", source, "-o", output, *CONTAINER, "--shard-size", "400kB").stderr
+    notes = run("convert", source, "-o", output, *CONTAINER, *options).stderr
     assert "fall back to int4:block_size=64:scale_dtype=float16" in notes
     assert (output / "tokenizer.json").exists() and len(list(output.glob("model-*"))) > 1
     settings = settings_in(output)
-    assert settings["ignore"] == ["lm_head", "model.embed_tokens"]
+    assert {"lm_head", "model.layers.1.mlp.up_proj"} < set(settings["ignore"])
     assert {
         group["weights"]["group_size"]: len(group["targets"])
         for group in settings["config_groups"].values()
-    } == {128: 12, 64: 2}
+    } == {128: 8, 64: 2}
     name = f"{QKV[0]}.weight"
     wanted = gq.encode(gq.load(source)[name], "int4:block_size=128:scale_dtype=float16")
     assert np.array_equal(dense(gq.load(output)[name]), dense(wanted))
@@ -143,7 +151,7 @@ def test_the_function_does_what_the_command_does(llama, tmp_path):
         ("int4", {"rules": {"lm_head.weight": "int8", "*.o_proj.weight": "uint4"}}),
         ("fp8", {"shard_size": 500_000}),
         ("nvfp4", {"calibrate": True, "windows": 1}),
-        ("mxfp4", {"rules": {"*.mlp.*": "mxfp8"}}),
+        ("mxfp4", {"rules": {"*.o_proj.weight": "mxfp8"}}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -152,10 +160,8 @@ def test_transformers_gives_our_logits(format, options, tmp_path):
     import torch
     import transformers
 
-    source = tiny.llama(tmp_path / "source", tie_word_embeddings=format == "fp8")
-    tiny.edit_tensors(source, with_large_queries)
-    if format == "fp8":
-        tiny.edit_tensors(source, lambda all: {k: all[k] for k in all if "head" not in k})
+    source = small_llama(tmp_path / "source", tied=format == "fp8")
+    options = options | {"rules": options.get("rules", {}) | {"*.mlp.*": "keep"}}
     convert(source, output := tmp_path / "m", format, container="compressed-tensors", **options)
     assert len(set(formats_in(output).values())) > 1
     if format == "nvfp4":
@@ -164,6 +170,8 @@ def test_transformers_gives_our_logits(format, options, tmp_path):
         output, dtype="float32", output_loading_info=True
     )
     assert not any(loading.values())
+    # FP4 and MXFP8 are always decompressed to bfloat16, which holds these values exactly.
+    theirs.hf_quantizer.compressor.decompress_model(theirs)
     with torch.no_grad():
-        wanted = theirs(torch.tensor(TOKENS)).logits.float().numpy()
+        wanted = torch.nn.Module.float(theirs)(torch.tensor(TOKENS)).logits.numpy()
     assert distance(models.load(output).logits(TOKENS), wanted) < 1e-4

@@ -1,8 +1,10 @@
 """GGUF against gguf-py."""
 
+import ctypes
 import inspect
 import shutil
 import subprocess
+from pathlib import Path
 
 import gguf
 import jax
@@ -18,6 +20,23 @@ from gizquant_jax._io import gguf_blocks, gguf_container, reading
 from tests.helpers import assert_same, dense, distance, formats_in, gaussian, refusal, run, weight
 
 PACKED = list(gguf_blocks.FORMATS)
+NEEDS_LLAMA_CPP = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
+
+
+def ggml():
+    folder = Path(shutil.which("llama-quantize")).resolve().parents[1]
+    return ctypes.CDLL(str(next(folder.glob("lib/libggml-base*"))))
+
+
+def pointer(array):
+    return None if array is None else ctypes.c_void_p(array.ctypes.data)
+
+
+def encoded_by_ggml(w, kind, importance):
+    blocks = np.empty(gguf.quant_shape_to_byte_shape(w.shape, Type[kind]), np.uint8)
+    sizes = map(ctypes.c_int64, (0, *w.shape))
+    ggml().ggml_quantize_chunk(Type[kind], pointer(w), pointer(blocks), *sizes, pointer(importance))
+    return blocks
 
 
 def random_blocks(kind, *shape):
@@ -259,7 +278,50 @@ def test_nvfp4_takes_in_its_scale_tensor_and_gives_it_back(scales, tmp_path):
 
 
 @pytest.mark.peers
-@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
+@NEEDS_LLAMA_CPP
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_1"])
+def test_our_encoders_have_less_error_than_ggml_s(kind):
+    rng = np.random.default_rng(0)
+    matrices = [
+        rng.standard_normal((32, 512)),
+        rng.standard_normal((32, 512)) + 2,
+        rng.standard_t(3, (32, 512)),
+        rng.uniform(-1, 1, (32, 512)),
+    ]
+    for spread in (None, 0, 1, 3):
+        importance = None if spread is None else np.exp(spread * gaussian(512, seed=1))
+        root = 1 if importance is None else np.sqrt(importance)
+        for w in np.float32(matrices) * 0.02:
+            ours = dense(gq.encode(w, kind, importance=importance))
+            theirs = dequantized(encoded_by_ggml(w, kind, importance), kind)
+            assert distance(ours * root, w * root) < distance(theirs * root, w * root)
+
+
+@pytest.mark.peers
+@NEEDS_LLAMA_CPP
+def test_every_type_decodes_as_in_ggml(tmp_path):
+    tensors = {kind: (kind, random_blocks(kind, 16, 512)) for kind in PACKED}
+    for kind, q in gq.load(write(tmp_path / "m.gguf", tensors)).items():
+        wanted, blocks = np.empty(q.shape, np.float32), np.ascontiguousarray(tensors[kind][1])
+        decode_row = getattr(ggml(), f"dequantize_row_{kind.lower().replace('_k', '_K')}")
+        decode_row(pointer(blocks), pointer(wanted), ctypes.c_int64(q.size))
+        assert np.array_equal(dense(q), wanted), kind
+
+
+@pytest.mark.peers
+@NEEDS_LLAMA_CPP
+def test_our_fallbacks_are_llama_quantize_s(llama, tmp_path):
+    run("convert", llama, "-o", half := tmp_path / "f16.gguf", "-f", "dense:float16")
+    for kind in ("Q2_K", "Q3_K"):
+        theirs = tmp_path / f"{kind}.gguf"
+        command = ["llama-quantize", "--pure", half, theirs, kind, "1"]
+        subprocess.run(command, check=True, capture_output=True)
+        fallback = gq.formats.GGML(kind).fallback(320)
+        assert formats_in(theirs)["blk.0.ffn_down.weight"] == fallback.name
+
+
+@pytest.mark.peers
+@NEEDS_LLAMA_CPP
 def test_llama_cpp_s_tools_copy_our_checksums(llama, tmp_path):
     ours, q8, back = (tmp_path / f"{name}.gguf" for name in ("ours", "q8", "back"))
     run("convert", llama, "-o", ours, "-f", "dense:float16")

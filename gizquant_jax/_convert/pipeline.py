@@ -234,7 +234,7 @@ class _Job:
             specs = choose_formats.choose(model, self.plan, container, options, tokens, store)
         if options.calibrate:
             self._note_finished(specs)
-            calibrate.run(model, tokens(), specs, store)
+            calibrate.run(model, tokens(), specs, store, self.statistics)
         return specs
 
     def _convert_and_write(self, path: Path, specs: Mapping[str, Spec]) -> float:
