@@ -12,16 +12,15 @@ import jax
 import gizquant_jax as gq
 from benchmarks import chips
 from benchmarks.common import verdict
-from gizquant_jax.pallas import common
 from gizquant_jax.pallas.gpu import assembly, matmul, schedule
 from gizquant_jax.pallas.gpu_target import GpuTarget
 
 TOKENS, OUTPUTS, INPUTS = 16, 8192, 28672
-FORMATS = ("q4", "k4", "w4", "uint4:block_size=128", "nf4", "mxfp4", "nvfp4")
+FORMATS = ("q4", "k4", "w4", "uint4:block_size=128", "nf4", "mxfp4", "nvfp4", "t4")
 """Unless others are named."""
 
 MOST_INSTRUCTIONS = {"q4": 3.5, "k4": 4.68, "w4": 5.54}
-MOST_ON_H100 = MOST_INSTRUCTIONS | {"q4": 3.2}
+MOST_ON_H100 = MOST_INSTRUCTIONS | {"q4": 3.2, "t4": 5.5}
 MOST_LAUNCHES = {"q4": 2, "k4": 2}
 
 _FREE_OPCODES = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
@@ -58,17 +57,15 @@ def launches(hlo: str) -> list[str]:
 def weights_per_trip(chip: str, q: gq.Quantized) -> int:
     """What each thread decodes in one trip round the main loop."""
     target = GpuTarget(chips.GPUS[chip].capability, chips.GPUS[chip].cores)
-    operands = jax.eval_shape(lambda q: matmul.weight_operands(q, "bfloat16"), q)
-    pipeline = schedule.choose(q, operands, TOKENS, "bfloat16", target).pipeline
+    dtype = matmul.operand_dtype(q, "bfloat16")
+    operands = jax.eval_shape(lambda q: matmul.weight_operands(q, dtype), q)
+    pipeline = schedule.choose(q, operands, TOKENS, dtype, target).pipeline
     return pipeline.threads.rows * pipeline.chunk_inputs // assembly.THREADS
 
 
 def report(chip: str, format: str, dump: Path) -> None:
     x = jax.ShapeDtypeStruct((TOKENS, INPUTS), "bfloat16")
     q = chips.abstract_weight(format, OUTPUTS, INPUTS, chip)
-    if reason := common.unsupported(q.scheme):
-        print(f"{chip} {format}: {reason}", flush=True)
-        return
     launch_count = len(launches(chips.compile_for(chip, gq.linear, x, q).as_text()))
     listing, ptxas_output = (
         next(text for path in dump.glob(pattern) if "gizquant_matmul" in (text := path.read_text()))

@@ -20,7 +20,7 @@ from gizquant_jax._formats.w4 import Int8Grid, multiplies_as_int8
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import BOTH_HALVES, Block, Ref
 from gizquant_jax.pallas.gpu.copies import COPY_BYTES
-from gizquant_jax.pallas.gpu.inline_mosaic import Threads
+from gizquant_jax.pallas.gpu.inline_mosaic import Threads, flip_masked
 
 _BFLOAT16_128 = 0x4300
 """The bits of 128.0, whose 7 bits of mantissa count in steps of 1."""
@@ -106,7 +106,7 @@ class ByteTable(NamedTuple):
             highs = permute(*self.high_bytes[:2], selector)
             if len(self.low_bytes) == 2:  # The table is mirrored, and the top bit is a sign.
                 signs = permute(shifted, words, top_bits)
-                highs = threads.logic(_flip, highs, signs, 0x80808080)
+                highs = threads.logic(flip_masked, highs, signs, 0x80808080)
             else:
                 upper = permute(shifted, words, top_bits | _SPREAD_SIGNS)
                 lows = threads.logic(_select, upper, permute(*self.low_bytes[2:], selector), lows)
@@ -115,10 +115,6 @@ class ByteTable(NamedTuple):
                 )
             pairs += [permute(lows, highs, 0x6240), permute(lows, highs, 0x7351)]
         return pairs
-
-
-def _flip(words: Array, bits: Array, mask: Array) -> Array:
-    return words ^ (bits & mask)
 
 
 def _select(mask: Array, if_set: Array, if_clear: Array) -> Array:
@@ -149,7 +145,7 @@ class Dequantizer(NamedTuple):
             slab, shift = plane.locate(run)
             start = plane.start + place
             moved = packing.move(block.slabs[slab], shift + half_shift, start, _ALL_BITS)
-            base = self.threads.logic(_flip, base, moved, (plane.mask * copies) << start)
+            base = self.threads.logic(flip_masked, base, moved, (plane.mask * copies) << start)
         return base
 
     def _look_up(self, block: Block, run: int, half: int) -> Array:

@@ -38,6 +38,11 @@ def permute_bytes(low: Array, high: Array, selector: Array) -> Array:
     return result
 
 
+def flip_masked(words: Array, bits: Array, mask: Array) -> Array:
+    """A function for `Threads.logic`, which puts a field into a word."""
+    return words ^ (bits & mask)
+
+
 def arrange(parts: Sequence[np.ndarray], parts_per_register: int) -> np.ndarray:
     """Group one thread's registers of some thread arrays as a `wgmma` operand has them.
 

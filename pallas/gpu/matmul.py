@@ -18,11 +18,21 @@ from jax.typing import DTypeLike
 
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
+from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.trellis import RingFormat
 from gizquant_jax._formats.w4 import ROW_SCALES, multiplies_as_int8
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
-from gizquant_jax.pallas.gpu import copies, dequant, launch, matrix_cores, schedule, staging
+from gizquant_jax.pallas.gpu import (
+    copies,
+    dequant,
+    launch,
+    matrix_cores,
+    schedule,
+    staging,
+    trellis,
+)
 from gizquant_jax.pallas.gpu.decode import operand_rows
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
 from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
@@ -69,20 +79,35 @@ def linear_int8(x: Array, q: Quantized, target: GpuTarget) -> tuple[Array, Array
     return _fused_matmul(codes, q, target), token_scales
 
 
-def weight_operands(q: Quantized, dtype: DTypeLike) -> WeightRefs:
+def linear_levels(x: Array, q: Quantized, target: GpuTarget) -> Array:
+    """float32 `[tokens, rows]`: the product of float32 activations with a trellis's levels."""
+    # The matrix cores take float16 here, so each token is brought into its range.
+    token_scales = jnp.maximum(jnp.abs(x).max(axis=1, keepdims=True), jnp.finfo(x.dtype).tiny)
+    halves = trellis.in_operand_order(x / token_scales).astype(jnp.float16)
+    return _fused_matmul(halves, q, target) * token_scales
+
+
+def operand_dtype(q: Quantized, x_dtype: DTypeLike) -> np.dtype:
+    """What the matrix cores take."""
+    if isinstance(q.scheme, RingFormat):
+        return jnp.dtype(jnp.float16)
+    return jnp.dtype(jnp.int8 if x_dtype == jnp.int8 else jnp.bfloat16)
+
+
+def weight_operands(q: Quantized, dtype: np.dtype) -> WeightRefs:
     """What the fused kernel needs of a weight, when the matrix cores take `dtype`."""
-    return WeightRefs(q.codes, common.loadable_scales(q), dequant.table(q, jnp.dtype(dtype)))
+    if isinstance(q.scheme, RingFormat):
+        return WeightRefs(q.codes, {}, None)
+    return WeightRefs(q.codes, common.loadable_scales(q), dequant.table(q, dtype))
 
 
 def _sum_dtype(x_dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.int32 if x_dtype == jnp.int8 else np.float32)
 
 
-def _add_block(sums: Array, dequantizer: Dequantizer, block: Block, x_smem: Ref) -> Array:
-    """The sums after one more block of a chunk, whose activations are `x_smem`."""
+def _add_scalar_block(sums: Array, dequantizer: Dequantizer, block: Block, x_block: Ref) -> Array:
     threads, tokens = dequantizer.threads, sums.shape[1]
-    x_block = x_smem.at[:, pl.ds(block.first_input, BLOCK_SIZE)]
-    if x_smem.dtype == jnp.int8:
+    if x_block.dtype == jnp.int8:
         weights = threads.operand(dequantizer.int8_numbers(block, jnp.int8), jnp.int8, neighbours=4)
     elif tokens <= _MAX_TOKENS_TO_SCALE_SUMS and dequant.scales_whole_blocks(block.scheme):
         weights, scales = dequantizer.unscaled_weights(block)
@@ -92,6 +117,24 @@ def _add_block(sums: Array, dequantizer: Dequantizer, block: Block, x_smem: Ref)
     else:
         weights = dequantizer.bfloat16_weights(block)
     return matrix_cores.multiply(threads.target, sums, weights, x_block)
+
+
+def _add_block(
+    sums: list[Array], dequantizer: Dequantizer, block: Block, x_smem: Ref
+) -> list[Array]:
+    """The sums after one more block of a chunk. There is an array for each row in a word."""
+    scheme: Format = block.scheme
+    first_input, inputs = (count // len(sums) for count in (block.first_input, BLOCK_SIZE))
+    x_block = x_smem.at[:, pl.ds(first_input, inputs)]
+    if not isinstance(scheme, RingFormat):
+        return [_add_scalar_block(sums[0], dequantizer, block, x_block)]
+    threads = dequantizer.threads
+    return [
+        matrix_cores.multiply(threads.target, of_rows, levels, x_block)
+        for of_rows, levels in zip(
+            sums, trellis.operands(scheme, threads, block.slabs), strict=True
+        )
+    ]
 
 
 def _fused_kernel(
@@ -113,7 +156,7 @@ def _fused_kernel(
 
     def fetch_activations(chunk: Array, stage: Array, copy: Copy) -> None:
         if stager is None:
-            corner = token_program * plan.tokens, chunk * pipeline.chunk_inputs
+            corner = token_program * plan.tokens, chunk * x_smem.shape[-1]
             copy(x_ref, corner, x_smem.at[stage], swizzled=True)
 
     def consume(
@@ -129,23 +172,27 @@ def _fused_kernel(
         return sums, loaded
 
     zeros = matrix_cores.zeros((rows, plan.tokens), out_ref.dtype)
-    carry = zeros, None if stager is None else stager.load(first_chunk)
+    carry = (
+        [zeros] * pipeline.scheme.rows_in_word,
+        None if stager is None else stager.load(first_chunk),
+    )
     chunks = end_chunk - first_chunk
     sums, _ = pipeline.run(
         weight, scratch, first_row, first_chunk, chunks, consume, fetch_activations, carry
     )
-    out_ref[split, token_program, pl.ds(first_row, rows)] = sums
+    for row_in_word, of_rows in enumerate(sums):
+        out_ref[split, token_program, row_in_word, pl.ds(first_row, rows)] = of_rows
 
 
 def _fused_matmul(x: Array, q: Quantized, target: GpuTarget, rotates: bool = False) -> Array:
     """The product before any scale for each row. Few tokens may be of any float type."""
     rows, _ = q.padded
-    operand_type = jnp.int8 if x.dtype == jnp.int8 else jnp.bfloat16
+    operand_type = operand_dtype(q, x.dtype)
     operands = weight_operands(q, operand_type)
     plan = schedule.choose(q, operands, len(x), operand_type, target)
     # A program's results lie together, since Mosaic refuses a store that splits a cache line.
     padded_rows = plan.grid["rows"] * plan.pipeline.threads.rows
-    out_shape = (plan.splits, plan.grid["tokens"], padded_rows, plan.tokens)
+    out_shape = (plan.splits, plan.grid["tokens"], q.scheme.rows_in_word, padded_rows, plan.tokens)
     partial_sums = launch.call(
         functools.partial(_fused_kernel, plan),
         f"gizquant_matmul_{q.scheme.name}",
@@ -155,11 +202,13 @@ def _fused_matmul(x: Array, q: Quantized, target: GpuTarget, rotates: bool = Fal
         scratch_types=plan.scratch_types,
     )(
         x if plan.staged else launch.pad_to_tiles(x),
-        staging.rotation_registers() if rotates else None,
+        staging.rotation_constants(target) if rotates else None,
         operands,
     )
     # XLA fuses additions with the transposition, where a reduction would be a launch of its own.
-    y = functools.reduce(operator.add, partial_sums).swapaxes(1, 2).reshape(-1, padded_rows)
+    sums = jnp.moveaxis(functools.reduce(operator.add, partial_sums), -1, 1)
+    sums = sums.reshape(-1, *sums.shape[2:])
+    y = trellis.in_row_order(sums) if isinstance(q.scheme, RingFormat) else sums[:, 0]
     return y[: len(x), :rows]
 
 

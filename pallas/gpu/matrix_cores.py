@@ -26,7 +26,11 @@ from gizquant_jax.pallas.gpu_target import GpuTarget
 _MMA_OPERANDS = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
 BFLOAT16_MMA = f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {_MMA_OPERANDS}"
 """Four sums, from four registers of the left operand, two of the right, and four earlier sums."""
-_INT8_MMA = f"mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {_MMA_OPERANDS}"
+_MMA_BY_TYPE = {
+    "bfloat16": BFLOAT16_MMA,
+    "float16": f"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {_MMA_OPERANDS}",
+    "int8": f"mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {_MMA_OPERANDS}",
+}
 
 _MATRICES = 4
 """`ldmatrix` loads this many matrices of 8 rows and 16 bytes, which is enough for two `mma`."""
@@ -43,7 +47,7 @@ def multiply(
 ) -> Array:
     """`sums + left @ right_smem.T`, or if `transposed`, `sums + left @ right_smem`.
 
-    `left` is bfloat16 or INT8, in registers. `right_smem` is part of a `launch.swizzled` buffer,
+    `left` has 16 or 8 bits, in registers. `right_smem` is part of a `launch.swizzled` buffer,
     and is free to be overwritten once all threads have returned.
     """
     if target.interpret:
@@ -99,8 +103,7 @@ def _mma(
 
 
 def _multiply_by_mma(sums: Array, left: Array, right_smem: Ref, transposed: bool) -> Array:
-    is_int8 = left.dtype == jnp.int8
-    text = _INT8_MMA if is_int8 else BFLOAT16_MMA
+    text = _MMA_BY_TYPE[left.dtype.name]
     row_tiles = len(sums) // WGMMA_ROWS
 
     def body(_: Any, sums: Any, left: Any, lanes: Any, memory: ir.Value) -> Any:
@@ -123,7 +126,7 @@ def _multiply_by_mma(sums: Array, left: Array, right_smem: Ref, transposed: bool
         )
 
     layout = plgpu.Layout.WGMMA
-    left_layout = plgpu.Layout.WGMMA_8BIT if is_int8 else layout
+    left_layout = plgpu.Layout.WGMMA_8BIT if left.dtype == jnp.int8 else layout
     right_type = plgpu.RefType(launch.swizzle_transforms(right_smem.dtype))
     inline = plgpu.inline_mgpu(
         arg_types=(layout, left_layout, THREAD_LAYOUT, right_type),

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
+from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax.pallas import common
@@ -26,7 +27,10 @@ from gizquant_jax.pallas.gpu.assembly import THREAD_LAYOUT
 from gizquant_jax.pallas.gpu.copies import COPY_BYTES, Window
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
-from gizquant_jax.tiles import ROWS
+from gizquant_jax.tiles import ROWS, round_up
+
+_BUFFER_ALIGNMENT = 1024
+"""Mosaic starts each buffer in shared memory on a multiple of this."""
 
 ChunkConsumer = Callable[[Array, Array, Dequantizer, Iterator[Block], Any], Any]
 """Takes a chunk's index, its stage, the dequantizer, its blocks and a carry, and gives the next."""
@@ -54,8 +58,9 @@ class Scratch(NamedTuple):
 class Pipeline:
     """A warpgroup takes `threads.rows` rows, and holds `stages` chunks of their inputs."""
 
-    scheme: ScalarFormat
+    scheme: Format
     columns: int
+    """Of the words' matrix, like the rows and the chunks. A trellis has two for each input."""
     threads: Threads
     stages: int
     max_chunk_inputs: int = common.MAX_UNROLLED_INPUTS
@@ -65,7 +70,7 @@ class Pipeline:
     def chunk_inputs(self) -> int:
         if self.columns % self.max_chunk_inputs == 0 and self.scheme.bits <= 8:
             return max(self.max_chunk_inputs, self.scheme.superblock_size)
-        return self.scheme.input_multiple
+        return max(self.scheme.input_multiple, BLOCK_SIZE)
 
     @property
     def chunks(self) -> int:
@@ -180,14 +185,15 @@ class Pipeline:
     ) -> None:
         corner = lax.div(first_row, ROWS), chunk * self._chunk_slabs, 0
         copy(weight.codes, corner, smem.codes.at[stage])
-        for name, spec in self.scheme.scale_specs.items():
+        for name in weight.scale_arrays:
+            spec = self.scheme.scale_specs[name]
             first_value = chunk * self._chunk_scales(name) if spec.values_per_superblock else 0
             corner = first_value, first_row
             copy(weight.scale_arrays[name], corner, smem.scale_arrays[name].at[stage])
 
     def _load_blocks(self, smem: WeightRefs, stage: Array, row_indices: Array) -> Iterator[Block]:
         """A stage's blocks. Each is loaded only when it is asked for, to spare registers."""
-        scheme = self.scheme
+        scheme = cast(ScalarFormat, self.scheme)  # Of a trellis's blocks, only slabs are used.
 
         @functools.cache
         def read_scale(superblock: int, name: str, index: int) -> Array:
@@ -209,4 +215,5 @@ class Pipeline:
 def shared_bytes(scratch_types: Any) -> int:
     """The shared memory in a tree of scratch types, without its barriers."""
     buffers = [leaf for leaf in jax.tree.leaves(scratch_types) if hasattr(leaf, "dtype")]
-    return sum(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize for buffer in buffers)
+    sizes = [math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize for buffer in buffers]
+    return sum(round_up(size, _BUFFER_ALIGNMENT) for size in sizes)

@@ -65,12 +65,14 @@ def choose_splits(
     return min(range(1, min(steps, _MAX_SPLITS) + 1), key=cost)
 
 
-def _shapes(tokens: int, target: GpuTarget) -> Iterator[tuple[int, int, int, int]]:
+def _shapes(
+    tokens: int, rows_in_word: int, target: GpuTarget
+) -> Iterator[tuple[int, int, int, int]]:
     """A program's tokens, rows, stages and longest chunk, from the most efficient down."""
     for most_tokens in (128, 64, 32) if target.wgmma else (64, 32):
         even_share = pl.cdiv(tokens, pl.cdiv(tokens, most_tokens))
         program_tokens = tiles.round_up(even_share, 16 if tokens > 8 else 8)
-        rows = 2 * WGMMA_ROWS if program_tokens <= 64 else WGMMA_ROWS
+        rows = 2 * WGMMA_ROWS if program_tokens * rows_in_word <= 64 else WGMMA_ROWS
         for chunk_inputs in (common.MAX_UNROLLED_INPUTS, BLOCK_SIZE):
             for stages in (3, 2):
                 yield program_tokens, rows, stages, chunk_inputs
@@ -81,13 +83,15 @@ def choose(
     q: Quantized, operands: WeightRefs, tokens: int, dtype: DTypeLike, target: GpuTarget
 ) -> Schedule:
     """The schedule for a product whose matrix cores take `dtype`."""
-    rows, columns = q.padded
-    staged = tokens <= staging.MAX_TOKENS and dtype != jnp.int8
+    dtype = jnp.dtype(dtype)
+    rows_in_word = q.scheme.rows_in_word
+    rows, columns = q.padded[0] // rows_in_word, q.padded[1] * rows_in_word
+    staged = tokens <= staging.MAX_TOKENS and dtype == jnp.bfloat16
 
     def schedule(program_tokens: int, program_rows: int, stages: int, inputs: int) -> Schedule:
         threads = Threads(program_rows, target)
-        pipeline = Pipeline(common.scalar_format(q), columns, threads, stages, inputs)
-        x_shape = (program_tokens, pipeline.chunk_inputs)
+        pipeline = Pipeline(q.scheme, columns, threads, stages, inputs)
+        x_shape = (program_tokens, pipeline.chunk_inputs // rows_in_word)
         scratch_types = [
             pipeline.scratch(operands, other_copies=0 if staged else 1),
             launch.swizzled(x_shape if staged else (stages, *x_shape), dtype),
@@ -95,9 +99,11 @@ def choose(
         programs = {"tokens": pl.cdiv(tokens, program_tokens), "rows": pl.cdiv(rows, program_rows)}
         return Schedule(pipeline, program_tokens, staged, scratch_types, {"splits": 1} | programs)
 
-    # With a second program, a multiprocessor has work while the first waits at a barrier.
-    candidates = [schedule(*shape) for shape in _shapes(tokens, target)]
-    best = max(candidates, key=lambda plan: resident_programs(plan.scratch_types, target))
+    def speed(plan: Schedule) -> float:
+        # A second program has work while the first waits, but each share of tokens decodes again.
+        return resident_programs(plan.scratch_types, target) / plan.grid["tokens"]
+
+    best = max((schedule(*shape) for shape in _shapes(tokens, rows_in_word, target)), key=speed)
     pipeline, programs = best.pipeline, best.grid["tokens"] * best.grid["rows"]
     splits = choose_splits(
         programs, pipeline.chunks, pipeline.chunk_inputs, best.scratch_types, target

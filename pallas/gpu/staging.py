@@ -46,8 +46,13 @@ def _left_operand(matrix: np.ndarray) -> np.ndarray:
     return pairs.reshape(2, 8, 2, 4).transpose(2, 0, 1, 3).reshape(4, LANES)
 
 
-def rotation_registers() -> np.ndarray:
-    """Each lane's constants, uint32 `[10, 32]`: the signs of its inputs, then both matrices."""
+def rotation_constants(target: GpuTarget) -> np.ndarray:
+    """Each lane's constants, uint32 `[10, 32]`: the signs of its inputs, then both matrices.
+
+    The interpreter gets the whole matrix of signs instead.
+    """
+    if target.interpret:
+        return common.sign_matrix(rotation.signed_hadamard())[0]
     sign_bits = np.where(rotation.signs() < 0, _SIGN_BIT, 0).astype(np.uint16)
     signs = sign_bits.view(np.uint32).reshape(LANES, 2).T
     # A lane's four values are the rows 2t, 2t + 1, 2t + 8 and 2t + 9 of `mma`'s right operand.
@@ -92,12 +97,14 @@ class Staging:
     x_ref: Ref
     x_smem: Ref
     constants: list[Array] | None
-    """`rotation_registers`, if the activations are to be rotated."""
+    """`rotation_constants`, if the activations are to be rotated."""
 
     @classmethod
     def begin(cls, target: GpuTarget, x_ref: Ref, x_smem: Ref, constants_ref: Ref) -> "Staging":
         if constants_ref is None or target.interpret:
-            return cls(target, x_ref, x_smem, None if constants_ref is None else [])
+            return cls(
+                target, x_ref, x_smem, None if constants_ref is None else [constants_ref[...]]
+            )
         constants = []
         for register in range(constants_ref.shape[0]):
             address = Address(constants_ref, assembly.lane_index() + register * LANES, unit=4)
@@ -153,7 +160,7 @@ class Staging:
     def _store_in_plain_jax(self, x: Array) -> None:
         x = x.astype(jnp.bfloat16)
         if self.constants is not None:
-            signs, _ = common.sign_matrix(rotation.signed_hadamard())
+            [signs] = self.constants
             blocks = x.reshape(-1, BLOCK_SIZE).astype(jnp.float32)
             x = (blocks @ signs.astype(np.float32)).reshape(x.shape).astype(jnp.bfloat16)
         self.x_smem[...] = jnp.pad(x, ((0, self.x_smem.shape[0] - len(x)), (0, 0)))

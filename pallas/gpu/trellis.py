@@ -1,0 +1,108 @@
+"""From a trellis's words to float16 operands, which hold its levels exactly.
+
+The pipeline sees the words as a matrix of half the rows and twice the columns. In a block of that,
+a thread finds one whole strand for each of its rows: 16 inputs of two rows of the weight.
+`_formats/trellis.py` defines strands, places and windows.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gizquant_jax._core.packing import SLAB
+from gizquant_jax._formats.trellis import STRAND_SIZE, STRANDS, TILE_SIZE, Mixing, RingFormat
+from gizquant_jax._formats.trellis_exl3 import HALF_FLOAT_BITS, HALF_FLOAT_MASK, OFFSET, STEP
+from gizquant_jax.pallas.common import BOTH_HALVES
+from gizquant_jax.pallas.gpu import assembly
+from gizquant_jax.pallas.gpu.assembly import LANES
+from gizquant_jax.pallas.gpu.inline_mosaic import Threads, flip_masked
+
+_FLOAT16_1024 = 0x6400
+"""The bits of 1024.0, whose 10 bits of mantissa count in steps of 1."""
+
+_SIGNED_SUM_BIAS = 512
+"""With this added, a sum of four int8 numbers fits those 10 bits."""
+
+
+def in_operand_order(x: Array) -> Array:
+    """Activations in the order of the operands' inputs, where a thread has one pair of each 8."""
+    pairs = x.reshape(len(x), -1, SLAB, TILE_SIZE // 2, 2)
+    return pairs.swapaxes(2, 3).reshape(x.shape)
+
+
+def in_row_order(sums: Array) -> Array:
+    """From `[tokens, operand, strands]` to `[tokens, rows]`."""
+    return sums.reshape(len(sums), 2, -1, STRANDS).swapaxes(1, 2).reshape(len(sums), -1)
+
+
+def _from_previous_strand(threads: Threads, words: Array) -> Array:
+    """The words of the strand before each thread's own. The first follows the last."""
+    if threads.target.interpret:
+        return jnp.roll(words.reshape(-1, LANES), SLAB, axis=1).reshape(words.shape)
+    lane = (threads.iota(1) + (LANES - SLAB)) % LANES
+    text = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+    return assembly.instruction(text, [jnp.uint32], words, lane)[0]
+
+
+def _hashes(scheme: RingFormat, words: Sequence[Array], place: int) -> list[Array]:
+    """The hashes of a place's window, and of the next place's."""
+    _, multiplier, increment = scheme.hash
+    bits, mask = scheme.bits, (1 << scheme.window) - 1
+    if multiplier % (1 << bits):
+        terms = [(scheme.window_at(words, place + step), multiplier) for step in (0, 1)]
+    else:  # The first window may stay one code up, if the multiplier moves as far down.
+        last, shift = divmod(-(place + 2) * bits, 32)
+        both = words[-last] >> shift
+        if shift + bits + scheme.window > 32:
+            both |= words[-last - 1] << (32 - shift)
+        terms = [(both & (mask << bits), multiplier >> bits), (both & mask, multiplier)]
+    return [window * np.uint32(factor) + np.uint32(increment) for window, factor in terms]
+
+
+def _byte_sums(threads: Threads, hashes: Sequence[Array], kind: str, bias: int) -> Array:
+    """A pair of float16 numbers: 1024, plus the bias, plus the bytes of each hash."""
+    text = f"dp4a.{kind}.{kind} $0, $1, $2, $3;"
+    constants = threads.full(0x01010101), threads.full(_FLOAT16_1024 + bias)
+    low, high = (assembly.instruction(text, [jnp.uint32], each, *constants)[0] for each in hashes)
+    return low + (high << 16)
+
+
+def _level_pair(threads: Threads, mixing: Mixing, hashes: Sequence[Array]) -> Array:
+    """`RingFormat.level` for two hashes, as two float16 numbers in a word."""
+
+    def pair_of(value: float) -> Array:
+        return threads.full(int(np.float16(value).view(np.uint16)) * BOTH_HALVES)
+
+    if mixing is Mixing.SIGNED_BYTES:
+        sums = _byte_sums(threads, hashes, "s32", _SIGNED_SUM_BIAS)
+        text, operands = "sub.f16x2 $0, $1, $2;", [sums, pair_of(1024 + _SIGNED_SUM_BIAS)]
+    elif mixing is Mixing.SCALED_BYTES:
+        sums = _byte_sums(threads, hashes, "u32", 0)
+        text, operands = "fma.rn.f16x2 $0, $1, $2, $3;", [sums, pair_of(STEP), pair_of(OFFSET)]
+    else:
+        halves = [
+            threads.logic(flip_masked, HALF_FLOAT_BITS, each, HALF_FLOAT_MASK) for each in hashes
+        ]
+        text = "add.f16x2 $0, $1, $2;"
+        operands = [threads.permute(*halves, selector) for selector in (0x5410, 0x7632)]
+    return assembly.instruction(text, [jnp.uint32], *operands)[0]
+
+
+def operands(scheme: RingFormat, threads: Threads, slabs: Sequence[Array]) -> list[Array]:
+    """The levels of a block's 64 inputs: of each strand's upper row, and of its lower row."""
+    words = [_from_previous_strand(threads, slabs[-1]), *slabs]
+
+    def two_levels(place: int) -> list[Array]:
+        if not threads.target.interpret:
+            return [_level_pair(threads, scheme.hash.mixing, _hashes(scheme, words, place))]
+        windows = [scheme.window_at(words, place + step) for step in (0, 1)]
+        return [scheme.level(window).astype(jnp.float16) for window in windows]
+
+    # By the row, then in the order of the inputs.
+    places = np.arange(0, STRAND_SIZE, 2).reshape(4, 2, 2).transpose(1, 2, 0).reshape(2, -1)
+    return [
+        threads.operand([part for place in row for part in two_levels(place)], jnp.float16)
+        for row in places.tolist()
+    ]
