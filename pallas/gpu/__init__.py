@@ -1,7 +1,7 @@
 """Mosaic GPU kernels for compute capability 8.0 to 12.0. Weights are in tile order."""
 
 from gizquant_jax.pallas.gpu.decode import decode, decode_int8
-from gizquant_jax.pallas.gpu.matmul import linear, linear_int8
+from gizquant_jax.pallas.gpu.matmul import linear, linear_int8, linear_levels
 from gizquant_jax.pallas.gpu.relayout import from_tiles, to_tiles
 from gizquant_jax.pallas.gpu.rotate import rotate, rotate_int8
 from gizquant_jax.pallas.gpu.transposed import linear_transposed
@@ -12,6 +12,7 @@ __all__ = [
     "from_tiles",
     "linear",
     "linear_int8",
+    "linear_levels",
     "linear_transposed",
     "rotate",
     "rotate_int8",
