@@ -130,7 +130,11 @@ class RingFormat(TwoSidedFormat):
 
     @abc.abstractmethod
     def level(self, windows: Array) -> Array:
-        """The float32 level of each uint32 window. It is elementwise, so it suits a kernel."""
+        """The float32 level of each uint32 window."""
+
+    def unrounded_level(self, windows: Array) -> Array:
+        """`level`, less any last rounding. It is for kernels that round to bfloat16 anyway."""
+        return self.level(windows)
 
     @property
     def output_multiple(self) -> int:
@@ -169,6 +173,12 @@ class RingFormat(TwoSidedFormat):
         parts = by_strand << distance.clip(0).astype(np.uint32)
         parts >>= (-distance).clip(0).astype(np.uint32)
         return words_of_strands(parts.sum(axis=-1, dtype=jnp.uint32))
+
+
+def position_of(place: int) -> tuple[int, int]:
+    """Which of its strand's two rows a place belongs to, and which of its tile's inputs."""
+    pair, row_half, input_half, parity = map(int, np.unravel_index(place, _PLACE_SHAPE))
+    return row_half, 8 * input_half + 2 * pair + parity
 
 
 def _window_end(place: Any, bits: int) -> tuple[Any, Any]:

@@ -26,7 +26,7 @@ HALF_FLOAT_MASK, HALF_FLOAT_BITS = 0x8FFF8FFF, 0x3B603B60
 def _float16_in_low_half(words: Array) -> Array:
     """Its exponent field is from 12 to 15, so it is a whole multiple of `2 ** -13`."""
     magnitude = as_signed(((words & 0x3FF) | 0x400) << ((words >> 10) & 3))
-    return jnp.where(words & 0x8000, -magnitude, magnitude).astype(jnp.float32) * 2.0**-13
+    return jnp.where(words & 0x8000 != 0, -magnitude, magnitude).astype(jnp.float32) * 2.0**-13
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +68,16 @@ class EXL3(RingFormat):
     def hash(self) -> Hash:
         return _HASHES[self.codebook]
 
-    def level(self, windows: Array) -> Array:
+    def unrounded_level(self, windows: Array) -> Array:
         mixing, multiplier, increment = self.hash
         hashed = windows * np.uint32(multiplier) + np.uint32(increment)
         if mixing is Mixing.SCALED_BYTES:
-            exact = (1024 + sum_of_bytes(hashed)).astype(jnp.float32) * STEP + OFFSET
-        else:
-            halves = (hashed & np.uint32(HALF_FLOAT_MASK)) ^ np.uint32(HALF_FLOAT_BITS)
-            exact = _float16_in_low_half(halves) + _float16_in_low_half(halves >> 16)
+            return (1024 + sum_of_bytes(hashed)).astype(jnp.float32) * STEP + OFFSET
+        halves = (hashed & np.uint32(HALF_FLOAT_MASK)) ^ np.uint32(HALF_FLOAT_BITS)
+        return _float16_in_low_half(halves) + _float16_in_low_half(halves >> 16)
+
+    def level(self, windows: Array) -> Array:
         # To float16's precision. A level too small for its exponent has few enough digits already.
-        return lax.reduce_precision(exact, exponent_bits=8, mantissa_bits=10)
+        return lax.reduce_precision(
+            self.unrounded_level(windows), exponent_bits=8, mantissa_bits=10
+        )
