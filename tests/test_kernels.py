@@ -4,13 +4,16 @@ import dataclasses
 import functools
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import NamedSharding, P
+from jax.sharding import AxisType
 
 import gizquant_jax as gq
 from gizquant_jax._backends import dispatch
-from gizquant_jax._backends.dispatch import Chip, Request
+from gizquant_jax._backends.chips import Chip
 from gizquant_jax._core import jax_compat
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format, ScaleSpec
@@ -19,19 +22,32 @@ from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax._ops import selftest
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.gpu_target import GpuTarget
-from tests.helpers import EVERY, dense, distance, gaussian, refusal, run, weight
+from tests.helpers import (
+    EVERY,
+    FAMILIES,
+    dense,
+    distance,
+    formats_of,
+    gaussian,
+    random_weight,
+    refusal,
+    run,
+)
 
 NEEDS_GPU_INTERPRETER = pytest.mark.skipif(
     jax_compat.VERSION < (0, 12), reason="the GPU interpreter needs jax 0.12"
 )
 BACKENDS = ["tpu", pytest.param("gpu", marks=NEEDS_GPU_INTERPRETER)]
+WITH_KERNELS = [name for name in EVERY if not common.unsupported(gq.formats.FORMATS[name])]
 
 
 def representatives():
     """A few formats that between them have every class and every shortcut. 4 bits go first."""
     chosen = []
     covered = set()
-    schemes = sorted(gq.formats.FORMATS.values(), key=lambda scheme: scheme.bits != 4)
+    schemes = sorted(
+        map(gq.formats.parse_format, WITH_KERNELS), key=lambda scheme: scheme.bits != 4
+    )
     # Formats that bring both a new class and a new shortcut keep the list short.
     for news in (2, 1):
         for scheme in schemes:
@@ -45,25 +61,70 @@ def representatives():
 REPRESENTATIVES = representatives()
 
 
-def failures(q, kernels=None):
-    checks = selftest.checks_for(q)
-    outcomes = [selftest.compare(q, kernel, checks[kernel]) for kernel in kernels or checks]
+def random_sample(format, backend, outputs=20, inputs=200):
+    return gq.relayout(random_weight(format, outputs, inputs), backend, "xla")
+
+
+def failures(q, kernels):
+    outcomes = [selftest.compare(q, kernel, selftest.check_of(q, kernel)) for kernel in kernels]
     return [str(outcome) for outcome in outcomes if not outcome.passed]
+
+
+def backward(y, q):
+    """The gradient of `sum(y * linear(x, q))` by `x`."""
+    x = jnp.zeros((len(y), q.shape[1]), y.dtype)
+    return jax.grad(lambda x: (y * gq.linear(x, q, "pallas")).sum())(x)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("format", WITH_KERNELS)
+def test_the_tpu_s_kernels_equal_the_reference(format):
+    """Each format has its own dequantizing. The rest is shared, so representatives check that."""
+    q = random_sample(format, "tpu")
+    kernels = ["linear, few tokens", "decode"]
+    if format in REPRESENTATIVES:
+        kernels += ["transposed, some tokens"]
+    if format in ("q4", "f8", "w4"):  # For few tokens, these take another route.
+        kernels += ["linear, many tokens"]
+    assert failures(q, kernels) == []
+    plan = gq.plan(q, "pallas")
+    assert (plan.backend, plan.interpreted) == ("tpu", True)
+
+
+@pytest.mark.interpreter
+@NEEDS_GPU_INTERPRETER
+@pytest.mark.parametrize("format", [name for name in FAMILIES if name in WITH_KERNELS])
+def test_the_gpu_s_kernels_equal_the_reference(format):
+    """The PTX of every format is executed elsewhere. This adds Pallas's own search for races."""
+    q = random_sample(format, "gpu")
+    kernels = ["linear, few tokens"]
+    if format == "q4":
+        kernels += ["linear, many tokens", "transposed, some tokens", "decode"]
+    assert failures(q, kernels) == []
+    plan = gq.plan(q, "pallas")
+    assert (plan.backend, plan.interpreted) == ("gpu", True)
 
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("format", EVERY)
-def test_kernels_equal_the_reference(format, backend):
-    """Each format has its own dequantizing. The rest is shared, so representatives check that."""
-    if format in REPRESENTATIVES:
-        q = selftest.sample_weight(format, backend)
-        assert failures(q) == []
-    else:
-        q = selftest.sample_weight(format, backend, outputs=20, inputs=200)
-        assert failures(q, ["linear, few tokens", "decode"]) == []
-    plan = gq.plan(q, "pallas")
-    assert (plan.backend, plan.interpreted) == (backend, True)
+def test_rotation_and_relayout(backend):
+    assert failures(random_sample("q3", backend, 150, 300), ["rotate", "relayout"]) == []
+    assert failures(random_sample("w4", backend), ["rotate", "int8_rows"]) == []
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    "format",
+    [
+        "affine:code_bits=3:block_size=16:zero_points=packed",
+        "affine:code_bits=7:block_size=256:zero_points=integer:scale_dtype=float16",
+        "affine:block_size=none:zero_points=none:rotation_size=256",
+        "fp8:block_size=none:element=e5m2:scale_dtype=bfloat16",
+        "uint4:block_size=none",
+    ],
+)
+def test_the_options_that_checkpoints_bring(format):
+    assert failures(random_sample(format, "tpu", inputs=500), ["decode"]) == []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +185,7 @@ def test_a_format_without_a_shortcut_takes_the_exact_path(scheme, backend):
     assert distance(gq.linear(x, q, "pallas"), x @ w.T) < 0.01
 
 
-def test_the_kernels_take_every_format_but_refuse_codes_of_whole_blocks():
+def test_the_kernels_take_every_scalar_format_but_refuse_codes_of_whole_blocks():
     class Lattice(Format):
         name = "lattice"
         bits = 2
@@ -132,7 +193,35 @@ def test_the_kernels_take_every_format_but_refuse_codes_of_whole_blocks():
         weight_type = quantize_block = decode_block = None
 
     assert "lattice is no ScalarFormat" in common.unsupported(Lattice())
-    assert [name for name in EVERY if common.unsupported(gq.formats.FORMATS[name])] == []
+    assert formats_of(ScalarFormat) == WITH_KERNELS
+
+
+class Reflected(Cubic):
+    rotation = np.eye(4) - 2 * np.outer([0.8, 0.6, 0, 0], [0.8, 0.6, 0, 0])
+
+
+class WithE5M2Scales(Cubic):
+    @property
+    def scale_specs(self):
+        return {"scales": ScaleSpec(jnp.float8_e5m2)}
+
+
+class WithHugeTable(Cubic):
+    bits = 12
+
+    def table(self, codebook):
+        return jnp.arange(4096.0)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "reason"),
+    [(Reflected, "rotate only by"), (WithE5M2Scales, "no float8_e5m2"), (WithHugeTable, "not 12")],
+)
+def test_a_user_s_format_that_the_kernels_would_get_wrong_takes_xla(scheme, reason):
+    q = scheme().abstract(View((16, 128), (1,)), "float32")
+    plan = gq.plan(q, device=jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu"))
+    assert plan.implementation == "xla"
+    assert reason in plan.reason
 
 
 @pytest.mark.parametrize(
@@ -165,63 +254,81 @@ def test_a_chip_arranges_registers_as_the_interpreter_does(part_dtype, dtype, ne
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
-    ("tokens", "outputs", "inputs"), [(1, 1, 100), (17, 1100, 128), (2, 17, 4500), (200, 70, 256)]
+    ("tokens", "outputs", "inputs"), [(1, 1, 100), (17, 1100, 128), (2, 17, 8900), (200, 70, 256)]
 )
-def test_shapes_at_the_edges_of_blocks(backend, tokens, outputs, inputs):
-    q = selftest.sample_weight("q4", backend, outputs, inputs)
+def test_shapes_at_the_edges_of_the_tpu_s_blocks(tokens, outputs, inputs):
+    q = random_sample("q4", "tpu", outputs, inputs)
     x = jnp.asarray(gaussian(tokens, inputs), jnp.bfloat16)
     assert distance(gq.linear(x, q, "pallas"), x.astype("f4") @ dense(q).T) < 0.01
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("format", ["w4", "w4:group_size=64:rotation_size=16"])
-def test_w4_with_scales_of_any_sign_and_size(format, backend):
-    q = selftest.sample_weight(format, backend, 20, 512)
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"), [(1, 1, 100), (530, 512, 128), (2, 300, 8900)]
+)
+def test_shapes_at_the_edges_of_the_tpu_s_backward_pass(tokens, outputs, inputs):
+    q = random_sample("int4:block_size=128", "tpu", outputs, inputs)
+    y = jnp.asarray(gaussian(tokens, outputs), jnp.bfloat16)
+    assert distance(backward(y, q), y.astype("f4") @ dense(q)) < 0.01
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("spec", [P("m"), P(None, "m")], ids=["outputs", "inputs"])
+def test_a_fused_model_s_gradient_when_mapped_and_sharded(spec):
+    whole, x = random_sample("nf4", "tpu", 64, 256), gaussian(2, 3, 256) / 16
+    mesh = jax.make_mesh((2,), ("m",), (AxisType.Explicit,), devices=jax.devices()[:2])
+    q = jax.device_put(whole, gq.partition_specs(whole, NamedSharding(mesh, spec)))
+    y = gaussian(3, 64)
+
+    def loss(params, x):
+        return (y * jnp.dot(x, params["w"].T, out_sharding=P()) ** 2).sum() / 2
+
+    gradient = jax.grad(gq.fuse(loss, implementation="pallas"), argnums=1)
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.vmap(gradient, (None, 0)))({"w": q}, x)
+    w = dense(whole)
+    assert 1e-4 < distance(found, (y * (x @ w.T)) @ w) < 0.01
+
+
+def w4_with_any_scales(format, backend):
+    q = random_sample(format, backend, 20, 256)
     scales = np.random.default_rng(0).integers(256, size=q.groups.shape, dtype=np.uint8)
-    q = q.replace(groups=jnp.where(scales & 127 == 127, 0, scales).view(q.groups.dtype))
+    return q.replace(groups=jnp.where(scales & 127 == 127, 0, scales).view(q.groups.dtype))
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("format", "backend"),
+    [
+        ("w4", "tpu"),
+        ("w4:group_size=64:rotation_size=16", "tpu"),
+        ("w6", "tpu"),
+        pytest.param("w4", "gpu", marks=NEEDS_GPU_INTERPRETER),
+    ],
+)
+def test_w4_with_scales_of_any_sign_and_size(format, backend):
+    q = w4_with_any_scales(format, backend)
     assert failures(q, ["linear, few tokens", "linear, W4A8", "decode_int8"]) == []
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("format", ["w4", "int8_tensorwise"])
+def test_a_tpu_without_an_int8_product_gives_the_same_sums(format):
+    q = w4_with_any_scales(format, "tpu") if format == "w4" else random_sample(format, "tpu")
+    with dispatch.assuming(Chip.named("TPU7x")):
+        assert failures(q, ["linear, few tokens", "linear, W4A8"]) == []
 
 
 @pytest.mark.slow
 def test_selftest_passes_and_can_fail(monkeypatch):
     assert "all passed" in run("selftest", "-f", "q4").stdout
 
-    def exact_product(q):
-        return {"linear": selftest.Check(functools.partial(gq.linear, gaussian(3, 300), q))}
+    one_case = selftest.Case(gq.formats.parse_format("q4"), "linear", (20, 200))
 
-    monkeypatch.setattr(selftest, "checks_for", exact_product)
+    def exact_product(q, kernel):
+        return selftest.Check(functools.partial(gq.linear, gaussian(3, q.shape[1]), q))
+
+    monkeypatch.setattr(selftest, "cases", lambda formats: [one_case])
+    monkeypatch.setattr(selftest, "check_of", exact_product)
     assert "1 checks failed" in refusal("selftest", "-f", "q4")
-
-
-@pytest.mark.parametrize(
-    ("platform", "kind", "path"),
-    [
-        ("tpu", "TPU v5 lite", "pallas"),
-        ("tpu", "TPU v4", "xla"),
-        ("cuda", "NVIDIA A100", "xla"),
-        ("metal", "Apple M2", "xla"),
-    ],
-)
-def test_the_automatic_choice(platform, kind, path):
-    assert dispatch.plan(Chip(platform, kind), Request("cpu")).implementation == path
-
-
-@pytest.mark.parametrize(
-    ("version", "path"),
-    [((0, 10, 2), "xla"), ((0, 11, 1), "xla"), ((0, 11, 2), "pallas"), ((0, 12, 1), "pallas")],
-)
-def test_hopper_gets_kernels_from_a_jax_that_has_them(version, path, monkeypatch):
-    monkeypatch.setattr(jax_compat, "VERSION", version)
-    plan = dispatch.plan(Chip("cuda", "NVIDIA H100 80GB HBM3"), Request("gpu"))
-    assert plan.implementation == path
-    assert ("need jax 0.11.2" in plan.reason) == (path == "xla")
-
-
-def test_asking_for_a_kernel_that_cannot_run_says_why():
-    with pytest.raises(gq.GizquantError, match="need a Hopper GPU"):
-        dispatch.plan(Chip("cuda", "NVIDIA A100"), Request("gpu", "pallas"))
-    with pytest.raises(gq.GizquantError, match="bfloat16"):
-        gq.linear(gaussian(2, 256), weight("q4"), "pallas", precision="highest")

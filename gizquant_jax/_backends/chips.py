@@ -79,6 +79,10 @@ class Chip:
     at_hand: bool = False
     """Whether it is this process's default device."""
 
+    def __post_init__(self) -> None:
+        if self.platform == "cuda" and self.kind and not self.gpu:
+            object.__setattr__(self, "gpu", _gpu_named(self.kind, None))
+
     @classmethod
     def of(cls, device: Any) -> "Chip":
         """For a device, real or abstract."""

@@ -14,7 +14,7 @@ from gizquant_jax.pallas.tpu_target import TpuTarget
 SUBLANES, LANES = 8, 128
 """The shape of a vector register of 32-bit values."""
 
-_VMEM_BYTES = 56 << 20  # The smallest supported chips have 64 MiB.
+VMEM_BYTES = 56 << 20  # The smallest supported chips have 64 MiB.
 
 
 def call(
@@ -22,7 +22,7 @@ def call(
 ) -> Callable[..., Any]:
     """A `pallas_call` whose first grid axis may be shared among a chip's cores."""
     semantics: Any = ("parallel",) + ("arbitrary",) * (len(grid) - 1)
-    compiler = pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=_VMEM_BYTES)
+    compiler = pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=VMEM_BYTES)
     interpreter = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan")
     # Within `shard_map`, a result has to say along which mesh axes it varies.
     unvarying = jax.sharding.ManualAxisType()
