@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles
     from gizquant_jax._backends.dispatch import Plan
+    from gizquant_jax._convert.api import convert
     from gizquant_jax._formats.base import Format
     from gizquant_jax._formats.custom import register_format
     from gizquant_jax._formats.quantized import Quantized
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "_transforms.choose_formats": ["choose_formats"],
     "_backends.dispatch": ["Plan"],
+    "_convert.api": ["convert"],
     "errors": ["DenseWarning", "GizquantError"],
     "formats": ["Format", "Quantized", "register_format"],
     "_transforms.fuse": ["fuse"],
