@@ -81,6 +81,20 @@ def operand_rows(
     return _decode(q, (first_row, 0), result, dequant.table(q, dtype), operand, target)
 
 
+def side_by_side(multiply_part: Callable[[Array], Array], starts: range) -> Array:
+    """The products with each decoded part of a weight, joined along their columns.
+
+    A part is decoded only once the one before has been used. Unlike a loop's, whose result XLA
+    would first fill with zeros and then copy into, this join fuses with whatever comes next.
+    """
+    multiply_part = jax.jit(multiply_part)
+    products: list[Array] = []
+    for start in map(jnp.int32, starts):
+        start, products = lax.optimization_barrier((start, products))
+        products.append(multiply_part(start))
+    return jnp.concatenate(products, axis=1)
+
+
 def _write_out(
     target: GpuTarget,
     size: int,

@@ -21,7 +21,7 @@ from gizquant_jax._formats.w4 import ROW_SCALES, multiplies_as_int8
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.gpu import copies, dequant, launch, matrix_cores, per_thread, schedule
-from gizquant_jax.pallas.gpu.decode import decode_columns
+from gizquant_jax.pallas.gpu.decode import decode_columns, side_by_side
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
@@ -128,5 +128,4 @@ def _decoded_product(y: Array, q: Quantized, target: GpuTarget) -> Array:
         weights = decode_columns(q, first_column, part_columns, y.dtype, target)
         return jnp.dot(y, weights, preferred_element_type=jnp.float32)
 
-    products = lax.map(multiply_part, jnp.arange(0, columns, part_columns, dtype=jnp.int32))
-    return products.swapaxes(0, 1).reshape(len(y), -1)[:, :columns]
+    return side_by_side(multiply_part, range(0, columns, part_columns))[:, :columns]
