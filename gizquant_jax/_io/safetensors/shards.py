@@ -10,6 +10,7 @@ import jax
 from jax import ShapeDtypeStruct
 
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
+from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._io import file_names, manifest
 from gizquant_jax._io.checkpoint import (
     Checkpoint,
@@ -62,7 +63,10 @@ def read(path: Path, sidecar_files: Sequence[Path] = ()) -> Checkpoint:
             config = settings.gathered(sidecar_files, tensors)
             entries = importers.run({**config, comfy.KEY: markers}, tensors)
         sources = (path, *files) if is_index else (path,)
-        return description.applied(Checkpoint(entries, files=sources, metadata=metadata))
+        schemes = (entry.packed_spec.scheme for entry in entries.values() if entry.packed)
+        imported = not is_ours and not all(isinstance(scheme, Int8Grid) for scheme in schemes)
+        checkpoint = Checkpoint(entries, files=sources, metadata=metadata, imported=imported)
+        return description.applied(checkpoint)
 
 
 def weight_map(index: Path) -> dict[str, str]:
