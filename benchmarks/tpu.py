@@ -11,6 +11,7 @@ import jax
 import gizquant_jax as gq
 from benchmarks import chips
 from benchmarks.common import verdict
+from gizquant_jax.pallas import common
 
 SIZE, LANES, TRIPS = 8192, 512, 4
 """A grid step takes all inputs of `LANES` rows, in `TRIPS` trips of its loop."""
@@ -51,9 +52,11 @@ def report(format: str, dump: Path) -> None:
 
 def main(arguments):
     print(f"Estimated from the schedule, not timed. Memory holds bf16 to {BF16_RATE:.0f}.")
+    formats = gq.formats.FORMATS
+    with_kernels = [name for name, scheme in formats.items() if not common.unsupported(scheme)]
     with tempfile.TemporaryDirectory() as dump:
         os.environ["LIBTPU_INIT_ARGS"] = f"--xla_jf_dump_to={dump} --xla_jf_dump_llo_text=true"
-        for format in arguments.only or gq.formats.FORMATS:
+        for format in arguments.only or with_kernels:
             report(format, Path(dump))
             for path in Path(dump).iterdir():
                 path.unlink()

@@ -14,14 +14,13 @@ from jax.sharding import AxisType
 
 import gizquant_jax as gq
 from benchmarks import chips
-from gizquant_jax.pallas import common
-from tests.helpers import EVERY
-from tests.test_kernels import REPRESENTATIVES
+from gizquant_jax._backends import dispatch
+from gizquant_jax._backends.chips import Chip
+from tests.test_kernels import REPRESENTATIVES, TRELLISES, WITH_KERNELS
 
 pytestmark = pytest.mark.compiler
 CHIPS = pytest.mark.parametrize("chip", ["v5e", "v6e"])
 OUTPUTS, INPUTS = 8192, 28672
-WITH_KERNELS = [name for name in EVERY if not common.unsupported(gq.formats.FORMATS[name])]
 
 
 def kernels_in(compiled):
@@ -36,9 +35,10 @@ def tokens(count, inputs, dtype="bfloat16"):
     return ShapeDtypeStruct((count, inputs), dtype)
 
 
-def assert_lowers_for_tpu(function, *args):
+def assert_lowers_for_tpu(function, *args, kind="TPU v5 lite"):
     """The half of a TPU compile that needs no libtpu. It says nothing of fast memory."""
-    exported = jax.export.export(jax.jit(function), platforms=["tpu"])(*args)
+    with dispatch.assuming(Chip.named(kind)):
+        exported = jax.export.export(jax.jit(function), platforms=["tpu"])(*args)
     assert "tpu_custom_call" in exported.mlir_module()
 
 
@@ -55,12 +55,12 @@ def to_other_layout(q):
 
 
 @pytest.mark.parametrize("chip", ["v5e"])
-@pytest.mark.parametrize("format", WITH_KERNELS)
+@pytest.mark.parametrize("format", WITH_KERNELS + TRELLISES)
 def test_every_format_compiles(format, chip):
     assert_compiles(chip, gq.linear, tokens(16, INPUTS), large_weight(format, chip))
 
 
-@pytest.mark.parametrize("format", WITH_KERNELS)
+@pytest.mark.parametrize("format", WITH_KERNELS + TRELLISES)
 def test_lowering_of_each_format(format):
     assert_lowers_for_tpu(gq.linear, tokens(16, INPUTS), large_weight(format, "v5e"))
 
@@ -103,6 +103,21 @@ def test_int8(chip):
     for count in (1, 2048):
         linear_int8 = functools.partial(gq.linear, activations="int8")
         assert_compiles(chip, linear_int8, tokens(count, INPUTS), q)
+
+
+@pytest.mark.parametrize("kind", ["TPU v5 lite", "TPU7x"])
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_lowering_with_and_without_an_int8_product(activations, kind):
+    linear = functools.partial(gq.linear, activations=activations)
+    assert_lowers_for_tpu(linear, tokens(16, INPUTS), large_weight("w4", "v5e"), kind=kind)
+
+
+@pytest.mark.parametrize("chip", ["v6e"])
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_the_route_without_an_int8_product_compiles(activations, chip):
+    linear = functools.partial(gq.linear, activations=activations)
+    with dispatch.assuming(Chip.named("TPU7x")):
+        assert_compiles(chip, linear, tokens(16, INPUTS), large_weight("w4", chip))
 
 
 @CHIPS

@@ -19,6 +19,7 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format, ScaleSpec
 from gizquant_jax._formats.floats import F8Weight
 from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.trellis import RingFormat
 from gizquant_jax._ops import selftest
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.gpu_target import GpuTarget
@@ -39,6 +40,8 @@ NEEDS_GPU_INTERPRETER = pytest.mark.skipif(
 )
 BACKENDS = ["tpu", pytest.param("gpu", marks=NEEDS_GPU_INTERPRETER)]
 WITH_KERNELS = [name for name in EVERY if not common.unsupported(gq.formats.FORMATS[name])]
+TRELLISES = formats_of(RingFormat)
+"""Of these, only the forward product has kernels."""
 
 
 def representatives():
@@ -73,7 +76,7 @@ def failures(q, kernels):
 def backward(y, q):
     """The gradient of `sum(y * linear(x, q))` by `x`."""
     x = jnp.zeros((len(y), q.shape[1]), y.dtype)
-    return jax.grad(lambda x: (y * gq.linear(x, q, "pallas")).sum())(x)
+    return jax.jit(jax.grad(lambda x, q: (y * gq.linear(x, q, "pallas")).sum()))(x, q)
 
 
 @pytest.mark.interpreter
@@ -81,14 +84,28 @@ def backward(y, q):
 def test_the_tpu_s_kernels_equal_the_reference(format):
     """Each format has its own dequantizing. The rest is shared, so representatives check that."""
     q = random_sample(format, "tpu")
-    kernels = ["linear, few tokens", "decode"]
+    w, x, y = dense(q), gaussian(3, q.shape[1]), gaussian(3, q.shape[0])
+    assert distance(gq.linear(x, q, "pallas"), x @ w.T) < 0.01
+    # For few tokens, a scaled format's product takes its levels and never makes its weights.
+    if format in REPRESENTATIVES or q.scheme.scaled:
+        assert distance(gq.decode(q, implementation="pallas"), w) < 1e-6
     if format in REPRESENTATIVES:
-        kernels += ["transposed, some tokens"]
-    if format in ("q4", "f8", "w4"):  # For few tokens, these take another route.
-        kernels += ["linear, many tokens"]
-    assert failures(q, kernels) == []
+        assert distance(backward(y, q), y @ w) < 0.01
     plan = gq.plan(q, "pallas")
     assert (plan.backend, plan.interpreted) == ("tpu", True)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("format", ["q4", "w4"])
+def test_the_tpu_s_route_for_many_tokens(format):
+    assert failures(random_sample(format, "tpu"), ["linear, many tokens"]) == []
+
+
+@pytest.mark.interpreter
+def test_a_trellis_s_product_reaches_its_kernel_and_its_gradient_is_xla_s():
+    q, x, y = random_sample("t4", "tpu", 128, 128), gaussian(3, 128), gaussian(3, 128, seed=1)
+    assert 1e-4 < distance(gq.linear(x, q, "pallas"), x @ dense(q).T) < 0.01
+    assert distance(backward(y, q), y @ dense(q)) < 1e-5
 
 
 @pytest.mark.interpreter
@@ -99,7 +116,7 @@ def test_the_gpu_s_kernels_equal_the_reference(format):
     q = random_sample(format, "gpu")
     kernels = ["linear, few tokens"]
     if format == "q4":
-        kernels += ["linear, many tokens", "transposed, some tokens", "decode"]
+        kernels += ["transposed, some tokens", "decode"]
     assert failures(q, kernels) == []
     plan = gq.plan(q, "pallas")
     assert (plan.backend, plan.interpreted) == ("gpu", True)

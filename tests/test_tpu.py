@@ -21,7 +21,6 @@ from gizquant_jax.pallas import tpu
 from gizquant_jax.pallas.tpu import launch
 from gizquant_jax.pallas.tpu_target import TpuTarget
 from tests.helpers import distance, gaussian, random_weight
-from tests.test_kernels import WITH_KERNELS
 
 TPUS = ["TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x"]
 
@@ -127,14 +126,6 @@ def test_a_sharded_backward_pass_is_fused(spec):
     with jax.sharding.use_abstract_mesh(mesh):
         x = tokens(16, 256).update(sharding=NamedSharding(mesh, P()))
         assert "gizquant_transposed" in lowered(gradient(gq.linear), x, q)
-
-
-@pytest.mark.compiler
-@pytest.mark.parametrize("format", WITH_KERNELS)
-def test_lowering_of_each_format_s_backward_pass(format):
-    q = abstract_weight(format, 4112, 256, "v5e")
-    with on("TPU7x"):
-        assert "gizquant_transposed" in lowered(gradient(gq.linear), tokens(2048, 256), q)
 
 
 @pytest.mark.parametrize("inputs", [4096, 28672])

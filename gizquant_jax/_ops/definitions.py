@@ -25,7 +25,7 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats import activations
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
-from gizquant_jax._formats.trellis import TwoSidedFormat
+from gizquant_jax._formats.trellis import RingFormat, TwoSidedFormat
 from gizquant_jax._formats.w4 import ROW_SCALES, Int8Grid
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.gpu_target import GpuTarget
@@ -168,6 +168,8 @@ class MatmulOp(Operation):
         reasons["native"] = native.unsupported(self.scheme)
         if self.transposed:
             reasons["native"] = "it sums over the outputs"
+        elif isinstance(self.scheme, RingFormat):  # A trellis has this one Pallas kernel.
+            reasons["pallas"] = None
         if self.precise and not self.on_int8_grid:
             reasons["pallas"] = "the kernels multiply in bfloat16, and more precision was asked for"
         return reasons
@@ -211,6 +213,9 @@ class MatmulOp(Operation):
 
     def by_pallas(self, kernels: Kernels, x: Array, q: Quantized) -> Array:
         q = kernels.reordered(q)
+        if isinstance(self.scheme, RingFormat):
+            linear_levels = kernels.module.linear_levels
+            return self._two_sided(x, q, lambda x: linear_levels(x, q, kernels.target))
         if self.transposed:
             return kernels.module.linear_transposed(x, q, kernels.target)
         if not self.int8:
