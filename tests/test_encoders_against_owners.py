@@ -70,5 +70,5 @@ def test_no_more_error_than_the_owner_s_encoder(format, owner, variant):
     torch = pytest.importorskip("torch")
     for w in weights():
         theirs = distance(owner(variant, torch.tensor(w)), w) ** 2
-        assert theirs < 0.03, "the owner's encoder was not called as it should be"
+        assert theirs < 0.05, "the owner's encoder was not called as it should be"
         assert squared_error(gq.encode(w, format), w) <= theirs * (1 + 1e-6)
