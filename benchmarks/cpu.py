@@ -78,25 +78,41 @@ def linear():
         )
 
 
-def hub():
-    """`linear` at 8192 x 8192 in the formats of the hub's checkpoints, beside dense float32"""
-    w = jnp.asarray(gaussian(8192, 8192))
+def compare_with_dense(w, weights):
+    """`weights` has a packed `w` and its target at one token, by name."""
     products = {n: (jax.jit(form), weight) for n, (form, weight) in enumerate(dense_forms(w))}
     dense_names = list(products)
-    for name, (format, _) in HUB_FORMATS.items():
-        products[name] = jax.jit(gq.linear), gq.encode(w, format)
+    products |= {name: (jax.jit(gq.linear), q) for name, (q, _) in weights.items()}
     for tokens, rounds in ((1, 100), (16, 15)):
         x = jnp.asarray(gaussian(tokens, 8192))
         calls = {name: functools.partial(run, x, q) for name, (run, q) in products.items()}
         times = medians(calls, rounds)
         dense = min(times[n] for n in dense_names)
         print(f"  {tokens} tokens, dense {1e3 * dense:.1f} ms:")
-        for name, (_, target) in HUB_FORMATS.items():
+        for name, (_, target) in weights.items():
             ratio = dense / times[name]
             print(
                 f"    {name:9} {1e3 * times[name]:6.2f} ms, {ratio:.2f}x",
                 verdict(ratio, least=target if tokens == 1 else None),
             )
+
+
+def hub():
+    """`linear` at 8192 x 8192 in the formats of the hub's checkpoints, beside dense float32"""
+    w = jnp.asarray(gaussian(8192, 8192))
+    compare_with_dense(
+        w, {name: (gq.encode(w, format), target) for name, (format, target) in HUB_FORMATS.items()}
+    )
+
+
+def trellis():
+    """t4 at 8192 x 8192: its encoder, and `linear` beside dense float32"""
+    w = jnp.asarray(gaussian(8192, 8192))
+    start = time.process_time()
+    q = jax.block_until_ready(gq.encode(w, "t4"))
+    rate = w.size / 1e6 / (time.process_time() - start)
+    print(f"  {rate:.2f} million weights a CPU-second, with compiling", verdict(rate, least=1.5))
+    compare_with_dense(w, {"t4": (q, 1.5)})
 
 
 def encoders():
@@ -188,7 +204,7 @@ def loading():
 
 def main(arguments):
     print(f"Timed on this CPU, with jax {jax.__version__}.")
-    for section in (linear, hub, encoders, errors, convert, loading):
+    for section in (linear, hub, trellis, encoders, errors, convert, loading):
         if not arguments.only or section.__name__ in arguments.only:
             print(f"{section.__doc__}:", flush=True)
             section()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gizquant_jax as gq
+from gizquant_jax._ops import coding
 from tests.helpers import (
     CODEBOOKS,
     ENCODED,
@@ -14,6 +15,7 @@ from tests.helpers import (
     assert_same,
     dense,
     distance,
+    formats_of,
     gaussian,
     squared_error,
     temporaries,
@@ -40,6 +42,8 @@ PROMISED = {
     **{"affine": (0.007, 5), "nf4": (0.0073, 4.5), "bnb_fp4": (0.0135, 4.5)},
     **{"mxfp4": (0.013, 4.25), "nvfp4": (0.007, 4.625)},
     **{"fp8": (0.00058, 8.25), "mxfp8": (0.00072, 8.25)},
+    **{"t2": (0.075, 2.125), "t3": (0.0195, 3.125), "t4": (0.0052, 4.125)},
+    **{"t5": (0.00135, 5.125), "t6": (0.00039, 6.125)},
 }
 
 
@@ -83,17 +87,28 @@ def test_any_scale_has_the_usual_error_or_is_refused(format):
     assert 0.02 in held and (1e9 not in held if has_halves else len(held) == 7)
 
 
-@pytest.mark.parametrize(
-    "format",
-    [pytest.param(name, marks=() if name in FAMILIES else pytest.mark.slow) for name in ENCODED],
-)
-def test_nan_is_refused_or_under_jit_stays_visible(format):
-    through = jax.jit(lambda w: gq.decode(gq.encode(w, format)))
+def spoiled_weights():
     for bad in (np.nan, np.inf, -np.inf):
         w = gaussian(256, 256)
         w[3, 5] = bad
+        yield w
+
+
+@pytest.mark.parametrize("format", ENCODED)
+def test_nan_is_refused_or_unchecked_stays_visible(format, monkeypatch):
+    for w in spoiled_weights():
         with pytest.raises(gq.GizquantError, match="NaN or infinite"):
             gq.encode(w, format)
+    # This is what happens under `jit`, but by the programs that are already compiled.
+    monkeypatch.setattr(coding, "_check_range", lambda *_: None)
+    for w in spoiled_weights():
+        assert not np.isfinite(dense(gq.encode(w, format))[3, 5])
+
+
+@pytest.mark.parametrize("format", ["q4", "int4", "mxfp4"])
+def test_under_jit_nan_stays_visible(format):
+    through = jax.jit(lambda w: gq.decode(gq.encode(w, format)))
+    for w in spoiled_weights():
         assert not np.isfinite(through(w)[3, 5])
 
 
@@ -146,10 +161,11 @@ UNUSUAL_OPTIONS = [
 ]
 OTHER_WIDTHS = {"q3", "q5", "q6", "q7", "w5", "w6", "k5", "q5_0", "q5_1", "int2", "uint8"}
 """Each differs from another format in nothing but its width."""
+TAKE_A_KEY = [name for name in formats_of(gq.formats.ScalarFormat) if name in ENCODED]
 
 
 @pytest.mark.parametrize(
-    "format", [*(f for f in ENCODED if f not in OTHER_WIDTHS), *UNUSUAL_OPTIONS]
+    "format", [*(f for f in TAKE_A_KEY if f not in OTHER_WIDTHS), *UNUSUAL_OPTIONS]
 )
 def test_stochastic_rounding_is_unbiased(format):
     """Each row draws by itself, so copies of a row are that many draws."""

@@ -7,6 +7,8 @@ from gizquant_jax._formats.ggml import GGUF_FORMATS
 from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.rotated_codebook import Codebook
 from gizquant_jax._formats.scaled import BNB_FP4, FP8, MXFP4, MXFP8, NF4, NVFP4
+from gizquant_jax._formats.trellis import Trellis
+from gizquant_jax._formats.trellis_exl3 import EXL3
 from gizquant_jax._formats.w4 import W4, Int8Tensorwise
 
 _W4_WIDTHS = {bits: W4(bits, has_codebook=bits <= 4) for bits in (3, 4, 5, 6)}
@@ -24,6 +26,8 @@ BUILT_IN: tuple[Format, ...] = (
     Affine(),
     *(NF4, BNB_FP4, MXFP4, NVFP4),
     *(FP8, MXFP8),
+    *(Trellis(bits) for bits in range(2, 7)),
+    EXL3(),
 )
 
 ALIASES: dict[str, Format] = {

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.helpers import assert_same
-from tests.native import cases, runner
+from tests.native import cases, runner, trellis_cases
 
 pytestmark = pytest.mark.emulated
 
@@ -55,6 +55,16 @@ def test_the_encoder_writes_the_same_bytes(program, instruction_set):
     calls = list(cases.encodings())
     found = runner.run([*emulator, program(build)], instruction_set, calls)
     assert_same(found, [list(call.run()) for call in calls])
+
+
+@pytest.mark.parametrize("instruction_set", ["portable", "avx2", "avx512", "neon"])
+def test_the_trellis_kernels(program, instruction_set):
+    build, emulator = RUNS[instruction_set]
+    command = [*emulator, program(build)]
+    chosen = [case for format in trellis_cases.FORMATS for case in trellis_cases.products(format)]
+    assert failures(command, instruction_set, chosen + trellis_cases.products_of_sizes()) == []
+    calls, wanted = zip(*map(trellis_cases.search, range(2, 7)), strict=True)
+    assert_same(runner.run(command, instruction_set, calls), [[codes] for codes in wanted])
 
 
 def test_no_instruction_set_goes_untested(program):
