@@ -60,7 +60,7 @@ def block_ldl(upper: Array, size: int) -> tuple[Array, Array]:
     block_columns = upper.reshape(len(upper), -1, size).swapaxes(0, 1)
     unit_upper = dot(block_columns, jnp.linalg.inv(blocks)).swapaxes(0, 1).reshape(upper.shape)
     vector = jnp.arange(len(upper)) // size
-    feedback_matrix = jnp.where(vector[:, None] > vector, unit_upper.T, 0)
+    feedback_matrix = jnp.where(vector[:, None] > vector[None], unit_upper.T, 0)
     return feedback_matrix, (blocks**2).sum(axis=-1).reshape(-1)
 
 

@@ -20,6 +20,8 @@ _IMPORTANCE_POWER = -1 / 6
 _OVERLOAD_POWER = 4
 """A block's error grows about as this power of its variance, once its scale is too small."""
 _BALANCING_ROUNDS = 4
+_LARGEST_MAGNITUDE = 2.0**120
+"""A row beyond it gets NaN for a scale, since the reciprocal of a true one could vanish."""
 
 
 class Scales(NamedTuple):
@@ -70,7 +72,7 @@ def _row_sizes(rows: Array) -> Array:
     """The root mean squares, without squaring a weight, which could overflow or vanish."""
     peaks = jnp.abs(rows).max(axis=1)
     sizes = peaks * jnp.sqrt(jnp.square(divide(rows, peaks[:, None])).mean(axis=1))
-    return jnp.where(jnp.isfinite(rows).all(axis=1), sizes, jnp.nan)
+    return jnp.where((jnp.abs(rows) < _LARGEST_MAGNITUDE).all(axis=1), sizes, jnp.nan)
 
 
 def _balanced(variances: Array) -> tuple[Array, Array]:
@@ -105,8 +107,8 @@ def fit(chunks: Chunks, hessian: Array | None, output_hessian: Array | None) -> 
     """
     scheme, (count, height) = chunks.scheme, chunks.shape
     size, (_, columns) = scheme.rotation_size, scheme.padded(chunks.view)
-    # A column's own size does not count. In language models large weights tend to meet large
-    # activations, so giving those more error lowers the squared error but raises the KL.
+    # A column's own size does not count. Giving large weights more error lowers the squared error,
+    # but they tend to meet large activations: it raises gpt2's KL by a sixth.
     column_scales = _for_importance(hessian, columns) * np.resize(rotation.signs(), columns)
     row_signs = np.resize(rotation.signs()[:size][::-1], count * height)
     row_factors = _for_importance(output_hessian, count * height) * row_signs
