@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gizquant_jax._io.safetensors import container
+from tests import trellis_oracle
 
 OUTPUTS, INPUTS = SHAPE = (32, 256)
 E4M3, E5M2, E8M0, BF16 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e8m0fnu, jnp.bfloat16
@@ -317,3 +318,21 @@ def comfy_mxfp8(scale_dtype, shape=SHAPE):
 
 def stored_as_bytes(layer):
     return layer.having(weight=layer.tensors["weight"].view("u1"))
+
+
+def exl3(bits=4, codebook="mul1", signs_only=False, shape=(128, 256)):
+    outputs, inputs = shape
+    rings = _codes(32, (inputs // 16, outputs // 16, 8 * bits)).astype("u4")
+    tensors, scales = {"trellis": rings.view("i2")}, {}
+    for name, count in (("su", inputs), ("sv", outputs)):
+        is_negative = _codes(1, (count,))
+        magnitudes = 1 if signs_only else np.linspace(0.1, 1, count)
+        scales[name] = (magnitudes * (1 - 2 * is_negative)).astype("f2")
+        tensors |= (
+            {name: stream(is_negative, 1, "i2")} if signs_only else {f"{name}h": scales[name]}
+        )
+    if codebook != "3inst":
+        tensors[codebook] = np.array(trellis_oracle.EXL3[codebook][0], "u4").view("i4")
+    levels = trellis_oracle.exl3_levels(rings.swapaxes(0, 1), bits, codebook)
+    weight = trellis_oracle.matrix_of(levels, scales["sv"], scales["su"], 128)
+    return Layer(tensors, {"quant_method": "exl3", "bits": 4.0}, weight)

@@ -25,8 +25,8 @@ def written(folder, layer, **config):
     return hub.write(folder, layer.named("fc"), layer.settings, **config)
 
 
-def assert_means(q, weight):
-    assert isinstance(q, gq.Quantized) and distance(dense(q), weight) < 1e-6
+def assert_means(q, weight, tolerance=1e-6):
+    assert isinstance(q, gq.Quantized) and distance(dense(q), weight) < tolerance
 
 
 @pytest.mark.parametrize("case", FIXTURES)
@@ -34,7 +34,8 @@ def test_the_owners_files(case, tmp_path):
     tensors = gq.load(DATA / "hub" / case)
     with np.load(DATA / "hub" / case / "expected.npz") as expected:
         for name, weight in expected.items():
-            assert_means(tensors[name], weight)
+            # GPTQModel decoded EXL3's, without rounding the levels to float16 as their owner does.
+            assert_means(tensors[name], weight, 3e-4 if case.startswith("exl3") else 1e-6)
         assert all("input_" in name or "bias" in name for name in tensors.keys() - set(expected))
     gq.save(tmp_path / "ours", tensors, metadata_from=DATA / "hub" / case)
     assert reading.read(DATA / "hub" / case).imported
@@ -118,6 +119,8 @@ VARIANTS = {
     "mlx, override of the same shapes": lambda: hub.mlx(8, 32).saying(
         bits=4, group_size=64, mode="mxfp4", fc={"bits": 8, "group_size": 32}
     ),
+    "exl3, 3 bits, mcg": lambda: hub.exl3(3, "mcg"),
+    "exl3, unmarked, with only signs": lambda: hub.exl3(2, "3inst", signs_only=True),
     "comfy, E5M2 as bytes": lambda: hub.comfy(
         hub.stored_as_bytes(hub.fp8(None, name="weight_scale", dtype=E5M2)), format="float8_e5m2"
     ),
@@ -135,6 +138,8 @@ def test_variants(variant, tmp_path):
     assert_means(tensors["fc.weight"], layer.weight)
     spec = reading.read(tmp_path).entries["fc.weight"].spec
     assert (spec.scheme, spec.nbytes) == (tensors["fc.weight"].scheme, tensors["fc.weight"].nbytes)
+    gq.save(tmp_path / "ours", tensors)
+    assert_same(gq.load(tmp_path / "ours"), tensors)
 
 
 def test_stacked_fp8_experts_are_a_parameter_without_weight(tmp_path):
@@ -155,6 +160,16 @@ def test_comfy_s_marker_may_be_in_the_header_under_another_prefix(tmp_path):
     listing = json.dumps({"layers": {"fc": {"format": "nvfp4"}}})
     hub.write_tensors(path := tmp_path / "m.sft", layer.named("model.fc"), **{comfy.KEY: listing})
     assert_means(gq.load(path)["model.fc.weight"], layer.weight)
+
+
+def test_exl3_s_padding_is_cut_to_the_config_s_sizes(tmp_path):
+    layer, sizes = hub.exl3(), {"vocab_size": 100, "hidden_size": 192, "num_attention_heads": 3}
+    q = gq.load(hub.write(tmp_path, layer.named("lm_head"), layer.settings, **sizes))[
+        "lm_head.weight"
+    ]
+    assert_means(q, layer.weight[:100, :192])
+    x = gaussian(2, 192)
+    assert distance(gq.linear(x, q), x @ layer.weight[:100, :192].T) < 1e-5
 
 
 def test_scaled_fp8_with_bytes_and_a_layer_left_dense(tmp_path):
@@ -239,6 +254,7 @@ def _with_state(layer, **changes):
 
 GPTQ, AWQ, CT, FP8 = hub.gptq(), hub.awq(), hub.ct_packed(), hub.fp8(shape=(256, 256))
 NVFP4, BNB, MLX, INT8 = hub.modelopt_nvfp4(), hub.bnb(), hub.mlx(), hub.ct_int8()
+EXL3 = hub.exl3()
 SYMMETRIC_V1 = GPTQ.having(qzeros=np.full((4, 4), 0x77777777, "i4")).saying(sym=True)
 REFUSED = [
     *((name, GPTQ.saying(checkpoint_format=name)) for name in ("marlin", "bitblas", "gptq_p")),
@@ -306,6 +322,9 @@ REFUSED = [
     ("no biases", MLX.having(biases=None)),
     ("global_scale", hub.mlx_floats("nvfp4").having(global_scale=ONE)),
     *((name, hub.comfy(INT8, format=name)) for name in ("awq_w4a16", "svdquant_w4a4")),
+    ("3.5 bits", EXL3.having(trellis=np.zeros((16, 8, 56), "i2"))),
+    ("multiplier", EXL3.having(mul1=np.array(3, "i4"))),
+    ("codebook=", EXL3.saying(codebook="mcg")),
     ("convrot in its marker", hub.comfy_nvfp4(convrot=True)),
     ("weight_scale is", hub.comfy(NVFP4, format="nvfp4")),
     (

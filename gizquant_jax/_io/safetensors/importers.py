@@ -15,6 +15,7 @@ from gizquant_jax._io.safetensors.methods import (
     awq,
     bitsandbytes,
     compressed_tensors,
+    exl3,
     fp8,
     gpt_oss,
     gptq,
@@ -53,6 +54,7 @@ IMPORTERS: list[Importer] = [
     bitsandbytes,
     mlx,
     scaled_fp8,
+    exl3,
 ]
 """In the order in which they run. Each sees what those before it have made."""
 

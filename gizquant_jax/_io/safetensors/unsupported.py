@@ -14,7 +14,7 @@ from gizquant_jax.errors import GizquantError
 _OURS = ANNOUNCEMENT["quant_method"]
 IMPORTED_METHODS = (
     *("gptq", "awq", "auto-round", "compressed-tensors", "fp8", "mxfp4", "modelopt"),
-    *("bitsandbytes", "MLX"),
+    *("bitsandbytes", "MLX", "exl3"),
 )
 """The values of a config's `quant_method` that are understood."""
 
@@ -48,7 +48,7 @@ _SCALE_NAMES = re.compile(
 )
 """Last parts of names that mean something only together with a weight's codes."""
 
-_UNREADABLE = ("EXL3", "EXL2", "HQQ", "quanto", "torchao", _CODE_NAMES["codes"])
+_UNREADABLE = ("EXL2", "HQQ", "quanto", "torchao", _CODE_NAMES["codes"])
 _USE_FLOATS = "use the float checkpoint that it was made from"
 
 

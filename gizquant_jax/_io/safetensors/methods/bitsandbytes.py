@@ -13,7 +13,12 @@ from gizquant_jax._formats import scaled
 from gizquant_jax._io.checkpoint import Entry, checked_shape, parse_json, require
 from gizquant_jax._io.safetensors.methods import layers, weights
 from gizquant_jax._io.safetensors.methods.layers import Layer
-from gizquant_jax._io.safetensors.methods.settings import Settings, disagreement, unsupported
+from gizquant_jax._io.safetensors.methods.settings import (
+    Settings,
+    disagreement,
+    is_size,
+    unsupported,
+)
 from gizquant_jax._io.safetensors.methods.streams import Codes
 from gizquant_jax._io.safetensors.methods.weights import Grid, Read
 
@@ -92,7 +97,7 @@ def _state(settings: Settings, layer: Layer) -> Settings:
 
 def _block_size(state: Settings, key: str) -> int:
     size = state.get(key)
-    require(type(size) is int and size > 0, f"its quant_state says {state.describe(key)}")
+    require(is_size(size), f"its quant_state says {state.describe(key)}")
     return size
 
 

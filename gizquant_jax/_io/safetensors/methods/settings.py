@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from gizquant_jax._io.checkpoint import (
     CONFIG,
@@ -31,10 +31,14 @@ _METHOD_SYNONYMS = {
 _MUST_AGREE = ("checkpoint_format", "format", "packing_format", "quant_algo")
 """What no shape would show to be wrong."""
 _CHANGES_THE_MODEL = re.compile(r"rotat|hadamard|transform(?!ers)|spars|adapter|planar|is_marlin")
-"""Writers also record their recipe, in keys without number. Those leave the layers as they are."""
+"""Other unknown keys pass: writers use countless ones for their recipes, which change no layer."""
 
 _Result = TypeVar("_Result")
 _compiled = functools.lru_cache(1 << 16)(re.compile)  # A config may have more than `re` keeps.
+
+
+def is_size(value: Any) -> TypeGuard[int]:
+    return type(value) is int and 0 < value < 1 << 31
 
 
 def unsupported(what: str, remedy: str = "") -> GizquantError:
@@ -82,14 +86,14 @@ class Settings:
     def group_size(self, default: int | None = None) -> int | None:
         """The inputs that share a scale, or None for all of a row."""
         size = self.get("group_size", default)
-        if type(size) is not int or (size <= 0 and size != -1):
+        if size != -1 and not is_size(size):
             raise GizquantError(f"{self.describe('group_size')} is no size; mend the config")
         return None if size == -1 else size
 
     def block(self, key: str) -> tuple[int, int]:
         """The outputs and the inputs that share a scale."""
         match self.get(key):
-            case [int(outputs), int(inputs)] if outputs > 0 and inputs > 0:
+            case [outputs, inputs] if is_size(outputs) and is_size(inputs):
                 return outputs, inputs
         raise GizquantError(f"{self.describe(key)} is not two sizes; mend the config")
 

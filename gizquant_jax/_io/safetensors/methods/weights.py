@@ -119,9 +119,9 @@ def integers(
     scheme = affine.integers(bits, grid.block_size, scales.spec.dtype.name, bool(zero_points))
 
     def scale_arrays() -> dict[str, np.ndarray]:
-        arrays = {"scales": grid.by_row(scales.read())}
+        arrays: dict[str, Any] = {"scales": grid.by_row(scales.read())}
         if zero_points:
-            points: Any = grid.by_row(zero_points())
+            points = grid.by_row(zero_points())
             is_packed = scheme.zero_points == "packed"
             arrays["zero_points"] = affine.pack_zero_points(points) if is_packed else points
         return arrays
