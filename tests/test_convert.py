@@ -7,12 +7,14 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 import gizquant_jax as gq
+from gizquant_jax._convert import recode
 from gizquant_jax.cli import main
 from tests.helpers import COMMAND, assert_same, dense, formats_in, gaussian, refusal, run
 
@@ -259,3 +261,22 @@ def test_inspect_gives_the_size_in_the_file(suffix, format, bits, tmp_path):
     [found] = json.loads(run("inspect", path, "--json").stdout)["tensors"]
     assert found["bits"] == pytest.approx(bits, abs=0.002)
     assert 0 < path.stat().st_size - found["bytes"] < 1500
+
+
+def test_an_interrupted_trellis_conversion_resumes(tmp_path, monkeypatch):
+    gq.save(source := tmp_path / "source", {name: gaussian(16, 128) for name in "abc"})
+    encoded, pack = [], recode.pack
+
+    def interrupted_once(name, *arguments):
+        encoded.append(name)
+        if encoded == ["a", "b", "c"]:
+            raise KeyboardInterrupt
+        return pack(name, *arguments)
+
+    monkeypatch.setattr(recode, "pack", interrupted_once)
+    monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
+    words = ["convert", str(source), "-o", str(tmp_path / "t4"), "-f", "t4"]
+    assert CliRunner().invoke(main, words).exit_code and not (tmp_path / "t4").exists()
+    assert "resuming after 2 tensors" in run(*words).stderr
+    assert encoded == ["a", "b", "c", "c"]
+    assert np.array_equal(*(dense(gq.load(tmp_path / "t4")[name]) for name in "ac"))

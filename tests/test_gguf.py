@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -14,9 +15,11 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import gizquant_jax as gq
-from gizquant_jax import rowblocks
+from benchmarks import peers
+from gizquant_jax import models, rowblocks
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._io import gguf_blocks, gguf_container, reading
+from tests import tiny
 from tests.helpers import assert_same, dense, distance, formats_in, gaussian, refusal, run, weight
 
 PACKED = list(gguf_blocks.FORMATS)
@@ -277,6 +280,44 @@ def test_nvfp4_takes_in_its_scale_tensor_and_gives_it_back(scales, tmp_path):
         gq.load(write(tmp_path / "d.gguf", tensors | {"a.scale": ("F32", gaussian(2))}))
 
 
+def test_nvfp4_is_not_encoded_where_llama_cpp_would_drop_its_scale(gpt2, llama, tmp_path):
+    for source, options in [(gpt2, []), (llama, ["--embeddings"])]:
+        words = refusal("convert", source, "-o", tmp_path / "m.gguf", "-f", "nvfp4", *options)
+        assert "known to apply nvfp4's tensor scale only" in words
+
+
+@pytest.mark.peers
+@NEEDS_LLAMA_CPP
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_llama_cpp_runs_what_we_encode_as_it_runs_its_values(family, text, tmp_path):
+    def perplexity(path):
+        log = peers.llama("perplexity", "-m", path, "-f", text, "-c", 64, "--chunks", 2, "-t", 1)
+        return float(re.search(r"Final estimate: PPL = (\S+)", log.stdout + log.stderr)[1])
+
+    source = tiny.llama(tmp_path / "m", family, num_key_value_heads=4)
+    packed, decoded = tmp_path / "packed.gguf", tmp_path / "decoded.gguf"
+    others = {"q": "q2_k", "k": "q3_k", "v": "q4_1", "output": "mxfp4"} if family == "llama" else {}
+    rules = [f"--rule=blk.0.attn_{part}.weight={format}" for part, format in others.items()]
+    run("convert", source, "-o", packed, "-f", "nvfp4", "--rule=output.weight=nvfp4", *rules)
+    run("convert", packed, "-o", decoded, "-f", "dense:float32")
+    assert perplexity(packed) == pytest.approx(perplexity(decoded), rel=3e-3)
+
+
+@pytest.mark.peers
+@NEEDS_LLAMA_CPP
+def test_we_run_a_model_in_vector_types(llama, tmp_path):
+    half, packed, decoded = (tmp_path / f"{name}.gguf" for name in ("half", "packed", "decoded"))
+    run("convert", llama, "-o", half, "-f", "dense:float16")
+    types = ["--token-embedding-type", "iq3_s", "--tensor-type", "attn_k=tq1_0"]
+    peers.llama("quantize", *types, half, packed, "IQ3_S", 1)
+    assert {"iq3_s", "tq1_0"} < set(formats_in(packed).values())
+    run("convert", packed, "-o", decoded, "-f", "dense:float32")
+    found, wanted = (models.load(path).logits([[1, 5, 200, 7]]) for path in (packed, decoded))
+    assert distance(found, wanted) < 1e-5
+    found, wanted = (run("generate", path, "-p", "The", "-n", 2) for path in (packed, decoded))
+    assert found.stdout == wanted.stdout
+
+
 @pytest.mark.peers
 @NEEDS_LLAMA_CPP
 @pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_1"])
@@ -314,7 +355,7 @@ def test_our_fallbacks_are_llama_quantize_s(llama, tmp_path):
     run("convert", llama, "-o", half := tmp_path / "f16.gguf", "-f", "dense:float16")
     for kind in ("Q2_K", "Q3_K"):
         theirs = tmp_path / f"{kind}.gguf"
-        command = ["llama-quantize", "--pure", half, theirs, kind, "1"]
+        command = ["llama-quantize", "--tensor-type", f"ffn_down={kind}", half, theirs, kind, "1"]
         subprocess.run(command, check=True, capture_output=True)
         fallback = gq.formats.GGML(kind).fallback(320)
         assert formats_in(theirs)["blk.0.ffn_down.weight"] == fallback.name

@@ -4,8 +4,9 @@ import fnmatch
 import re
 
 from gizquant_jax import _trees
-from gizquant_jax._io import manifest
+from gizquant_jax._io import manifest, nvfp4_scales
 from gizquant_jax._io.checkpoint import Checkpoint
+from gizquant_jax.errors import GizquantError
 
 _CONV1D_WEIGHT = re.compile(r"(c_attn|q_attn|c_proj|c_fc)\.weight$")
 # What `llama-quantize` never touches. llama.cpp reads several of these as raw floats, whatever
@@ -24,12 +25,29 @@ _KEPT_BY_LLAMA_CPP = (
     *("*sam.pos_embd*", "*sam.neck.*", "*sam.net_*", "*a.rvq.codebook*", "*mm.a.code_embd*"),
 )
 _KEPT_NAME = re.compile("|".join(map(fnmatch.translate, _KEPT_BY_LLAMA_CPP)))
+# For GPT-2 and Qwen2, llama.cpp loads NVFP4's tensor scales and then does not apply them all.
+_APPLY_TENSOR_SCALES = ("llama", "qwen3")
+
+
+def _gguf_architecture(checkpoint: Checkpoint) -> str | None:
+    """None unless this is a model for llama.cpp."""
+    _, architecture = checkpoint.gguf_keys.get("general.architecture", (None, manifest.KEY))
+    return None if architecture == manifest.KEY else architecture
+
+
+def check_nvfp4_for_llama_cpp(checkpoint: Checkpoint, name: str) -> None:
+    """Refuse to encode a tensor whose scale llama.cpp might leave out."""
+    architecture = _gguf_architecture(checkpoint)
+    if name == nvfp4_scales.UNSCALED or architecture not in (None, *_APPLY_TENSOR_SCALES):
+        raise GizquantError(
+            "llama.cpp is known to apply nvfp4's tensor scale only in the linear layers of "
+            f"{' and '.join(_APPLY_TENSOR_SCALES)}; give it another format, such as k4"
+        )
 
 
 def kept_by_llama_cpp(checkpoint: Checkpoint) -> set[str]:
     """The tensors that must stay as they are, if this is a model for llama.cpp."""
-    _, architecture = checkpoint.gguf_keys.get("general.architecture", (None, manifest.KEY))
-    if architecture == manifest.KEY:
+    if _gguf_architecture(checkpoint) is None:
         return set()
     return {
         name

@@ -20,6 +20,7 @@ from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import spell
+from gizquant_jax._formats.scaled import NVFP4
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry, Spec
 from gizquant_jax._io.writing import COMPRESSED_TENSORS
 from gizquant_jax.errors import GizquantError, error_context
@@ -224,6 +225,8 @@ class _Planner:
             )
         if _trees.is_packed(source) and (source.scheme, source.view) == (packed.scheme, view):
             return _Decision(note=fallback_note)
+        if self.container == "gguf" and packed.scheme == NVFP4:
+            conventions.check_nvfp4_for_llama_cpp(self.checkpoint, name)
         return _Decision(packed, note=fallback_note)
 
     def check_all_used(self, options: Options, decisions: Mapping[str, _Decision]) -> None:

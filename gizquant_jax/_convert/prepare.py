@@ -6,7 +6,7 @@ from pathlib import Path
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.progress import Progress
 from gizquant_jax._io import compressed_tensors, writing
-from gizquant_jax._io.checkpoint import ANNOUNCEMENT, QUANTIZATION_FILES, Checkpoint, read_config
+from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax.errors import GizquantError
 
 
@@ -38,18 +38,10 @@ def with_default_format(
     if options.format or asks_to_round or writing.container_of(output) != "safetensors":
         return options
     is_packed = any(entry.packed for entry in checkpoint.entries.values())
-    if not (is_packed and (options.container or _is_quantized_by_another_tool(checkpoint))):
+    if not (is_packed and (options.container or checkpoint.imported)):
         return options
     progress.note("the source is quantized already, and is kept so; --format would round it again")
     return dataclasses.replace(options, format="keep")
-
-
-def _is_quantized_by_another_tool(checkpoint: Checkpoint) -> bool:
-    config = read_config(checkpoint.sidecar_files)
-    if config.get("quantization_config") == ANNOUNCEMENT:
-        return False
-    has_settings_file = any(map(checkpoint.sidecar_file, QUANTIZATION_FILES))
-    return has_settings_file or config != checkpoint.config  # The latter lacks such settings.
 
 
 def _for_vllm(checkpoint: Checkpoint, options: Options, progress: Progress) -> Checkpoint:

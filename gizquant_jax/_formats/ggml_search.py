@@ -31,7 +31,9 @@ _Trial = tuple[Array, Array, Array]
 """Each group's error, and the two numbers that give it."""
 
 
-def _best(attempt: Callable[[Array], _Trial], settings: Sequence[Sequence[float]]) -> _Trial:
+def _best(
+    attempt: Callable[[Array], _Trial], settings: Sequence[Sequence[float]], like: Array
+) -> _Trial:
     """For each group, the attempt of least error. The first wins a tie."""
 
     def keep_better(best: _Trial, setting: Array) -> tuple[_Trial, None]:
@@ -43,8 +45,8 @@ def _best(attempt: Callable[[Array], _Trial], settings: Sequence[Sequence[float]
             jnp.where(better, second, best[2]),
         ), None
 
-    table = jnp.asarray(np.array(settings, np.float32))
-    return lax.scan(keep_better, attempt(table[0]), table[1:])[0]
+    zeros = jnp.zeros_like(like)
+    return lax.scan(keep_better, (zeros + jnp.inf, zeros, zeros), np.array(settings, np.float32))[0]
 
 
 class Groups(NamedTuple):
@@ -96,7 +98,7 @@ class Groups(NamedTuple):
             for end in self.limits
             for overshoot in _PEAK_OVERSHOOTS
         ]
-        return _best(attempt, peak_levels)[1:]
+        return _best(attempt, peak_levels, like=peak)[1:]
 
     def offset_fit(self, positive_offsets: bool) -> tuple[Array, Array]:
         """The scale and the offset of each group, for levels from 0 up."""
@@ -120,7 +122,7 @@ class Groups(NamedTuple):
                 offset = jnp.minimum(offset, 0)
             return self._error(scale, offset), scale, offset
 
-        return _best(attempt, list(itertools.product(_OVERSHOOTS, repeat=2)))[1:]
+        return _best(attempt, list(itertools.product(_OVERSHOOTS, repeat=2)), like=low)[1:]
 
     def as_multiples(
         self, scale: Array, offset: Array, sub_scales: SubScales
@@ -142,7 +144,7 @@ class Groups(NamedTuple):
             return self._error(scales * scale_unit, -mins * min_unit), scales, mins
 
         min_moves = (0, -1, 1) if sub_scales.mins else (0,)
-        _, scales, mins = _best(attempt, list(itertools.product((0, -1, 1), min_moves)))
+        _, scales, mins = _best(attempt, list(itertools.product((0, -1, 1), min_moves)), like=scale)
         if not sub_scales.mins:
             return {"scales": stored_scales}, {"scales": scales}
         return {"scales": stored_scales, "mins": stored_mins}, {"scales": scales, "mins": mins}
