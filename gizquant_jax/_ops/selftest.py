@@ -4,9 +4,9 @@ CI executes the PTX of these same cases.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,14 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from gizquant_jax._backends.dispatch import Chip, Implementation
-from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format
-from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
+from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format, spell
+from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.trellis import RingFormat
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import api as ops
+from gizquant_jax._ops.sample_weights import sample_weight
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.pallas import common
 
@@ -70,51 +72,6 @@ class Outcome:
         return f"{self.format:15} {self.kernel:24} {errors}  {verdict}"
 
 
-@functools.cache
-def _small_sample(scheme: Format) -> Quantized:
-    """A weight with outputs as its leaves' last axis. Without an encoder, its bits are random."""
-    rng = np.random.default_rng(0)
-    outputs, inputs = 64, max(512, scheme.input_multiple)
-    if scheme.encodes:
-        w = rng.standard_normal((outputs, inputs)) * rng.uniform(0.01, 0.1, (outputs, 1))
-        return ops.relayout(ops.encode(w.astype(np.float32), scheme), "cpu", "xla")
-
-    def random_leaf(leaf: Any) -> np.ndarray:
-        if jnp.issubdtype(leaf.dtype, jnp.floating):
-            return rng.uniform(0.5, 2, leaf.shape).astype(leaf.dtype)
-        data = rng.bytes(leaf.size * leaf.dtype.itemsize)
-        return np.frombuffer(data, leaf.dtype).reshape(leaf.shape)
-
-    abstract = scheme.abstract(View((outputs, inputs), (1,)), np.float32)
-    return ops.relayout(jax.tree.map(random_leaf, abstract), "cpu", "xla")
-
-
-def sample_weight(
-    format: FormatLike, layout: Layout, outputs: int = SMALL[0], inputs: int = SMALL[1]
-) -> Quantized:
-    """A weight of random superblocks of one small weight, so that the encoder compiles once.
-
-    If the format's blocks have to be full, there are as many more inputs as that takes.
-    """
-    scheme = parse_format(format)
-    if scheme.fallback(inputs) != scheme:
-        inputs += -inputs % scheme.input_multiple
-    small, view = _small_sample(scheme), View((outputs, inputs), (1,))
-    rows, columns = scheme.padded(view)
-    choices = small.padded[1] // scheme.superblock_size
-    rng = np.random.default_rng(0)
-    source_rows = rng.integers(small.padded[0], size=rows)
-    source_superblocks = rng.integers(choices, size=(columns // scheme.superblock_size, 1, rows))
-
-    leaves = small.leaves
-    for name in ("codes", *scheme.scale_specs):
-        leaf = np.asarray(leaves[name])[:, source_rows]
-        if name == "codes" or scheme.scale_specs[name].values_per_superblock:
-            leaf = np.take_along_axis(leaf.reshape(choices, -1, rows), source_superblocks, axis=0)
-        leaves[name] = jnp.asarray(leaf.reshape(-1, rows))
-    return ops.relayout(small.scheme.from_leaves(leaves, view, np.float32, "cpu"), layout, "xla")
-
-
 def _tokens(count: int, width: int, dtype: DTypeLike = np.float32) -> np.ndarray:
     return np.random.default_rng(1).standard_normal((count, width), np.float32).astype(dtype)
 
@@ -124,7 +81,7 @@ def _linear(count: int, dtype: DTypeLike, q: Quantized) -> Check:
 
 
 def _linear_int8(count: int, q: Quantized) -> Check:
-    linear = functools.partial(ops.linear, activations="int8")
+    linear = partial(ops.linear, activations="int8")
     return Check(Partial(linear, _tokens(count, q.shape[1]), q), _INT8_TOLERANCE)
 
 
@@ -166,7 +123,7 @@ def _relayout(q: Quantized) -> Check:
 
 
 def _shortcut(scheme: Format) -> Hashable:
-    return getattr(scheme, "shortcut", None)
+    return scheme.shortcut if isinstance(scheme, ScalarFormat) else type(scheme)
 
 
 def _family(scheme: Format) -> Hashable:
@@ -177,33 +134,49 @@ def _rotation(scheme: Format) -> Hashable:
     return None if scheme.rotation is None else scheme.rotation.tobytes()
 
 
+def _has_every_kernel(scheme: Format) -> bool:
+    return not common.unsupported(scheme)
+
+
+def _has_product(scheme: Format) -> bool:
+    return _has_every_kernel(scheme) or isinstance(scheme, RingFormat)
+
+
+def _is_rotated(scheme: Format) -> bool:
+    return _has_every_kernel(scheme) and scheme.rotation is not None
+
+
 def _is_int8(scheme: Format) -> bool:
-    return isinstance(scheme, Int8Grid)
+    return _has_every_kernel(scheme) and isinstance(scheme, Int8Grid)
 
 
 class _Kernel(NamedTuple):
     check: Callable[[Quantized], Check]
-    shape: tuple[int, int]
+    shape: tuple[int, int] = SMALL
     variant: Callable[[Format], Hashable] = lambda scheme: scheme
     """Of the formats that have the same one, only the first is checked."""
-    takes: Callable[[Format], bool] = lambda scheme: True
+    takes: Callable[[Format], bool] = _has_every_kernel
 
 
-# Each format has its own dequantizing, which the long products and `decode` check. The other counts
-# of tokens take other routes around the same dequantizing.
+# Each format has its own dequantizing, which the long products and `decode` check. Other counts and
+# types of tokens take other routes around that.
 _KERNELS = {
-    "linear, long": _Kernel(functools.partial(_linear, 11, jnp.bfloat16), WIDE),
-    "linear, few tokens": _Kernel(functools.partial(_linear, 3, np.float32), SMALL, _family),
-    "linear, some tokens": _Kernel(functools.partial(_linear, 140, np.float32), SMALL, _shortcut),
-    "linear, many tokens": _Kernel(functools.partial(_linear, 530, np.float32), SMALL, _shortcut),
-    "linear, W4A8": _Kernel(functools.partial(_linear_int8, 3), WIDE, takes=_is_int8),
-    "linear, W4A8, many": _Kernel(functools.partial(_linear_int8, 530), SMALL, _shortcut, _is_int8),
-    "transposed, long": _Kernel(functools.partial(_transposed, 3), TALL),
-    "transposed, some tokens": _Kernel(functools.partial(_transposed, 140), SMALL, _shortcut),
-    "transposed, many tokens": _Kernel(functools.partial(_transposed, 530), SMALL, _shortcut),
-    "decode": _Kernel(_decode, SMALL),
-    "decode_int8": _Kernel(_decode_int8, SMALL, takes=_is_int8),
-    "rotate": _Kernel(_rotate, SMALL, _rotation, lambda scheme: scheme.rotation is not None),
+    "linear, long": _Kernel(partial(_linear, 11, jnp.bfloat16), WIDE, takes=_has_product),
+    "linear, few tokens": _Kernel(partial(_linear, 3, np.float32), SMALL, _family, _has_product),
+    "linear, float16": _Kernel(partial(_linear, 3, np.float16), SMALL, _rotation),
+    "linear, 20 tokens": _Kernel(partial(_linear, 20, np.float32), SMALL, _rotation),
+    "linear, some tokens": _Kernel(
+        partial(_linear, 140, np.float32), SMALL, _shortcut, _has_product
+    ),
+    "linear, many tokens": _Kernel(partial(_linear, 530, np.float32), SMALL, _shortcut),
+    "linear, W4A8": _Kernel(partial(_linear_int8, 3), WIDE, takes=_is_int8),
+    "linear, W4A8, many": _Kernel(partial(_linear_int8, 530), SMALL, _shortcut, _is_int8),
+    "transposed, long": _Kernel(partial(_transposed, 3), TALL),
+    "transposed, some tokens": _Kernel(partial(_transposed, 140), SMALL, _rotation),
+    "transposed, many tokens": _Kernel(partial(_transposed, 530), SMALL, _rotation),
+    "decode": _Kernel(_decode),
+    "decode_int8": _Kernel(_decode_int8, takes=_is_int8),
+    "rotate": _Kernel(_rotate, SMALL, _rotation, _is_rotated),
     "int8_rows": _Kernel(_int8_rows, SMALL, _rotation, _is_int8),
     "relayout": _Kernel(_relayout, SMALL, lambda scheme: scheme.bits),
 }
@@ -214,7 +187,7 @@ def cases(formats: Iterable[FormatLike]) -> list[Case]:
     chosen: dict[Hashable, Case] = {}
     for scheme in map(parse_format, formats):
         for name, kernel in _KERNELS.items():
-            if not common.unsupported(scheme) and kernel.takes(scheme):
+            if kernel.takes(scheme):
                 chosen.setdefault((name, kernel.variant(scheme)), Case(scheme, name, kernel.shape))
     return list(chosen.values())
 

@@ -14,7 +14,7 @@ CHIP_OF_EACH_FAMILY = ["h100", "a100"]
 @functools.lru_cache(4)
 def weight_of(scheme, shape):
     """Random bits reach every code, the negative ones too."""
-    return gq.relayout(random_weight(scheme, *shape), "gpu")
+    return gq.relayout(random_weight(scheme, *shape), "gpu", "xla")
 
 
 def outcome_of(case, chip, edit=None):

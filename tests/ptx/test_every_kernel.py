@@ -100,3 +100,17 @@ def test_the_gradient_through_a_stack(chip):
 
     q, x = gq.relayout(gq.encode(gaussian(3, 40, 256), "q4"), "gpu"), gaussian(5, 256)
     assert distance(ptx.execute(jax.grad(loss), x, q, chip=chip), jax.grad(loss)(x, q)) < 0.01
+
+
+@pytest.mark.parametrize("chip", CHIP_OF_EACH_FAMILY)
+@pytest.mark.parametrize(
+    "format",
+    [
+        "exl3:width=3:codebook=mcg",
+        "exl3:width=8:codebook=3inst",
+        "w4:group_size=64:rotation_size=16",
+    ],
+)
+def test_options_that_take_other_code(format, chip):
+    outcome = outcome_of(case_of(format, "linear, few tokens"), chip)
+    assert outcome.passed, str(outcome)
