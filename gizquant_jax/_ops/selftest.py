@@ -126,10 +126,6 @@ def _shortcut(scheme: Format) -> Hashable:
     return scheme.shortcut if isinstance(scheme, ScalarFormat) else type(scheme)
 
 
-def _family(scheme: Format) -> Hashable:
-    return type(scheme), _shortcut(scheme)
-
-
 def _rotation(scheme: Format) -> Hashable:
     return None if scheme.rotation is None else scheme.rotation.tobytes()
 
@@ -162,13 +158,13 @@ class _Kernel(NamedTuple):
 # types of tokens take other routes around that.
 _KERNELS = {
     "linear, long": _Kernel(partial(_linear, 11, jnp.bfloat16), WIDE, takes=_has_product),
-    "linear, few tokens": _Kernel(partial(_linear, 3, np.float32), SMALL, _family, _has_product),
+    "linear, few tokens": _Kernel(partial(_linear, 3, np.float32), SMALL, _shortcut, _has_product),
     "linear, float16": _Kernel(partial(_linear, 3, np.float16), SMALL, _rotation),
     "linear, 20 tokens": _Kernel(partial(_linear, 20, np.float32), SMALL, _rotation),
     "linear, some tokens": _Kernel(
         partial(_linear, 140, np.float32), SMALL, _shortcut, _has_product
     ),
-    "linear, many tokens": _Kernel(partial(_linear, 530, np.float32), SMALL, _shortcut),
+    "linear, many tokens": _Kernel(partial(_linear, 530, np.float32), SMALL, _rotation),
     "linear, W4A8": _Kernel(partial(_linear_int8, 3), WIDE, takes=_is_int8),
     "linear, W4A8, many": _Kernel(partial(_linear_int8, 530), SMALL, _shortcut, _is_int8),
     "transposed, long": _Kernel(partial(_transposed, 3), TALL),

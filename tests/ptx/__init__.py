@@ -11,6 +11,6 @@ It reads Mosaic's debugging output, so it is tied to the versions of jax that CI
 """
 
 from tests.ptx.faults import Fault, NotModelled
-from tests.ptx.programs import CompiledKernel, execute, kernels, launches
+from tests.ptx.programs import execute, kernels, launches
 
-__all__ = ["CompiledKernel", "Fault", "NotModelled", "execute", "kernels", "launches"]
+__all__ = ["Fault", "NotModelled", "execute", "kernels", "launches"]

@@ -17,10 +17,10 @@ def weight_of(scheme, shape):
     return gq.relayout(random_weight(scheme, *shape), "gpu", "xla")
 
 
-def outcome_of(case, chip, edit=None):
+def outcome_of(case, chip, **options):
     q = weight_of(case.scheme, case.shape)
     check = selftest.check_of(q, case.kernel)
-    result = ptx.execute(lambda call: call(), check.call, chip=chip, edit=edit)
+    result = ptx.execute(lambda call: call(), check.call, chip=chip, **options)
     return selftest.compare(q, case.kernel, check, result)
 
 

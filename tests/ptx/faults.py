@@ -12,10 +12,10 @@ class NotModelled(Exception):
 
 
 def require(condition, message):
-    if not np.all(condition):
+    if not np.asarray(condition).all():
         raise Fault(message)
 
 
 def forbid(condition, message):
-    if np.any(condition):
+    if np.asarray(condition).any():
         raise Fault(message)

@@ -156,11 +156,14 @@ def _lowered(chip, function, args):
     return chips.lower_for(chip, functools.partial(function), *args)
 
 
-def execute(function, *args, chip, edit=None):
+def execute(function, *args, chip, edit=None, vary_garbage=True):
     """`function(*args)` as a GPU of `benchmarks.chips.GPUS` would compute it, in NumPy arrays.
 
     The function is lowered for that chip, so it makes the choices that it would make there. What
     lies between its kernels runs on XLA's CPU backend. `edit` may rewrite each kernel's PTX.
+
+    Uninitialised memory holds NaN. If any was used, `vary_garbage` runs the program again with
+    zeros there, and the results must be the same.
     """
     lowered = _lowered(chip, function, args)
     module = lowered.compiler_ir()
@@ -187,7 +190,7 @@ def execute(function, *args, chip, edit=None):
         return outputs
 
     outputs = run()
-    if garbage.sightings:
+    if garbage.sightings and vary_garbage:
         garbage.byte = 0
         same = [a.tobytes() == b.tobytes() for a, b in zip(outputs, run(), strict=True)]
         require(same, f"the result depends on uninitialised memory: {sorted(garbage.sightings)}")

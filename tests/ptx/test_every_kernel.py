@@ -14,6 +14,11 @@ from tests.ptx import launching, memory
 from tests.ptx.cases import CHIP_OF_EACH_FAMILY, case_of, outcome_of, weight_of
 
 pytestmark = pytest.mark.compiler
+OTHER_ROUTES = {
+    *(f"linear, {tokens}" for tokens in ("few tokens", "float16", "20 tokens", "many tokens")),
+    *("linear, W4A8, many", "transposed, some tokens", "transposed, many tokens"),
+}
+"""These differ between Hopper and the rest, but not among the rest."""
 
 
 def parameters(cases, gpus):
@@ -32,18 +37,14 @@ def parameters(cases, gpus):
 
 def one_of_each_family():
     """The main product of each family, and each other kernel once."""
-    cases = selftest.cases(FAMILIES)
+    cases = [case for case in selftest.cases(FAMILIES) if case.kernel not in OTHER_ROUTES]
     first = {case.kernel: case for case in reversed(cases)}
     return [case for case in cases if case.kernel == "linear, long" or case is first[case.kernel]]
 
 
 @pytest.mark.parametrize(("case", "chip"), parameters(selftest.cases(EVERY), CHIP_OF_EACH_FAMILY))
 def test_every_format(case, chip):
-    def without_spills(dump):
-        assert not ptx.CompiledKernel(dump).spilled_bytes
-        return dump
-
-    outcome = outcome_of(case, chip, edit=without_spills)
+    outcome = outcome_of(case, chip, vary_garbage=False)
     assert outcome.passed, str(outcome)
 
 

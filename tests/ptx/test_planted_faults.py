@@ -18,7 +18,7 @@ def planted(format, kernel, chip, pattern, replacement):
         changes.append(count)
         return dump
 
-    outcome = outcome_of(case_of(format, kernel), chip, edit)
+    outcome = outcome_of(case_of(format, kernel), chip, edit=edit)
     assert any(changes), f"the kernels have no {pattern}"
     return outcome
 

@@ -1,5 +1,6 @@
 """The state of a batch of thread blocks. A register is an array with an element for each thread."""
 
+import functools
 import re
 
 import ml_dtypes
@@ -163,11 +164,9 @@ class Threads:
         self.assign(name, values)
 
     def assign(self, name, values):
-        """`write` without its checks. A wider register takes an integer's sign."""
+        """`write` without its checks. Only an integer may go to a wider register."""
         kind = self.register_types[name]
         dtype = PREDICATE if kind == "pred" else UNSIGNED[_register_bytes(kind)]
-        if values.itemsize == dtype.itemsize or values.dtype.kind not in "iu":
-            values = values.view(UNSIGNED[values.itemsize])
         values = values.view(dtype) if values.itemsize == dtype.itemsize else values.astype(dtype)
         if not self.all_active:
             before = self.registers.get(name)
@@ -177,7 +176,10 @@ class Threads:
 
     def read_bytes(self, names, size=4):
         """`[threads, bytes]` from registers of `size` bytes."""
-        return np.stack([self.read(name, UNSIGNED[size]) for name in names], axis=1).view(np.uint8)
+        joined = np.empty((self.count, len(names)), UNSIGNED[size])
+        for column, name in enumerate(names):
+            joined[:, column] = self.read(name, joined.dtype)
+        return joined.view(np.uint8)
 
     def write_bytes(self, names, data, dtype=U32):
         columns = np.ascontiguousarray(data).view(dtype).T.copy()
@@ -215,5 +217,6 @@ class Threads:
             self.shared.write(pieces, self.active(data), warps)
 
 
+@functools.cache
 def _register_bytes(kind):
     return 4 if kind.endswith("x2") else DTYPES[kind].itemsize

@@ -1,5 +1,7 @@
 """Floats and pairs of them. An approximate instruction gives the correctly rounded result."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 
@@ -31,10 +33,12 @@ _FUNCTIONS = {
 _TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
 
+@functools.cache
 def _element(kind):
     return DTYPES[kind.removesuffix("x2")]
 
 
+@functools.cache
 def _register(kind):
     return UNSIGNED[_element(kind).itemsize * (2 if kind.endswith("x2") else 1)]
 

@@ -1,4 +1,4 @@
-"""`mma` and `wgmma`. They sum in float64, which is exact for INT8.
+"""`mma` and `wgmma`. One instruction's products are summed in float32, which is exact for INT8.
 
 Both give a warp 16 rows. Lane `4 * g + t` has rows `g` and `g + 8`, and of each 16 bytes along a
 row the `t`th four. Of each 8 columns of the result, it has `2 * t` and `2 * t + 1`.
@@ -19,7 +19,7 @@ _SWIZZLES = {1: 128, 2: 64, 3: 32}
 
 
 def _numbers(data, kind):
-    return np.ascontiguousarray(data).view(DTYPES[kind]).astype(np.float64)
+    return np.ascontiguousarray(data).view(DTYPES[kind]).astype(np.float32)
 
 
 def _left_operand(threads, names, kind):
@@ -42,10 +42,11 @@ def _as_registers(product):
     return parts.transpose(3, 1, 5, 0, 2, 4).reshape(-1, warps * WARP)
 
 
-def _rounded(sums, total, saturate):
-    if total == "f32":
-        return sums.astype(np.float32)
-    return saturated(sums, S32) if saturate else sums.astype(np.int64).astype(S32)
+def _accumulated(before, product, saturate):
+    if before.dtype == np.float32:
+        return before + product
+    sums = before + product.astype(np.int64)
+    return saturated(sums, S32) if saturate else sums.astype(S32)
 
 
 @instruction(
@@ -56,7 +57,7 @@ def mma(threads, out, a, b, addends, *, depth, saturate, total, left, right):
     a, b = _left_operand(threads, a, left), _right_operand(threads, b, right)
     require(a.shape[2] == b.shape[2] == int(depth), "operands of another shape")
     before = np.stack([threads.read(name, DTYPES[total]) for name in addends])
-    sums = _rounded(_as_registers(a @ b.swapaxes(1, 2)) + before, total, saturate)
+    sums = _accumulated(before, _as_registers(a @ b.swapaxes(1, 2)), saturate)
     for name, values in zip(out, sums, strict=True):
         threads.write(name, values)
 
@@ -86,9 +87,10 @@ def _shared_operand(threads, descriptor, rows, kind, transposed):
 
 def _count_uses(uses, names, change):
     for name in names:
-        uses[name] = uses.get(name, 0) + change
-        if not uses[name].any():
-            del uses[name]
+        if name not in uses:
+            uses[name] = change
+        elif np.count_nonzero(count := uses.pop(name) + change):
+            uses[name] = count
 
 
 def _keep_in_flight(threads, inputs, accumulators, shared_operands):
@@ -135,7 +137,7 @@ def wgmma(threads, out, a, b, accumulate, *flags, columns, saturate, total, left
     undefined = threads.read("-1", U32)
     before = np.stack([threads.registers.get(name, undefined) for name in out]).view(DTYPES[total])
     before = np.where(threads.read(accumulate, PREDICATE), before, 0)
-    sums = _rounded(threads.scattered(product.T).T + before, total, saturate)
+    sums = _accumulated(before, threads.scattered(product.T).T, saturate)
     for name, values in zip(out, np.ascontiguousarray(sums), strict=True):
         threads.assign(name, values)
     _keep_in_flight(threads, inputs, out, shared_operands)

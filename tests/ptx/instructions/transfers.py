@@ -83,7 +83,7 @@ def load_parameter(threads, out, address, *, kind):
 
 @instruction(rf"ld(?:\.volatile)?{_SPACE}{_CACHE_HINTS}{_VECTOR}\.{_KIND}")
 def load(threads, out, address, *, space, kind):
-    names, dtype = _names(out), DTYPES[kind]
+    names, dtype = _names(out), DTYPES[kind.replace("f", "b")]
     data = threads.load(space, threads.address(address), dtype.itemsize * len(names))
     threads.write_bytes(names, data, dtype)
 
