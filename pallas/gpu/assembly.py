@@ -86,7 +86,8 @@ def from_scalars(
 def read_only_ref() -> Any:
     """The type of a reference that inline code only reads. Before 0.12, jax need not be told."""
     fields = {field.name for field in dataclasses.fields(plgpu.RefType)}
-    return plgpu.RefType(**{"write": False} if "write" in fields else {})
+    options: dict[str, Any] = {"write": False} if "write" in fields else {}
+    return plgpu.RefType(**options)
 
 
 def emit(
@@ -99,7 +100,7 @@ def emit(
     result_type = results[0] if results else ir.Type.parse("!llvm.void")
     if len(results) > 1:
         result_type = llvm.StructType.get_literal(results)
-    found = llvm.inline_asm(
+    found: Any = llvm.inline_asm(
         result_type, operands, text, ",".join(constraints), has_side_effects=touches_memory
     )
     if len(results) > 1:

@@ -141,12 +141,13 @@ class Dequantizer(NamedTuple):
     ) -> Array:
         """`base ^ (packing.extract(...) << place)`, in one logical instruction for each plane."""
         copies, half_shift = (BOTH_HALVES, 0) if half is None else (1, 16 * half)
+        merged = self.threads.as_array(base)
         for plane in packing.planes(block.scheme.bits):
             slab, shift = plane.locate(run)
             start = plane.start + place
             moved = packing.move(block.slabs[slab], shift + half_shift, start, _ALL_BITS)
-            base = self.threads.logic(flip_masked, base, moved, (plane.mask * copies) << start)
-        return base
+            merged = self.threads.logic(flip_masked, merged, moved, (plane.mask * copies) << start)
+        return merged
 
     def _look_up(self, block: Block, run: int, half: int) -> Array:
         # Codes go straight to their place in a byte offset, which spares a shift for each.

@@ -2,7 +2,7 @@
 
 A *thread array* is `[row-blocks, 64]`, like one slab in tile order: warp `w` has the row-blocks
 `w, w + 4, ...`, and lane `l` has positions `l` and `32 + l` of each. Pallas cannot express `prmt`,
-a per-thread load, or that some registers already are a `wgmma` operand. Each is a few lines of
+a per-thread load, or that some registers already are a matrix operand. Each is a few lines of
 Mosaic here, which the interpreter cannot run, beside a twin in plain JAX, which it can.
 """
 
@@ -75,12 +75,12 @@ class Threads(NamedTuple):
         """The row that each position serves. Four neighbours share one."""
         return self.iota(0) * ROWS + (self.iota(1) >> 2)
 
-    def _as_array(self, value: Array | int) -> Array:
+    def as_array(self, value: Array | int) -> Array:
         return self.full(value) if isinstance(value, int) else value
 
     def permute(self, low: Array, high: Array, selector: Array | int) -> Array:
         """`permute_bytes` in one instruction."""
-        operands = low, high, self._as_array(selector)
+        operands = low, high, self.as_array(selector)
         if self.target.interpret:
             return permute_bytes(*operands)
         return assembly.instruction("prmt.b32 $0, $1, $2, $3;", [jnp.uint32], *operands)[0]
@@ -90,7 +90,7 @@ class Threads(NamedTuple):
 
         Left to itself, the compiler takes two wherever two of the words are constants.
         """
-        words = [self._as_array(operand) for operand in operands]
+        words = [self.as_array(operand) for operand in operands]
         if self.target.interpret:
             return function(*words)
         truth_table = function(0xF0, 0xCC, 0xAA) & 0xFF

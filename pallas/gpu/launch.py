@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -37,11 +38,15 @@ def call(
     """
     interpreter: Any = False
     if target.interpret:  # Only jax 0.12 has this class.
-        interpreter = plgpu.InterpretGPUParams(
-            detect_races=detect_races, uninitialized_memory="nan"
-        )  # type: ignore[attr-defined,unused-ignore]
+        parameters = plgpu.InterpretGPUParams  # type: ignore[attr-defined,unused-ignore]
+        interpreter = parameters(detect_races=detect_races, uninitialized_memory="nan")
+
+    def with_32_bit_indices(*refs: Any) -> None:
+        with jax.enable_x64(False):
+            kernel(*refs)
+
     return plgpu.kernel(
-        kernel,
+        with_32_bit_indices,
         kernel_name=name,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),

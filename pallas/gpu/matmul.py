@@ -33,7 +33,7 @@ from gizquant_jax.pallas.gpu import (
     staging,
     trellis,
 )
-from gizquant_jax.pallas.gpu.decode import operand_rows
+from gizquant_jax.pallas.gpu.decode import operand_rows, side_by_side
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
 from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
 from gizquant_jax.pallas.gpu.per_thread import MMA_ORDER
@@ -129,11 +129,10 @@ def _add_block(
     if not isinstance(scheme, RingFormat):
         return [_add_scalar_block(sums[0], dequantizer, block, x_block)]
     threads = dequantizer.threads
+    operands = trellis.operands(scheme, threads, block.slabs)
     return [
         matrix_cores.multiply(threads.target, of_rows, levels, x_block)
-        for of_rows, levels in zip(
-            sums, trellis.operands(scheme, threads, block.slabs), strict=True
-        )
+        for of_rows, levels in zip(sums, operands, strict=True)
     ]
 
 
@@ -167,15 +166,14 @@ def _fused_kernel(
             stager.store(loaded)
             copies.synchronize(target)
             loaded = stager.load(jnp.minimum(chunk + 1, end_chunk - 1))
+        x_chunk = x_smem.at[stage] if stager is None else x_smem
         for block in blocks:
-            sums = _add_block(sums, dequantizer, block, x_smem if stager else x_smem.at[stage])
+            sums = _add_block(sums, dequantizer, block, x_chunk)
         return sums, loaded
 
     zeros = matrix_cores.zeros((rows, plan.tokens), out_ref.dtype)
-    carry = (
-        [zeros] * pipeline.scheme.rows_in_word,
-        None if stager is None else stager.load(first_chunk),
-    )
+    loaded = None if stager is None else stager.load(first_chunk)
+    carry = [zeros] * pipeline.scheme.rows_in_word, loaded
     chunks = end_chunk - first_chunk
     sums, _ = pipeline.run(
         weight, scratch, first_row, first_chunk, chunks, consume, fetch_activations, carry
@@ -222,5 +220,4 @@ def _decoded_matmul(x: Array, q: Quantized, target: GpuTarget) -> Array:
         weights = operand_rows(q, first_row, part_rows, x.dtype, target)
         return jnp.einsum("ti,oi->to", x, weights, preferred_element_type=_sum_dtype(x.dtype))
 
-    products = lax.map(multiply_part, jnp.arange(0, rows, part_rows, dtype=jnp.int32))
-    return products.swapaxes(0, 1).reshape(len(x), -1)[:, :rows]
+    return side_by_side(multiply_part, range(0, rows, part_rows))[:, :rows]

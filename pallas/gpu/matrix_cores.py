@@ -37,34 +37,33 @@ _MATRICES = 4
 _LINE_PIECES = SWIZZLE_BYTES // PIECE_BYTES
 
 
-def zeros(shape: tuple[int, int], dtype: DTypeLike) -> Array:
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Sums to begin with."""
     return plgpu.layout_cast(jnp.zeros(shape, dtype), plgpu.Layout.WGMMA)
 
 
-def multiply(
-    target: GpuTarget, sums: Array, left: Array, right_smem: Ref, transposed: bool = False
-) -> Array:
-    """`sums + left @ right_smem.T`, or if `transposed`, `sums + left @ right_smem`.
+def multiply(target: GpuTarget, sums: Array, left: Array, right_smem: Ref) -> Array:
+    """`sums + left @ right_smem.T`.
 
     `left` has 16 or 8 bits, in registers. `right_smem` is part of a `launch.swizzled` buffer,
     and is free to be overwritten once all threads have returned.
     """
     if target.interpret:
-        right = right_smem[...] if transposed else right_smem[...].T
-        return sums + jnp.dot(left.astype(sums.dtype), right.astype(sums.dtype))
+        return sums + jnp.dot(left.astype(sums.dtype), right_smem[...].T.astype(sums.dtype))
     if not target.wgmma:
-        return _multiply_by_mma(sums, left, right_smem, transposed)
+        return _multiply_by_mma(sums, left, right_smem)
 
     def accumulate(accumulator: Ref) -> None:
-        plgpu.wgmma(accumulator, left, right_smem if transposed else right_smem.transpose((1, 0)))
+        # In parts, so that the compiler can decode one while the cores multiply the one before.
+        width = SWIZZLE_BYTES // left.dtype.itemsize
+        for first in range(0, left.shape[1], width):
+            right = right_smem.at[:, pl.ds(first, width)].transpose((1, 0))
+            plgpu.wgmma(accumulator, left[:, first : first + width], right)
 
     return pl.run_state(accumulate)(plgpu.ACC.init(sums))
 
 
-def _load_right(
-    memory: ir.Value, lane: ir.Value, tile: int, first_piece: int, transposed: bool
-) -> list[ir.Value]:
+def _load_right(memory: ir.Value, lane: ir.Value, tile: int, first_piece: int) -> list[ir.Value]:
     """The right operand for one tile of 8 columns of the sums, and 4 pieces of the summed axis."""
     memory_type = ir.MemRefType(memory.type)
     strides, _ = memory_type.get_strides_and_offset()
@@ -75,18 +74,11 @@ def _load_right(
 
     # Lane `8 * matrix + row` gives the address of that row of that matrix.
     row, matrix = arith.remui(lane, constant(TILE_ROWS)), arith.divui(lane, constant(TILE_ROWS))
-    start = arith.muli(row, constant(SWIZZLE_BYTES))
-    if transposed:
-        start = arith.addi(start, arith.muli(matrix, constant(down)))
-        piece = constant(tile % _LINE_PIECES)
-        offset = first_piece * down + tile // _LINE_PIECES * right
-    else:
-        piece = arith.addi(matrix, constant(first_piece % _LINE_PIECES))
-        offset = tile * down + first_piece // _LINE_PIECES * right
-    start = arith.addi(start, arith.muli(arith.xori(piece, row), constant(PIECE_BYTES)))
-    name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if transposed else ''}.shared.b16"
-    address = assembly.pointer(memory, start, offset=offset)
-    text = f"{name} {{$0, $1, $2, $3}}, [$4];"
+    piece = arith.xori(arith.addi(matrix, constant(first_piece % _LINE_PIECES)), row)
+    start = arith.addi(arith.muli(row, constant(_LINE_PIECES)), piece)
+    offset = tile * down + first_piece // _LINE_PIECES * right
+    address = assembly.pointer(memory, start, PIECE_BYTES, offset)
+    text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
     return assembly.emit(text, [lane.type] * _MATRICES, [address], touches_memory=True)
 
 
@@ -102,7 +94,7 @@ def _mma(
     return [vector.from_elements(sums[0].type, pair) for pair in (after[:2], after[2:])]
 
 
-def _multiply_by_mma(sums: Array, left: Array, right_smem: Ref, transposed: bool) -> Array:
+def _multiply_by_mma(sums: Array, left: Array, right_smem: Ref) -> Array:
     text = _MMA_BY_TYPE[left.dtype.name]
     row_tiles = len(sums) // WGMMA_ROWS
 
@@ -113,7 +105,7 @@ def _multiply_by_mma(sums: Array, left: Array, right_smem: Ref, transposed: bool
         lane = assembly.scalar(lanes.registers.item())
         for first_piece in range(0, pieces.shape[1], _MATRICES):
             tiles = range(totals.shape[1])
-            rights = [_load_right(memory, lane, tile, first_piece, transposed) for tile in tiles]
+            rights = [_load_right(memory, lane, tile, first_piece) for tile in tiles]
             for step, rows, tile in np.ndindex(_MATRICES // 2, *totals.shape[:2]):
                 piece = first_piece + 2 * step
                 operands = pieces[rows, piece : piece + 2].ravel(), rights[tile][2 * step :][:2]

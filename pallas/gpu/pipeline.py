@@ -188,8 +188,8 @@ class Pipeline:
         for name in weight.scale_arrays:
             spec = self.scheme.scale_specs[name]
             first_value = chunk * self._chunk_scales(name) if spec.values_per_superblock else 0
-            corner = first_value, first_row
-            copy(weight.scale_arrays[name], corner, smem.scale_arrays[name].at[stage])
+            scales_smem = smem.scale_arrays[name].at[stage]
+            copy(weight.scale_arrays[name], (first_value, first_row), scales_smem)
 
     def _load_blocks(self, smem: WeightRefs, stage: Array, row_indices: Array) -> Iterator[Block]:
         """A stage's blocks. Each is loaded only when it is asked for, to spare registers."""

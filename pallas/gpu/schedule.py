@@ -83,7 +83,6 @@ def choose(
     q: Quantized, operands: WeightRefs, tokens: int, dtype: DTypeLike, target: GpuTarget
 ) -> Schedule:
     """The schedule for a product whose matrix cores take `dtype`."""
-    dtype = jnp.dtype(dtype)
     rows_in_word = q.scheme.rows_in_word
     rows, columns = q.padded[0] // rows_in_word, q.padded[1] * rows_in_word
     staged = tokens <= staging.MAX_TOKENS and dtype == jnp.bfloat16
