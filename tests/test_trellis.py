@@ -219,10 +219,10 @@ def test_a_lookup_decodes_only_the_blocks_of_its_rows():
 def test_shards_multiply_and_decode_by_themselves(axis_type, spec):
     mesh, whole = jax.make_mesh((4,), ("m",), (axis_type,)), random_weight("t3", 256, 256)
     q = jax.device_put(whole, gq.partition_specs(whole, NamedSharding(mesh, spec)))
-    x, w = gaussian(3, 256), trellis_oracle.decode(whole)
+    x, y, w = gaussian(3, 256), gaussian(2, 256), trellis_oracle.decode(whole)
     with jax.set_mesh(mesh):
-        program = jax.jit(lambda q: (gq.linear(x, q), x @ q, gq.decode(q))).lower(q).compile()
-        assert max(map(distance, program(q), (x @ w.T, x @ w, w))) < 1e-5
+        program = jax.jit(lambda q: (gq.linear(x, q), y @ q, gq.decode(q))).lower(q).compile()
+        assert max(map(distance, program(q), (x @ w.T, y @ w, w))) < 1e-5
     assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
 
 
