@@ -159,6 +159,18 @@ def test_threads_that_part_meet_again():
     assert (run(body)[:, 0] == np.arange(64) ^ 1).all()
 
 
+def test_each_warp_reduces_its_own_lanes():
+    found = run("redux.sync.add.u32 %r0, %r20, -1;")[:, 0]
+    assert found.tolist() == [sum(range(32))] * 32 + [sum(range(32, 64))] * 32
+
+
+def test_pairs_of_float32():
+    body = (
+        "mov.b64 %rd2, {%r0, %r1}; fma.rn.f32x2 %rd2, %rd2, %rd2, %rd2; mov.b64 {%r0, %r1}, %rd2;"
+    )
+    assert run(body, np.float32([[2, -3]]))[0, :2].view(np.float32).tolist() == [6, 6]
+
+
 def test_atomics_take_turns_across_batches():
     tickets = run("atom.global.add.u32 %r0, [%rd3], 1;", threads=1024, blocks=3)[:, 0]
     assert sorted(tickets) == list(range(3072))

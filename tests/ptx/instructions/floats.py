@@ -10,7 +10,7 @@ from tests.ptx.instructions.table import instruction
 from tests.ptx.threads import DTYPES, UNSIGNED
 
 _SINGLE = r"b?f16|f32|f64"
-_FLOAT = rf"(?P<kind>{_SINGLE}|b?f16x2)"
+_FLOAT = rf"(?P<kind>{_SINGLE}|b?f16x2|f32x2)"
 _FLUSH = r"(?P<flush>\.ftz)?"
 
 _FUNCTIONS = {

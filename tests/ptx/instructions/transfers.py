@@ -13,6 +13,13 @@ _VECTOR = r"(?:\.v[248])?"
 _ORDER = r"(?:\.(?P<order>relaxed|acquire|release|acq_rel))?(?:\.(?:gpu|sys))?"
 _MATRICES = rf"sync\.aligned(?:\.m8n8|\.x[124]){{2}}(?P<transposed>\.trans)?\.{SHARED}\.b16"
 
+_REDUCTIONS = {
+    "add": np.add,
+    "min": np.fmin,
+    "max": np.fmax,
+    "min.NaN": np.minimum,
+    "max.NaN": np.maximum,
+}
 _ATOMICS = {
     "add": np.add,
     "min": np.minimum,
@@ -72,6 +79,14 @@ def shuffle(threads, out, source, operand, bounds, members, *, mode):
     values = threads.read(source, U32)[threads.warp * WARP + np.where(in_range, chosen, lane)]
     for name, result in zip(out.split("|"), [values, in_range], strict=False):
         threads.write(name, result)
+
+
+@instruction(r"redux\.sync\.(?P<name>add|min|max)\.(?P<kind>[su]32)", together=WARP)
+@instruction(r"redux\.sync\.(?P<name>(?:min|max)(?:\.NaN)?)\.(?P<kind>f32)", together=WARP)
+def reduce_lanes(threads, out, source, members, *, name, kind):
+    _require_whole_warp(threads, members)
+    by_warp = threads.read(source, DTYPES[kind]).reshape(-1, WARP)
+    threads.write(out, _REDUCTIONS[name].reduce(by_warp, axis=1, dtype=by_warp.dtype).repeat(WARP))
 
 
 @instruction(rf"ld\.param(?:::entry)?\.{_KIND}")
