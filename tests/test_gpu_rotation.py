@@ -13,6 +13,8 @@ import pytest
 import gizquant_jax as gq
 from benchmarks import chips
 from gizquant_jax import rotation
+from gizquant_jax._backends import dispatch
+from gizquant_jax._backends.chips import Chip, Gpu
 from gizquant_jax._ops import selftest
 from tests import ptx
 from tests.helpers import dense, distance, gaussian
@@ -52,10 +54,16 @@ def test_a_rotation_that_is_not_hadamards_is_refused():
         hadamard.constants(np.linalg.qr(gaussian(16, 16))[0])
 
 
-def test_the_largest_stages_fit_the_smallest_shared_memory_and_are_refilled():
-    format = "w6:group_dtype=float32:correction_dtype=float32"
+@pytest.mark.parametrize(
+    ("format", "chip"),
+    [("w6:group_dtype=float32:correction_dtype=float32", "4090"), ("int4", "h100")],
+)
+def test_decode_refills_its_stages_and_fits_the_least_shared_memory(format, chip):
+    """With one core, a program takes several chunks. This w6 has the largest stages."""
     q = selftest.sample_weight(format, "gpu", 20, 2304)
-    assert distance(ptx.execute(gq.decode, q, chip="4090"), dense(q)) < 1e-5
+    with dispatch.assuming(Chip("cuda", chip, gpu=Gpu(chips.GPUS[chip].capability, cores=1))):
+        found = ptx.execute(gq.decode, q, chip=chip)
+    assert distance(found, dense(q)) < 1e-5
 
 
 def test_a_backward_pass_of_many_tokens_never_holds_the_dense_weight():

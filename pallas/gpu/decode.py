@@ -18,23 +18,22 @@ from gizquant_jax._core.packing import BLOCK_SIZE, RUNS
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
-from gizquant_jax.pallas.gpu import copies, dequant, hadamard, per_thread
+from gizquant_jax.pallas.gpu import copies, dequant, hadamard, per_thread, schedule
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
 from gizquant_jax.pallas.gpu.hadamard import STRIP, Rotator
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
-from gizquant_jax.pallas.gpu.pipeline import Pipeline, Scratch, WeightRefs, shared_bytes
+from gizquant_jax.pallas.gpu.pipeline import Pipeline, Scratch, WeightRefs
 from gizquant_jax.pallas.gpu_target import GpuTarget
 from gizquant_jax.tiles import ROWS
 
-# Enough to pay for loading the table, and few enough for the programs to fill the chip.
-_CHUNKS_PER_PROGRAM = 8
+_MAX_PROGRAM_CHUNKS = 8
+"""Enough to pay for loading the table. Programs take fewer if they would not fill the chip."""
+
+_PROGRAMS_PER_MULTIPROCESSOR = 4
 
 _STRIPS_AT_ONCE = 8
 """Two for each warp, so that one's waits overlap the other's work."""
-
-_BARRIER_BYTES = 1024
-"""Room for barriers and alignment, which `shared_bytes` does not count."""
 
 _BlockDecoder = Callable[[Dequantizer, Block], Array]
 """Gives a block as a matrix in `wgmma`'s layout."""
@@ -142,8 +141,12 @@ def _decode(
     operands = pipeline.operands(q, table)
     exchanged_dtype = result.dtype if rotation is None else jnp.float32
     exchange = per_thread.exchange_buffer(threads.rows, size, exchanged_dtype)
-    if shared_bytes([pipeline.scratch(operands), exchange]) + _BARRIER_BYTES > target.shared_bytes:
+    if not schedule.resident_programs([pipeline.scratch(operands), exchange], target):
         pipeline = dataclasses.replace(pipeline, stages=1)
+    row_programs = pl.cdiv(rows, threads.rows)
+    wanted_programs = _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors
+    even_share = pl.cdiv(row_programs * pipeline.chunks, wanted_programs)
+    program_chunks = min(even_share, _MAX_PROGRAM_CHUNKS)
 
     def kernel(
         corner_ref: Ref,
@@ -154,7 +157,7 @@ def _decode(
         exchange_smem: Ref,
     ) -> None:
         out_row = lax.axis_index("rows") * threads.rows
-        out_chunk = lax.axis_index("chunks") * _CHUNKS_PER_PROGRAM
+        out_chunk = lax.axis_index("chunks") * program_chunks
         first_row, first_column = corner_ref[0], corner_ref[1]
         rotator = None
         if rotation is not None:
@@ -172,18 +175,14 @@ def _decode(
                     _write_out(target, size, exchange_smem, out_ref, out_corner, rotator)
 
         first_chunk = lax.div(first_column, pipeline.chunk_inputs) + out_chunk
-        chunks = jnp.minimum(pipeline.chunks - out_chunk, _CHUNKS_PER_PROGRAM)
+        chunks = jnp.minimum(pipeline.chunks - out_chunk, program_chunks)
         pipeline.run(weight, scratch, first_row + out_row, first_chunk, chunks, consume)
 
-    grid = {
-        "rows": pl.cdiv(rows, threads.rows),
-        "chunks": pl.cdiv(pipeline.chunks, _CHUNKS_PER_PROGRAM),
-    }
     constants = None if rotation is None else hadamard.constants(rotation)
     return per_thread.call(
         kernel,
         f"gizquant_decode_{q.scheme.name}",
-        grid,
+        {"rows": row_programs, "chunks": pl.cdiv(pipeline.chunks, program_chunks)},
         target,
         out_type=result,
         scratch_types=[pipeline.scratch(operands), exchange],

@@ -141,7 +141,7 @@ def share(threads: Threads, smem: Ref, first_column: int, operand: Array) -> Non
 def _bfloat16_terms(pair: Sequence[ir.Value], count: int) -> list[ir.Value]:
     """Two float32 values as a sum of registers that hold two bfloat16 each."""
     pair_type, int32 = ir.VectorType.get((2,), ir.BF16Type.get()), ir.IntegerType.get_signless(32)
-    terms = []
+    terms: list[ir.Value] = []
     for _ in range(count):
         term = llvm.bitcast(int32, arith.truncf(pair_type, _joined(pair)))
         terms.append(term)

@@ -11,20 +11,20 @@ from jax.typing import DTypeLike
 from gizquant_jax._formats import activations
 from gizquant_jax.pallas.common import Ref
 from gizquant_jax.pallas.gpu import hadamard, per_thread
+from gizquant_jax.pallas.gpu.assembly import WARPS
 from gizquant_jax.pallas.gpu.hadamard import STRIP, Rotator
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu_target import GpuTarget
 from gizquant_jax.tiles import ROWS
 
-_WARPS = 4
 _MAX_WARP_STRIPS = 4
 """The loads of this many strips are in flight at once, which hides the wait for memory."""
 
 
 def _threads(values: int, target: GpuTarget) -> Threads:
     """Threads that take about so many values at a time, a strip in each row-block."""
-    warp_strips = min(pl.cdiv(values, _WARPS * STRIP), _MAX_WARP_STRIPS)
-    return Threads(warp_strips * _WARPS * ROWS, target)
+    warp_strips = min(pl.cdiv(values, WARPS * STRIP), _MAX_WARP_STRIPS)
+    return Threads(warp_strips * WARPS * ROWS, target)
 
 
 def _as_blocks(x: Array, size: int) -> Array:
