@@ -8,7 +8,6 @@ from safetensors import safe_open
 
 import gizquant_jax as gq
 from gizquant_jax import models
-from gizquant_jax._convert.api import convert
 from tests import tiny
 from tests.helpers import DATA, assert_same, dense, distance, formats_in, gaussian, refusal, run
 
@@ -74,6 +73,13 @@ def test_a_saved_weight_comes_back_with_its_values(format, llama, tmp_path):
     assert np.array_equal(dense(gq.load(tmp_path / "m")["a.weight"]), dense(q))
 
 
+def test_a_zero_point_is_not_cut_to_fit(llama, tmp_path):
+    q = gq.encode(gaussian(20, 160), "uint4")
+    tree = {"a.weight": q.replace(zero_points=q.zero_points.at[0, 0].set(16))}
+    with pytest.raises(gq.GizquantError, match="zero point outside 0 to 15"):
+        gq.save(tmp_path / "m", tree, metadata_from=llama, container="compressed-tensors")
+
+
 def test_saving_gives_fused_layers_one_global_scale_or_refuses(llama, tmp_path):
     def save(name, factor):
         tree = {
@@ -126,7 +132,7 @@ def test_another_tool_s_checkpoint_is_kept_unless_a_format_is_given(tmp_path):
 def test_the_function_does_what_the_command_does(llama, tmp_path):
     options = ["-f", "k4", "--rule", "*.mlp.*=dense:float16", "--input-axis", "*.q_proj.weight=1"]
     said = run("convert", llama, "-o", tmp_path / "m", *options, "--dry-run").stdout
-    assert said.strip() == convert(
+    assert said.strip() == gq.convert(
         llama,
         tmp_path / "m",
         gq.formats.GGML("Q4_K"),
@@ -141,7 +147,7 @@ def test_the_function_does_what_the_command_does(llama, tmp_path):
         ("the container 'gguf'", {"container": "gguf"}),
     ]:
         with pytest.raises(gq.GizquantError, match=words):
-            convert(llama, tmp_path / "m", **mistake)
+            gq.convert(llama, tmp_path / "m", **mistake)
 
 
 @pytest.mark.peers
@@ -162,7 +168,7 @@ def test_transformers_gives_our_logits(format, options, tmp_path):
 
     source = small_llama(tmp_path / "source", tied=format == "fp8")
     options = options | {"rules": options.get("rules", {}) | {"*.mlp.*": "keep"}}
-    convert(source, output := tmp_path / "m", format, container="compressed-tensors", **options)
+    gq.convert(source, output := tmp_path / "m", format, container="compressed-tensors", **options)
     assert len(set(formats_in(output).values())) > 1
     if format == "nvfp4":
         assert len(global_scales(output)) == 1

@@ -55,7 +55,7 @@ def shared_peaks(
         # Encoding refuses what is not finite, and names the right tensor.
         return float(magnitudes.max(initial=0, where=jnp.isfinite(magnitudes)))
 
-    peaks = {}
+    peaks: dict[str, float] = {}
     for group in compressed_tensors.fused_groups(in_nvfp4):
         if len(group) > 1:
             headroom = _CALIBRATION_HEADROOM if calibrated else 1

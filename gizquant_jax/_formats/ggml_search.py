@@ -46,7 +46,9 @@ def _best(
         ), None
 
     zeros = jnp.zeros_like(like)
-    return lax.scan(keep_better, (zeros + jnp.inf, zeros, zeros), np.array(settings, np.float32))[0]
+    return lax.scan(keep_better, (zeros + jnp.inf, zeros, zeros), jnp.array(settings, jnp.float32))[
+        0
+    ]
 
 
 class Groups(NamedTuple):

@@ -197,7 +197,7 @@ class GGMLVectors(Format):
         """The scale, and then the words of "subs" as they are."""
         return read("scales"), *(read("subs", word) for word in range(self._sub_words))
 
-    def quantize_block(self, *_: Any) -> NoReturn:  # type: ignore[override]
+    def quantize_block(self, *_: Any) -> NoReturn:
         self.check_encodes()
         raise AssertionError("unreachable")
 

@@ -15,6 +15,7 @@ from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scaled import MXFP4, MXFP8, NVFP4, BlockFloat
 from gizquant_jax._formats.unpacked import to_rows
+from gizquant_jax.errors import GizquantError
 
 INTEGERS = "pack-quantized"
 
@@ -96,6 +97,18 @@ def _arrays(weight: Quantized) -> dict[str, Array]:
     if scheme == NVFP4:
         arrays["weight_global_scale"] = 1 / scale_arrays[TENSOR_SCALE][0]
     return arrays
+
+
+def check_zero_points(name: str, weight: Quantized) -> None:
+    """Memory gives each zero point a byte, and the file only as many bits as a code."""
+    scheme = weight.scheme
+    if isinstance(scheme, Integer | Affine) and scheme.zero_points == "integer":
+        zero_points, (lowest, highest) = np.asarray(weight.leaves["zero_points"]), scheme.limits
+        if not lowest <= zero_points.min() <= zero_points.max() <= highest:
+            raise GizquantError(
+                f"compressed-tensors cannot hold {name!r}: it has a zero point outside {lowest} to "
+                f"{highest}; encode it again, in a format such as int4"
+            )
 
 
 def tensors_of(weight: Quantized, abstract: bool = False) -> dict[str, Any]:

@@ -19,7 +19,13 @@ from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scaled import NVFP4
 from gizquant_jax._io import model_folder
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
-from gizquant_jax._io.compressed_layers import INTEGERS, Settings, settings_of, tensors_of
+from gizquant_jax._io.compressed_layers import (
+    INTEGERS,
+    Settings,
+    check_zero_points,
+    settings_of,
+    tensors_of,
+)
 from gizquant_jax._io.nvfp4_scales import matrix_scales
 from gizquant_jax._io.safetensors.methods.layers import is_for_activations
 from gizquant_jax.errors import GizquantError
@@ -203,6 +209,8 @@ def _plain_entries(layers: Mapping[str, Entry]) -> dict[str, Entry]:
     def read(name: str) -> np.ndarray:
         if not unwritten:
             weights = {name: entry.read() for name, entry in layers.items()}
+            for weight_name, weight in weights.items():
+                check_zero_points(weight_name, weight)
             if all(weight.scheme == NVFP4 for weight in weights.values()):
                 weights = _with_one_tensor_scale(weights)
             unwritten.update(tensors(weights, abstract=False))
