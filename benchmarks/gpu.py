@@ -20,7 +20,6 @@ from benchmarks import workers
 from benchmarks.gpu_jobs import Check, Product, Stream
 from gizquant_jax._backends import dispatch
 from gizquant_jax._ops import selftest
-from gizquant_jax.pallas import common
 
 LARGE, SQUARE = (8192, 28672), (4096, 4096)
 FEW_TOKENS, MANY_TOKENS = (1, 4, 16), 2048
@@ -120,7 +119,7 @@ def main(arguments):
     except gq.GizquantError as error:
         sys.exit(str(error))
     schemes = schemes or gq.formats.FORMATS
-    formats = [name for name, scheme in schemes.items() if not common.unsupported(scheme)]
+    formats = [name for name, scheme in schemes.items() if selftest.cases([scheme])]
     if without_kernels := [name for name in schemes if name not in formats]:
         print(f"These have no kernels, and are left out: {' '.join(without_kernels)}")
     if not formats:
