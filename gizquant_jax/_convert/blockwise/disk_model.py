@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from gizquant_jax.models._model import checked_tokens, tensor_of
 from gizquant_jax.models._tensor_names import Roles
 
 _SAMPLING_BATCH_SIZE = 16
+_WINDOWS_FOR_EACH_OF_CODE = 4
 
 
 def block_input_axes(config: Config) -> tuple[int]:
@@ -63,6 +65,21 @@ class DiskModel:
             return self._sampled(count, length)
         tokens = windows_of(tokenizers.of_checkpoint(self.checkpoint), text, count, length)
         return checked_tokens(self.config, self.roles.vocabulary, tokens)
+
+    def with_code_sample(self, windows: np.ndarray) -> np.ndarray:
+        """A text's windows, after up to a quarter as many of code, markup and formulae.
+
+        Error feedback moves errors to where it sees no activations. Prose leaves much unseen.
+        """
+        count, length = windows.shape
+        if count < _WINDOWS_FOR_EACH_OF_CODE:
+            return windows
+        sample = Path(__file__).with_name("code_sample.txt").read_text(encoding="utf-8")
+        tokenizer = tokenizers.of_checkpoint(self.checkpoint)
+        code = windows_of(tokenizer, sample, count // _WINDOWS_FOR_EACH_OF_CODE, length)
+        if code.shape[1] < length:  # A tokenizer without signs for code may drop most of it.
+            return windows
+        return np.concatenate([checked_tokens(self.config, self.roles.vocabulary, code), windows])
 
     def _sampled(self, count: int, length: int) -> np.ndarray:
         # Each step needs every weight, so this alone holds the whole model.
