@@ -231,9 +231,8 @@ def test_trees_survive_orbax(tmp_path):
 def test_exported_programs_serialize_with_the_tpu_s_kernel(format):
     q, x = weight(format), gaussian(5, 256)
     exported = jax.export.export(jax.jit(gq.linear), platforms=["cpu", "tpu", "cuda"])(x, q)
-    has_kernel = isinstance(q.scheme, gq.formats.ScalarFormat)
-    assert ("tpu_custom_call" in exported.mlir_module()) == has_kernel
-    # An unknown GPU gets kernels only for a weight in the "gpu" layout.
+    assert "tpu_custom_call" in exported.mlir_module()
+    # No one kernel runs on every GPU.
     assert "mosaic_gpu" not in exported.mlir_module()
     restored = jax.export.deserialize(exported.serialize())
     assert distance(restored.call(x, q), x @ dense(q).T) < 1e-5
