@@ -151,11 +151,6 @@ def _redirect(call, index):
         call.attributes["output_operand_aliases"] = ir.ArrayAttr.get([])
 
 
-def _lowered(chip, function, args):
-    """A wrapper is new to JAX's caches, so the module is ours to change."""
-    return chips.lower_for(chip, functools.partial(function), *args)
-
-
 def execute(function, *args, chip, edit=None, vary_garbage=True):
     """`function(*args)` as a GPU of `benchmarks.chips.GPUS` would compute it, in NumPy arrays.
 
@@ -165,7 +160,8 @@ def execute(function, *args, chip, edit=None, vary_garbage=True):
     Uninitialised memory holds NaN. If any was used, `vary_garbage` runs the program again with
     zeros there, and the results must be the same.
     """
-    lowered = _lowered(chip, function, args)
+    # A wrapper is new to JAX's caches, so the module is ours to change.
+    lowered = chips.lower_for(chip, functools.partial(function), *args)
     module = lowered.compiler_ir()
     garbage = Garbage(0xFF)  # NaN in every float type.
     callbacks = []
@@ -199,13 +195,13 @@ def execute(function, *args, chip, edit=None, vary_garbage=True):
 
 def kernels(function, *args, chip):
     """Compiles a program's Mosaic kernels, and nothing else. The arguments may be abstract."""
-    module = _lowered(chip, function, args).compiler_ir()
+    module = chips.lower_for(chip, function, *args).compiler_ir()
     return [_compiled(call, chip) for call in _kernel_calls(module)]
 
 
 def launches(function, *args, chip):
     """The operations of the compiled program that start work on the GPU, as lines of HLO."""
-    module = _lowered(chip, function, args).compiler_ir()
+    module = chips.lower_for(chip, function, *args).compiler_ir()
     for call in _kernel_calls(module):
         _compiled(call, chip)  # Only a kernel's first compilation prints it.
     hlo, _ = compiling.compile_module(chip, str(module))
