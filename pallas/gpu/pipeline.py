@@ -16,13 +16,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from gizquant_jax._core.narrow_floats import E4M3
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
-from gizquant_jax.pallas.gpu import copies
+from gizquant_jax.pallas.gpu import assembly, copies
 from gizquant_jax.pallas.gpu.assembly import THREAD_LAYOUT
 from gizquant_jax.pallas.gpu.copies import COPY_BYTES, Window
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
@@ -31,6 +32,15 @@ from gizquant_jax.tiles import ROWS, round_up
 
 _BUFFER_ALIGNMENT = 1024
 """Mosaic starts each buffer in shared memory on a multiple of this."""
+
+_WIDEN_E4M3 = """{
+    .reg .b16 bytes, low, high;
+    .reg .b32 pair;
+    cvt.u16.u32 bytes, $1;
+    cvt.rn.f16x2.e4m3x2 pair, bytes;
+    mov.b32 {low, high}, pair;
+    cvt.f32.f16 $0, low;
+}"""
 
 ChunkConsumer = Callable[[Array, Array, Dequantizer, Iterator[Block], Any], Any]
 """Takes a chunk's index, its stage, the dequantizer, its blocks and a carry, and gives the next."""
@@ -194,6 +204,8 @@ class Pipeline:
     def _load_blocks(self, smem: WeightRefs, stage: Array, row_indices: Array) -> Iterator[Block]:
         """A stage's blocks. Each is loaded only when it is asked for, to spare registers."""
         scheme = cast(ScalarFormat, self.scheme)  # Of a trellis's blocks, only slabs are used.
+        target = self.threads.target
+        converts_e4m3 = target.capability >= (8, 9) and not target.interpret
 
         @functools.cache
         def read_scale(superblock: int, name: str, index: int) -> Array:
@@ -203,7 +215,10 @@ class Pipeline:
             scales = self.threads.gather(scales_smem, row_indices, offset)
             if spec.dtype == jnp.float16:  # Unlike a TPU, a GPU can convert these itself.
                 scales = lax.bitcast_convert_type(scales, jnp.float16)
-            return common.widen_scales(scales, spec.dtype)
+            scales = common.widen_scales(scales, spec.dtype)
+            if spec.dtype == E4M3 and converts_e4m3 and not common.has_grid_table(scheme):
+                return assembly.instruction(_WIDEN_E4M3, [jnp.float32], scales)[0]
+            return scales
 
         for block in range(self.chunk_inputs // BLOCK_SIZE):
             slab_indices = range(block * scheme.bits, (block + 1) * scheme.bits)
