@@ -21,6 +21,7 @@ from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import BOTH_HALVES, Block, Ref
 from gizquant_jax.pallas.gpu.copies import COPY_BYTES
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads, flip_masked
+from gizquant_jax.pallas.gpu.primal import without_custom_jvp
 
 _BFLOAT16_128 = 0x4300
 """The bits of 128.0, whose 7 bits of mantissa count in steps of 1."""
@@ -171,8 +172,9 @@ class Dequantizer(NamedTuple):
             number = self._look_up(block, run, half).astype(jnp.float32)
             return number if int8_grid else common.as_int8_grid(scheme).from_grid(number, *factors)
         level = self._level(block, run, half)
-        if int8_grid:
-            return common.as_int8_grid(scheme).grid(level, *factors)
+        if isinstance(scheme, Int8Grid):  # Its rounding has a straight-through gradient.
+            step = scheme.grid if int8_grid else scheme.apply_factors
+            return without_custom_jvp(step, level, *factors)
         return scheme.apply_factors(level, *factors)
 
     def exact_values(self, block: Block, runs: range, int8_grid: bool) -> list[Array]:
