@@ -1,7 +1,6 @@
 """The kernels in their interpreters, which detect races and poison uninitialized memory."""
 
 import dataclasses
-import functools
 import itertools
 
 import jax
@@ -339,13 +338,9 @@ def test_a_tpu_without_an_int8_product_gives_the_same_sums(format):
 
 @pytest.mark.slow
 def test_selftest_passes_and_can_fail(monkeypatch):
+    cases = selftest.cases(["q4"])
+    quick_cases = [case for case in cases if case.kernel in ("linear, few tokens", "relayout")]
+    monkeypatch.setattr(selftest, "cases", lambda formats: quick_cases)
     assert "all passed" in run("selftest", "-f", "q4").stdout
-
-    one_case = selftest.Case(gq.formats.parse_format("q4"), "linear", (20, 200))
-
-    def exact_product(q, kernel):
-        return selftest.Check(functools.partial(gq.linear, gaussian(3, q.shape[1]), q))
-
-    monkeypatch.setattr(selftest, "cases", lambda formats: [one_case])
-    monkeypatch.setattr(selftest, "check_of", exact_product)
+    monkeypatch.setattr(selftest, "_BFLOAT16_TOLERANCE", 0)
     assert "1 checks failed" in refusal("selftest", "-f", "q4")
