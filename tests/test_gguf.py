@@ -2,7 +2,6 @@
 
 import ctypes
 import inspect
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -290,9 +289,14 @@ def test_nvfp4_is_not_encoded_where_llama_cpp_would_drop_its_scale(gpt2, llama, 
 @NEEDS_LLAMA_CPP
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_llama_cpp_runs_what_we_encode_as_it_runs_its_values(family, text, tmp_path):
-    def perplexity(path):
-        log = peers.llama("perplexity", "-m", path, "-f", text, "-c", 64, "--chunks", 2, "-t", 1)
-        return float(re.search(r"Final estimate: PPL = (\S+)", log.stdout + log.stderr)[1])
+    def probabilities(path):
+        """From its file, since llama.cpp may exit before the last lines of its log are out."""
+        options = ["-c", 64, "--chunks", 1, "-t", 1, "--kl-divergence-base", tmp_path / "logits"]
+        peers.llama("perplexity", "-m", path, "-f", text, *options)
+        # After a header and the tokens, each position has a step, a least value and 16-bit codes.
+        record = [("step", "f4", (1,)), ("least", "f4", (1,)), ("codes", "u2", tiny.VOCABULARY)]
+        stored = np.fromfile(tmp_path / "logits", record, offset=20 + 4 * 64)
+        return np.exp(stored["least"] + stored["step"] * stored["codes"])
 
     source = tiny.llama(tmp_path / "m", family, num_key_value_heads=4)
     packed, decoded = tmp_path / "packed.gguf", tmp_path / "decoded.gguf"
@@ -300,7 +304,9 @@ def test_llama_cpp_runs_what_we_encode_as_it_runs_its_values(family, text, tmp_p
     rules = [f"--rule=blk.0.attn_{part}.weight={format}" for part, format in others.items()]
     run("convert", source, "-o", packed, "-f", "nvfp4", "--rule=output.weight=nvfp4", *rules)
     run("convert", packed, "-o", decoded, "-f", "dense:float32")
-    assert perplexity(packed) == pytest.approx(perplexity(decoded), rel=3e-3)
+    found, wanted = probabilities(packed), probabilities(decoded)
+    assert wanted.sum(axis=1) == pytest.approx(np.ones(31), abs=1e-3)
+    assert distance(found, wanted) < 0.05  # It may round the activations of packed products.
 
 
 @pytest.mark.peers
