@@ -90,7 +90,7 @@ class Pipeline:
     def scale_buffers(self) -> dict[str, Any]:
         """Scratch for the scales in 32 bits, since only those can be loaded a row at a time.
 
-        Scales that are kept as bits get a buffer for each 128 lanes, from which a load also broadcasts.
+        Those kept as bits get a buffer for each 128 lanes, from which a load also broadcasts.
         """
         buffers: dict[str, Any] = {}
         for name, block_spec in self.specs().scale_arrays.items():
