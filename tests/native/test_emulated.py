@@ -28,6 +28,8 @@ RUNS = {
     "neon_dotprod": ("arm", GRAVITON_2),
 }
 """For each instruction set, the build that has it and the emulator that runs it."""
+EXTENSIONS = {"avx512_vnni": "int8", "avx512_bf16": "bfloat16", "neon_dotprod": "int8"}
+"""Each of these differs from the one before it only for such activations."""
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +48,9 @@ def test_products_in_every_format(program, instruction_set):
     chosen = [case for format in cases.FORMATS for case in cases.of_format(format)]
     chosen += cases.of_sizes() + cases.of_grids_within_int8() + cases.of_nans()
     chosen += cases.of_every_byte()
+    if activations := EXTENSIONS.get(instruction_set):
+        chosen = [case for case in chosen if case.name.endswith(f" of {activations}")]
+    assert len(chosen) > len(cases.FORMATS)
     assert failures([*emulator, program(build)], instruction_set, chosen) == []
 
 
