@@ -209,3 +209,8 @@ def test_an_adapter_trains_through_a_frozen_weight():
         ).mean()
 
     assert loss(trained(loss, start, 100, 0.03)) < 0.05 * loss(start)
+
+
+def test_a_lookup_in_a_weight_on_the_host():
+    q, rows = jax.device_get(weight("q4")), np.array([5, 0])
+    assert distance(gq.fuse(lambda w: w[rows])(q), dense(q)[rows]) < 1e-6

@@ -61,6 +61,7 @@ def to_rows(q: Quantized) -> tuple[Array, dict[str, Array]]:
 
 def take_rows(q: Quantized, rows: Array | np.ndarray, view: View) -> Quantized:
     """Some rows of each matrix, still packed, as the outputs of `view`."""
+    q = jax.tree.map(jnp.asarray, q)  # The leaves may be NumPy's, as after `device_get`.
     if isinstance(q.scheme, RingFormat):
         return trellis_rows.take_rows(q, rows, view)
     rows = jnp.pad(rows, (0, -len(rows) % tiles.ROWS))
