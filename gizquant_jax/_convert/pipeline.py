@@ -226,7 +226,7 @@ class _Job:
                 progress.note(
                     f"the text has only {windows.size} tokens; {count} windows would do better"
                 )
-            return windows
+            return windows if options.text is None else model.with_code_sample(windows)
 
         specs = self.plan.specs
         if options.budgeted:
