@@ -11,7 +11,7 @@ PARTS = {
     "quality": "KL against bits for gpt2 and SmolLM2, beside the peers, with a plot",
     "tpu": "weights a bundle in the v5e compiler's schedule (needs libtpu, but no TPU)",
     "sass": "instructions a weight in the H100's main loop (needs CUDA's compiler, but no GPU)",
-    "gpu": "the whole check and the timings on a Hopper GPU, without a network",
+    "gpu": "the whole check and the timings on a GPU, without a network",
 }
 
 parser = argparse.ArgumentParser(

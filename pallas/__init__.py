@@ -1,1 +1,1 @@
-"""Pallas kernels for TPU and for Hopper GPUs. `dispatch` decides when they run."""
+"""Pallas kernels for TPUs and for NVIDIA GPUs. `dispatch` decides when they run."""
