@@ -107,16 +107,17 @@ def _sum_dtype(x_dtype: DTypeLike) -> np.dtype:
 
 def _add_scalar_block(sums: Array, dequantizer: Dequantizer, block: Block, x_block: Ref) -> Array:
     threads, tokens = dequantizer.threads, sums.shape[1]
+    paced = dequantizer.byte_table is not None
     if x_block.dtype == jnp.int8:
         weights = threads.operand(dequantizer.int8_numbers(block, jnp.int8), jnp.int8, neighbours=4)
     elif tokens <= _MAX_TOKENS_TO_SCALE_SUMS and dequant.scales_whole_blocks(block.scheme):
         weights, scales = dequantizer.unscaled_weights(block)
         zeros = matrix_cores.zeros(sums.shape, sums.dtype)
-        unscaled = matrix_cores.multiply(threads.target, zeros, weights, x_block)
+        unscaled = matrix_cores.multiply(threads.target, zeros, weights, x_block, paced)
         return sums + unscaled * threads.operand([scales] * (tokens // SLAB), jnp.float32)
     else:
         weights = dequantizer.bfloat16_weights(block)
-    return matrix_cores.multiply(threads.target, sums, weights, x_block)
+    return matrix_cores.multiply(threads.target, sums, weights, x_block, paced)
 
 
 def _add_block(

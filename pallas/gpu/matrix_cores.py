@@ -42,16 +42,19 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return plgpu.layout_cast(jnp.zeros(shape, dtype), plgpu.Layout.WGMMA)
 
 
-def multiply(target: GpuTarget, sums: Array, left: Array, right_smem: Ref) -> Array:
+def multiply(
+    target: GpuTarget, sums: Array, left: Array, right_smem: Ref, paced: bool = False
+) -> Array:
     """`sums + left @ right_smem.T`.
 
     `left` has 16 or 8 bits, in registers. `right_smem` is part of a `launch.swizzled` buffer,
-    and is free to be overwritten once all threads have returned.
+    and is free to be overwritten once all threads have returned. If `paced`, `ptxas` cannot start
+    all of `mma`'s loads at once, which after some dequantizers makes it run out of registers.
     """
     if target.interpret:
         return sums + jnp.dot(left.astype(sums.dtype), right_smem[...].T.astype(sums.dtype))
     if not target.wgmma:
-        return _multiply_by_mma(sums, left, right_smem)
+        return _multiply_by_mma(sums, left, right_smem, paced)
 
     def accumulate(accumulator: Ref) -> None:
         # In parts, so that the compiler can decode one while the cores multiply the one before.
@@ -94,7 +97,7 @@ def _mma(
     return [vector.from_elements(sums[0].type, pair) for pair in (after[:2], after[2:])]
 
 
-def _multiply_by_mma(sums: Array, left: Array, right_smem: Ref) -> Array:
+def _multiply_by_mma(sums: Array, left: Array, right_smem: Ref, paced: bool) -> Array:
     text = _MMA_BY_TYPE[left.dtype.name]
     row_tiles = len(sums) // WGMMA_ROWS
 
@@ -104,6 +107,8 @@ def _multiply_by_mma(sums: Array, left: Array, right_smem: Ref) -> Array:
         pieces = left.registers.reshape(row_tiles, -1, 2)
         lane = assembly.scalar(lanes.registers.item())
         for first_piece in range(0, pieces.shape[1], _MATRICES):
+            if paced and first_piece % _LINE_PIECES == 0:
+                assembly.emit("bar.warp.sync 0xffffffff;", [], [], touches_memory=True)
             tiles = range(totals.shape[1])
             rights = [_load_right(memory, lane, tile, first_piece) for tile in tiles]
             for step, rows, tile in np.ndindex(_MATRICES // 2, *totals.shape[:2]):
