@@ -37,7 +37,8 @@ def parameters(cases, gpus):
 
 def one_of_each_family():
     """The main product of each family, and each other kernel once."""
-    cases = [case for case in selftest.cases(FAMILIES) if case.kernel not in OTHER_ROUTES]
+    formats = [*FAMILIES, "w6"]  # Unlike w4 it has no shortcut, and once failed on an older jax.
+    cases = [case for case in selftest.cases(formats) if case.kernel not in OTHER_ROUTES]
     first = {case.kernel: case for case in reversed(cases)}
     return [case for case in cases if case.kernel == "linear, long" or case is first[case.kernel]]
 
