@@ -45,7 +45,7 @@ def register_format(format: Format) -> None:
     _check_name(format)
     _check_options(format)
     _check_leaves(format)
-    registry.register_for_export(format.weight_type)
+    registry.register_for_export(format.weight_type)  # type: ignore[arg-type]
     registry.FORMATS[format.name] = format
 
 
