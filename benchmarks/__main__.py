@@ -10,7 +10,7 @@ PARTS = {
     "embeddings": "all-MiniLM-L6-v2 in ONNX, beside onnxruntime's quantizer",
     "quality": "KL against bits for gpt2 and SmolLM2, beside the peers, with a plot",
     "tpu": "weights a bundle in the v5e compiler's schedule (needs libtpu, but no TPU)",
-    "sass": "instructions a weight in the H100's main loop (needs CUDA's compiler, but no GPU)",
+    "sass": "launches, and instructions a weight, for each GPU (needs CUDA's compiler, no GPU)",
     "gpu": "the whole check and the timings on a GPU, without a network",
 }
 

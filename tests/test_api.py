@@ -121,7 +121,8 @@ def test_a_weight_passes_between_processes():
 
 def test_every_format_has_a_golden_weight():
     files = (DATA / "golden").glob("v1*.safetensors")
-    assert {q.format for file in files for q in gq.load(file).values()} == set(EVERY)
+    tensors = [tensor for file in files for tensor in gq.load(file).values()]
+    assert {q.format for q in tensors if isinstance(q, gq.Quantized)} == set(EVERY)
 
 
 PACKAGE = ROOT / "gizquant_jax"
