@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from typing import NamedTuple
 from unittest import mock
 
@@ -50,6 +51,8 @@ _OTHER_FACTS = {
     "memory_bandwidth": 3_352_320_000_000,
     "device_memory_size": 84_942_979_072,
 }
+
+_FREE_OPCODES = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
 
 
 def _target_config(gpu: Gpu) -> str:
@@ -114,3 +117,10 @@ def lower_for(chip: str, function, *args):
 def compile_for(chip: str, function, *args):
     """Name only one GPU in a process: Mosaic keeps assembling for the first that it met."""
     return lower_for(chip, function, *args).compile()
+
+
+def launches(hlo: str) -> list[str]:
+    """The operations of a compiled program that start work on the GPU."""
+    entry = re.search(r"(?ms)^ENTRY .*?^}", hlo)[0]
+    operations = re.findall(r"(?m)^ +(?:ROOT )?(\S+ = .*? ([a-z-]+))\(", entry)
+    return [text for text, opcode in operations if opcode not in _FREE_OPCODES]

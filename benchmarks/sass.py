@@ -23,8 +23,6 @@ MOST_INSTRUCTIONS = {"q4": 3.5, "k4": 4.68, "w4": 5.54}
 MOST_ON_H100 = MOST_INSTRUCTIONS | {"q4": 3.2, "t4": 5.5}
 MOST_LAUNCHES = {"q4": 2, "k4": 2}
 
-_FREE_OPCODES = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
-
 
 def main_loop(listing: str) -> list[str]:
     """The shortest stretch that a branch repeats and that has all the matrix instructions."""
@@ -47,13 +45,6 @@ def count_products(instructions: list[str]) -> int:
     return sum(bool(re.search(r"\bHG?MMA", instruction)) for instruction in instructions)
 
 
-def launches(hlo: str) -> list[str]:
-    """The operations of a compiled program that start work on the GPU."""
-    entry = re.search(r"(?ms)^ENTRY .*?^}", hlo)[0]
-    operations = re.findall(r"(?m)^ +(?:ROOT )?(\S+ = .*? ([a-z-]+))\(", entry)
-    return [text for text, opcode in operations if opcode not in _FREE_OPCODES]
-
-
 def weights_per_trip(chip: str, q: gq.Quantized) -> int:
     """What each thread decodes in one trip round the main loop."""
     target = GpuTarget(chips.GPUS[chip].capability, chips.GPUS[chip].cores)
@@ -66,7 +57,7 @@ def weights_per_trip(chip: str, q: gq.Quantized) -> int:
 def report(chip: str, format: str, dump: Path) -> None:
     x = jax.ShapeDtypeStruct((TOKENS, INPUTS), "bfloat16")
     q = chips.abstract_weight(format, OUTPUTS, INPUTS, chip)
-    launch_count = len(launches(chips.compile_for(chip, gq.linear, x, q).as_text()))
+    launch_count = len(chips.launches(chips.compile_for(chip, gq.linear, x, q).as_text()))
     listing, ptxas_output = (
         next(text for path in dump.glob(pattern) if "gizquant_matmul" in (text := path.read_text()))
         for pattern in ("*.sass*", "*.ptxas")

@@ -22,7 +22,6 @@ from tests.ptx.threads import DTYPES
 
 _MLIR_TYPES = {"i": "s", "ui": "u", "f": "f", "bf": "bf"}
 _FLOAT8_TYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}
-_FREE_OPCODES = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
 
 _dumps = {}
 
@@ -205,6 +204,4 @@ def launches(function, *args, chip):
     for call in _kernel_calls(module):
         _compiled(call, chip)  # Only a kernel's first compilation prints it.
     hlo, _ = compiling.compile_module(chip, str(module))
-    entry = re.search(r"(?ms)^ENTRY .*?^}", hlo)[0]
-    operations = re.findall(r"(?m)^ +(?:ROOT )?(\S+ = .*? ([a-z-]+))\(", entry)
-    return [text for text, opcode in operations if opcode not in _FREE_OPCODES]
+    return chips.launches(hlo)
