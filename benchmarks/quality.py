@@ -66,7 +66,8 @@ class Remembered(models.Model):
     def _logits(self):
         return functools.cache(lambda window: models.Model.logits(self, [window]))
 
-    def logits(self, tokens):
+    def logits(self, tokens, *, activations=None):
+        assert activations is None
         return self._logits(tuple(tokens[0].tolist()))
 
 
