@@ -23,7 +23,7 @@ parser.add_argument(
 )
 parser.add_argument("--test", type=Path, help="quality, embeddings: the text to measure on")
 parser.add_argument("--calibration", type=Path, help="quality: the text to calibrate on")
-arguments = parser.parse_args()
+arguments = parser.parse_intermixed_args()
 if arguments.part != "gpu":
     os.environ["JAX_PLATFORMS"] = "cpu"
 if not arguments.test and arguments.part in ("quality", "embeddings"):

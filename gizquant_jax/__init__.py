@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         int8_rows,
         linear,
         plan,
+        ragged_linear,
         relayout,
         rotate,
     )
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from gizquant_jax._transforms.choose_formats import choose_formats
     from gizquant_jax._transforms.find_linears import Linear, find_linears
     from gizquant_jax._transforms.fuse import fuse
-    from gizquant_jax._transforms.quantize import quantize
+    from gizquant_jax._transforms.quantize import dequantize, quantize
     from gizquant_jax._transforms.quantize_blocks import quantize_blocks
     from gizquant_jax._transforms.summary import summary
     from gizquant_jax.errors import DenseWarning, GizquantError
@@ -49,10 +50,10 @@ _HOMES = {
     "_transforms.find_linears": ["Linear", "find_linears"],
     "_ops.api": [
         *("decode", "decode_int8", "encode", "fake_quantize", "int8_rows"),
-        *("linear", "plan", "relayout", "rotate"),
+        *("linear", "plan", "ragged_linear", "relayout", "rotate"),
     ],
     "_ops.sharding": ["partition_specs"],
-    "_transforms.quantize": ["quantize"],
+    "_transforms.quantize": ["dequantize", "quantize"],
     "_transforms.quantize_blocks": ["quantize_blocks"],
     "_transforms.summary": ["summary"],
 }

@@ -11,6 +11,7 @@ the format's `levels`, `factors` and `apply_factors` in float32.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -19,6 +20,7 @@ from jax.typing import DTypeLike
 from gizquant_jax._core import packing
 from gizquant_jax._core.narrow_floats import E4M3, widen
 from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE
+from gizquant_jax._core.token_groups import Groups, per_token
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
@@ -90,6 +92,16 @@ def as_int8_grid(scheme: Format) -> Int8Grid:
 def without_row_scales(q: Quantized) -> Quantized:
     """A weight on an INT8 grid as one that decodes to the grid's own numbers."""
     return q.replace(**{ROW_SCALES: jnp.ones_like(q.scale_arrays[ROW_SCALES])})
+
+
+def row_scales(q: Quantized, groups: Groups, tokens: int) -> Array:
+    """Those of an INT8 grid: `[1, rows]`, or with groups `[tokens, rows]`."""
+    return per_token(groups, q.scale_arrays[ROW_SCALES], tokens)
+
+
+def of_each_expert(function: Callable[[Quantized], Any], q: Quantized, groups: Groups) -> Any:
+    """`function(q)`, or with groups its stacked results for each expert."""
+    return function(q) if groups is None else jax.vmap(function)(q)
 
 
 class Block(NamedTuple):

@@ -37,6 +37,9 @@ CASES = {
     "mistral without its window": ("mistral", {"sliding_window": 8, "layer_types": FULL}),
     "qwen2": ("qwen2", {"rope_theta": 1e6, "rope_scaling": YARN | {"attention_factor": 1.5}}),
     "qwen3": ("qwen3", {"rope_parameters": LINEAR | {"rope_theta": 500}}),
+    "mixtral": ("mixtral", {"num_experts_per_tok": 3}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3_moe with raw shares": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8}),
 }
 
 
@@ -89,14 +92,18 @@ def random_options(model_type, seed):
             "rope_scaling": [LINEAR, LLAMA3, YARN, OWN_RAMP, mscales],
             "original_max_position_embeddings": [32],
         }
-    if model_type in ("llama", "qwen3"):
+    if model_type in ("llama", "qwen3", "qwen3_moe"):
         choices["attention_bias"] = [True, False]
     if model_type == "llama":
         choices["mlp_bias"] = [True, False]
     if model_type == "mistral":
         choices |= {"sliding_window": [8, 40], "layer_types": [FULL, SLIDING]}
+    if model_type == "mixtral":
+        choices |= {"sliding_window": [8, 40], "num_experts_per_tok": [1, 4]}
     rng = random.Random(f"{model_type} {seed}")
     options = {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.7}
+    if model_type == "qwen3_moe":
+        options["norm_topk_prob"] = seed > 0
     if model_type.startswith("qwen") and rng.random() < 0.5:
         options |= {"use_sliding_window": True, "sliding_window": 8}
         options["max_window_layers"] = rng.choice([0, 2])
@@ -131,7 +138,11 @@ def test_varied_models_equal_transformers_and_llama_cpp(model_type, options, tex
         OWN_RAMP,
     )
     own_head_size = model_type == "qwen2" and options.get("head_dim") == 32
-    if own_head_size or (model_type.startswith("qwen") and qwen_rejects):
+    if (
+        own_head_size
+        or not model.config.shares_add_to_one
+        or (model_type.startswith("qwen") and qwen_rejects)
+    ):
         assert "llama.cpp's qwen" in refusal("convert", folder, "-o", tmp_path / "m.gguf")
         return
     exported = models.load(path := to_gguf(folder))
@@ -164,6 +175,8 @@ def test_varied_models_equal_transformers_and_llama_cpp(model_type, options, tex
         ("llama", {"eos_token_id": "2"}),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
         ("mistral", {"sliding_window": 0}),
+        ("qwen3_moe", {"mlp_only_layers": [0]}),
+        ("qwen3_moe", {"decoder_sparse_step": 2}),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}),
     ],
     ids=str,

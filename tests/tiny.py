@@ -10,6 +10,11 @@ from tests.helpers import ROOT
 
 TEXT = (ROOT / "LICENSE").read_text() * 4
 WIDTH, VOCABULARY, CONTEXT = 256, 320, 64
+EXPERTS = 4
+MIXTURES = {
+    "mixtral": ("block_sparse_moe", ("w1", "w3", "w2")),
+    "qwen3_moe": ("mlp", ("gate_proj", "up_proj", "down_proj")),
+}
 
 
 def write_tokenizer(folder):
@@ -84,7 +89,18 @@ def llama(folder, family="llama", **options):
         "mlp.up_proj": (320, WIDTH),
         "mlp.down_proj": (WIDTH, 320),
     }
-    if family == "qwen3":
+    if family in MIXTURES:
+        parent, (gate, up, down) = MIXTURES[family]
+        block = {name: shape for name, shape in block.items() if not name.startswith("mlp.")}
+        block[f"{parent}.gate"] = (EXPERTS, WIDTH)
+        for expert in range(EXPERTS):
+            shapes = {gate: (320, WIDTH), up: (320, WIDTH), down: (WIDTH, 320)}
+            block |= {f"{parent}.experts.{expert}.{name}": shapes[name] for name in shapes}
+        own = {"num_local_experts": EXPERTS}
+        if family == "qwen3_moe":
+            own = {"num_experts": EXPERTS, "moe_intermediate_size": 320, "intermediate_size": 96}
+        config |= {"num_experts_per_tok": 2, **own, **options}
+    if family.startswith("qwen3"):
         block |= {"self_attn.q_norm": (head_size,), "self_attn.k_norm": (head_size,)}
     biased = []
     if family == "qwen2":

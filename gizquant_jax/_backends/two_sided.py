@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from gizquant_jax import rotation
 from gizquant_jax._backends import xla
 from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._core.token_groups import Groups, per_token
 from gizquant_jax._formats import activations
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.trellis import TwoSidedFormat
@@ -32,10 +33,10 @@ def _rotated_inputs(values: Array, q: Quantized) -> Array:
     return rotation.transform(values, q.scheme.rotation)
 
 
-def _scales(q: Quantized) -> tuple[Array, Array]:
-    """float32 `[..., 1, columns]` and `[..., 1, rows]`."""
+def _scales(q: Quantized, groups: Groups = None, tokens: int = 1) -> list[Array]:
+    """float32 `[..., 1, columns]` and `[..., 1, rows]`, or with groups those of each token."""
     of_inputs, of_outputs = q.leaves["column_scales"][..., None, :], q.leaves["row_scales"]
-    return of_inputs.astype(jnp.float32), of_outputs.astype(jnp.float32)
+    return [per_token(groups, side, tokens).astype(jnp.float32) for side in (of_inputs, of_outputs)]
 
 
 def _rounded_to_int8(x: Array) -> Array:
@@ -45,16 +46,16 @@ def _rounded_to_int8(x: Array) -> Array:
     return activations.round_blocks(tokens)[:, :columns].reshape(x.shape)
 
 
-def matmul(x: Array, q: Quantized, product: Product, int8: bool) -> Array:
+def matmul(x: Array, q: Quantized, groups: Groups, product: Product, int8: bool) -> Array:
     """float32 `[..., tokens, rows]`, for `x` of `[..., tokens, columns]`."""
-    column_scales, row_scales = _scales(q)
+    column_scales, row_scales = _scales(q, groups, x.shape[-2])
     x = _rotated_inputs(x * column_scales, q)
     return _rotated_outputs(product(_rounded_to_int8(x) if int8 else x), q) * row_scales
 
 
-def transposed_matmul(y: Array, q: Quantized, product: Product) -> Array:
+def transposed_matmul(y: Array, q: Quantized, groups: Groups, product: Product) -> Array:
     """float32 `[tokens, columns]`, for `y` of `[tokens, rows]`."""
-    column_scales, row_scales = _scales(q)
+    column_scales, row_scales = _scales(q, groups, y.shape[-2])
     return _rotated_inputs(product(_rotated_outputs(y * row_scales, q)), q) * column_scales
 
 

@@ -4,7 +4,7 @@ import fnmatch
 import re
 
 from gizquant_jax import _trees
-from gizquant_jax._io import manifest, nvfp4_scales
+from gizquant_jax._io import experts, manifest, nvfp4_scales
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax.errors import GizquantError
 
@@ -38,7 +38,8 @@ def _gguf_architecture(checkpoint: Checkpoint) -> str | None:
 def check_nvfp4_for_llama_cpp(checkpoint: Checkpoint, name: str) -> None:
     """Refuse to encode a tensor whose scale llama.cpp might leave out."""
     architecture = _gguf_architecture(checkpoint)
-    if name == nvfp4_scales.UNSCALED or architecture not in (None, *_APPLY_TENSOR_SCALES):
+    is_unscaled = name == nvfp4_scales.UNSCALED or (architecture and "_exps." in name)
+    if is_unscaled or architecture not in (None, *_APPLY_TENSOR_SCALES):
         raise GizquantError(
             "llama.cpp is known to apply nvfp4's tensor scale only in the linear layers of "
             f"{' and '.join(_APPLY_TENSOR_SCALES)}; give it another format, such as k4"
@@ -69,6 +70,7 @@ def _has_conv1d_layers(checkpoint: Checkpoint) -> bool:
 def input_axes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
     """The axes that each weight is summed over, where the checkpoint's conventions tell."""
     has_conv1d_layers = _has_conv1d_layers(checkpoint)
+    stacks = set(experts.stacks_in(checkpoint))
     axes: dict[str, tuple[int, ...]] = {}
     for name, entry in checkpoint.entries.items():
         spec = entry.spec
@@ -76,7 +78,7 @@ def input_axes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
             axes[name] = spec.input_axes
         elif checkpoint.graph is not None and name in checkpoint.graph.input_axes:
             axes[name] = (checkpoint.graph.input_axes[name],)
-        elif checkpoint.gguf_keys and spec.ndim == 3 and "_exps." in name:
+        elif spec.ndim == 3 and (name in stacks or (checkpoint.gguf_keys and "_exps." in name)):
             axes[name] = (-1,)
         elif spec.ndim == 2:
             is_conv1d = has_conv1d_layers and _CONV1D_WEIGHT.search(name)

@@ -17,7 +17,7 @@ from gizquant_jax._convert import plan as planning
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.plan import ConversionPlan
-from gizquant_jax._convert.prepare import prepare, with_default_format
+from gizquant_jax._convert.prepare import as_written, prepare, with_default_format
 from gizquant_jax._convert.progress import Progress
 from gizquant_jax._convert.recode import Result
 from gizquant_jax._convert.report import Report
@@ -90,6 +90,7 @@ def _plan(
     writing.check(container, checkpoint.entries | planned)
     if options.container == writing.COMPRESSED_TENSORS:
         converted = dataclasses.replace(checkpoint, entries=checkpoint.entries | planned)
+        converted = as_written(converted, options)
         plan = dataclasses.replace(plan, notes=plan.notes + compressed_tensors.check(converted))
     return checkpoint, plan
 
@@ -293,5 +294,5 @@ class _Job:
             gguf_keys.pop("general.file_type", None)  # The writer names the new commonest type.
         converted = dataclasses.replace(self.checkpoint, entries=entries, gguf_keys=gguf_keys)
         write = compressed_tensors.write if self.options.container else writing.write
-        write(path, converted, self.options.shard_size)
+        write(path, as_written(converted, self.options), self.options.shard_size)
         return notes.counted(copy_notes.items())

@@ -1,11 +1,13 @@
 """A conversion's source, in the shape that its output needs."""
 
 import dataclasses
+import fnmatch
+import itertools
 from pathlib import Path
 
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.progress import Progress
-from gizquant_jax._io import compressed_tensors, writing
+from gizquant_jax._io import compressed_tensors, experts, writing
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax.errors import GizquantError
 
@@ -14,6 +16,38 @@ def prepare(
     checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
 ) -> tuple[Checkpoint, dict[str, str]]:
     """The checkpoint and, if its tensors were renamed, their new names by their old."""
+    checkpoint, stack_names = _with_stacked_experts(checkpoint, output, options, progress)
+    checkpoint, new_names = _for_container(checkpoint, output, options, progress)
+    of_experts = {name: new_names.get(stack, stack) for name, stack in stack_names.items()}
+    aliases = new_names | of_experts
+    return checkpoint, {old: new for old, new in aliases.items() if new in checkpoint.entries}
+
+
+def _with_stacked_experts(
+    checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
+) -> tuple[Checkpoint, dict[str, str]]:
+    members = experts.members_of_stacks(checkpoint)
+    needs_stacks = options.calibrate or options.budgeted or writing.container_of(output) == "gguf"
+    for (pattern, _), names in itertools.product(options.rules, members.values()):
+        if 0 < len(fnmatch.filter(names, pattern)) < len(names):
+            cause = f"the pattern {pattern!r} matches only some experts of a layer"
+            if needs_stacks:
+                raise GizquantError(f"{cause}, which here are one stack; make it match them all")
+            progress.note(f"{cause}, so they are not stacked, and may not run in `generate`")
+            return checkpoint, {}
+    stack_names = {name: stack for stack, names in members.items() for name in names}
+    return experts.stacked(checkpoint), stack_names
+
+
+def as_written(checkpoint: Checkpoint, options: Options) -> Checkpoint:
+    """A converted checkpoint, with experts as transformers and vLLM read them if those can."""
+    for_vllm = options.container == writing.COMPRESSED_TENSORS
+    return experts.separated(checkpoint, packed_too=for_vllm)
+
+
+def _for_container(
+    checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
+) -> tuple[Checkpoint, dict[str, str]]:
     if options.container == writing.COMPRESSED_TENSORS:
         return _for_vllm(checkpoint, options, progress), {}
     container = writing.container_of(output)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 
 VERSION: tuple[int, ...] = jax.version.__version_info__
@@ -26,6 +26,12 @@ def is_traced(value: object) -> bool:
 def varying_axes(array: Array) -> frozenset[str]:
     """Within `shard_map`, the mesh axes along which an array differs between shards."""
     return jax.typeof(array).manual_axis_type.varying
+
+
+def varying_like(array: Array, *others: Any) -> Array:
+    """Within `shard_map`, the array as one that also varies wherever any of some others does."""
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(others))) - varying_axes(array)
+    return lax.pcast(array, tuple(sorted(axes)), to="varying")
 
 
 def as_unvarying(aval: Any) -> Any:

@@ -6,6 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gizquant_jax._core.jax_compat import varying_like
+from gizquant_jax._core.token_groups import TokenGroups
+
+_PRIOR_TOKENS = 16
+"""A hessian of this many tokens is trusted as much as the guess that all inputs are alike."""
+
 
 class OuterProducts(NamedTuple):
     """A running sum of outer products over tokens. It is a pytree, so loops can carry it."""
@@ -27,6 +33,37 @@ class OuterProducts(NamedTuple):
         total = jnp.matmul(left.mT, right, precision=lax.Precision.HIGHEST)
         return cls(total, jnp.full(left.shape[:-2], left.shape[-2], jnp.float32))
 
+    @classmethod
+    def of_groups(cls, rows: Array, group_sizes: Array) -> "OuterProducts":
+        """For each expert, of its own tokens in all sequences.
+
+        `rows` is `[sequences, stack, tokens, inputs]`, and the sizes `[sequences, stack, experts]`.
+        """
+        (_, stack, tokens, inputs), experts = rows.shape, group_sizes.shape[-1]
+        groups = TokenGroups.of(group_sizes, tokens)
+
+        def add_tile(totals: Array, expert: Array, _: Array, tile: Array) -> Array:
+            return totals.at[expert].add(cls.of(tile).total)
+
+        def add_groups(of_stack: tuple[Array, TokenGroups, Array]) -> Array:
+            totals, groups, x = of_stack
+            return groups.scan(add_tile, totals, x)
+
+        def add_sequence(totals: Array, sequence: tuple[TokenGroups, Array]) -> tuple[Array, None]:
+            return lax.map(add_groups, (totals, *sequence)), None
+
+        totals = varying_like(cls.zeros((stack, experts), inputs).total, rows, group_sizes)
+        if tokens:
+            totals, _ = lax.scan(add_sequence, totals, (groups, rows))
+        return cls(totals, (groups.ends - groups.starts).sum(axis=0).astype(jnp.float32))
+
     def mean(self) -> Array:
         """Zero for a matrix of the stack that saw no token."""
         return self.total / jnp.maximum(self.tokens, 1)[..., None, None]
+
+
+def with_prior(hessian: Array, tokens: Array) -> Array:
+    """Hessians `[*stack, inputs, inputs]`, moved toward the identity if they had few tokens."""
+    variance = jnp.diagonal(hessian, axis1=-2, axis2=-1).mean(axis=-1)
+    ridge = variance * _PRIOR_TOKENS / jnp.maximum(tokens, 1)
+    return hessian + ridge[..., None, None] * jnp.eye(hessian.shape[-1], dtype=hessian.dtype)

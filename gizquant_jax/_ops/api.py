@@ -2,6 +2,7 @@
 
 from gizquant_jax._ops.coding import decode, decode_int8, encode, fake_quantize, relayout
 from gizquant_jax._ops.products import check_activations, linear, multiply, plan
+from gizquant_jax._ops.ragged import multiply_ragged, ragged_linear
 from gizquant_jax._ops.rotations import int8_rows, rotate
 
 __all__ = [
@@ -13,7 +14,9 @@ __all__ = [
     "int8_rows",
     "linear",
     "multiply",
+    "multiply_ragged",
     "plan",
+    "ragged_linear",
     "relayout",
     "rotate",
 ]

@@ -22,6 +22,7 @@ from gizquant_jax._backends.native import trellis as native_trellis
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._backends.native.linear import Rounding
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.token_groups import Groups, per_token
 from gizquant_jax._formats import activations
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
@@ -30,6 +31,9 @@ from gizquant_jax._formats.w4 import ROW_SCALES, Int8Grid
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.gpu_target import GpuTarget
 from gizquant_jax.pallas.tpu_target import TpuTarget
+
+EXPERT = "expert"
+"""The label of the axis that only the weight and the groups of a ragged product have."""
 
 _TOKENS_IF_SYMBOLIC = 64
 """An exported program may take any number. Its chunks are sized for many."""
@@ -75,6 +79,9 @@ class Kernels:
         target = TpuTarget(plan.interpreted, dispatch.has_int8_product(chip, plan))
         return cls(plan.kernels, "tpu", target)
 
+    def takes_layout_of(self, q: Quantized) -> bool:
+        return (q.layout == TILE_LAYOUT) == (self.layout == TILE_LAYOUT)
+
     def reordered(self, q: Quantized, layout: Layout | None = None) -> Quantized:
         """The weight in another layout: by default, the one that these kernels take."""
         return reordered(q, layout or self.layout, self.module, self.target)
@@ -89,6 +96,8 @@ class Operation(abc.ABC):
 
     takes_tokens: ClassVar[bool] = False
     """Whether the first operand is activations, whose rows are independent."""
+    loops_over_batches: ClassVar[bool] = False
+    """Whether `vmap` over only the first and the last leaf should not copy those between."""
     anchor: ClassVar[int] = 0
     """The leaf whose sharding the others follow: the codes, so that they stay where they are."""
 
@@ -136,7 +145,10 @@ class Operation(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MatmulOp(Operation):
-    """`x @ W.T` in float32, or `x @ W` if transposed."""
+    """`x @ W.T` in float32, or `x @ W` if transposed.
+
+    Its last operand is None. `ragged` extends it to the `TokenGroups` of a stack of experts.
+    """
 
     transposed: bool = False
     int8: bool = False
@@ -154,11 +166,11 @@ class MatmulOp(Operation):
         """Whether this is W4A8: INT8 weights, and INT8 activations with a scale for each token."""
         return self.int8 and isinstance(self.scheme, Int8Grid)
 
-    def labels(self, x: Array, q: Quantized) -> tuple[Any, Any]:
+    def labels(self, x: Array, q: Quantized, groups: Groups) -> tuple[Any, Any]:
         summed, other = ("out", "in") if self.transposed else ("in", "out")
-        return (f"token {summed}", labels_of(q)), f"token {other}"
+        return (f"token {summed}", labels_of(q), None), f"token {other}"
 
-    def result(self, x: Array, q: Quantized) -> ShapeDtypeStruct:
+    def result(self, x: Array, q: Quantized, groups: Groups = None) -> ShapeDtypeStruct:
         rows, columns = q.padded
         return ShapeDtypeStruct((x.shape[0], columns if self.transposed else rows), jnp.float32)
 
@@ -178,7 +190,7 @@ class MatmulOp(Operation):
     def choice_is_binding(self) -> bool:
         return not self.transposed  # Or kernels that only multiply forwards would have no gradient.
 
-    def by_xla(self, chip: Chip, x: Array, q: Quantized) -> Array:
+    def by_xla(self, chip: Chip, x: Array, q: Quantized, groups: Groups = None) -> Array:
         rows, columns = q.padded
         tokens = x.shape[0] if isinstance(x.shape[0], int) else _TOKENS_IF_SYMBOLIC
         budget = chip.decode_budget(rows * columns, tokens)
@@ -188,7 +200,7 @@ class MatmulOp(Operation):
         if isinstance(self.scheme, TwoSidedFormat):
             multiply = xla.transposed_matmul if self.transposed else xla.matmul
             return self._two_sided(
-                x, q, lambda x: multiply(x.astype(operand_type), q, budget, precision)
+                x, q, None, lambda x: multiply(x.astype(operand_type), q, budget, precision)
             )
         if self.transposed:
             y = xla.transposed_matmul(x.astype(operand_type), q, budget, precision)
@@ -211,32 +223,34 @@ class MatmulOp(Operation):
             y = xla.matmul(x.astype(operand_type), q, budget, precision)
         return y if gain is None else y * gain
 
-    def by_pallas(self, kernels: Kernels, x: Array, q: Quantized) -> Array:
-        q = kernels.reordered(q)
+    def by_pallas(self, kernels: Kernels, x: Array, q: Quantized, groups: Groups = None) -> Array:
+        module, q = kernels.module, kernels.reordered(q)
+        options = kernels.target, groups
         if isinstance(self.scheme, RingFormat):
-            linear_levels = kernels.module.linear_levels
-            return self._two_sided(x, q, lambda x: linear_levels(x, q, kernels.target))
+            return self._two_sided(x, q, groups, lambda x: module.linear_levels(x, q, *options))
         if self.transposed:
-            return kernels.module.linear_transposed(x, q, kernels.target)
+            return module.linear_transposed(x, q, *options)
         if not self.int8:
-            return kernels.module.linear(x, q, kernels.target)
+            return module.linear(x, q, *options)
         if self.on_int8_grid:
-            sums, token_scales = kernels.module.linear_int8(x, q, kernels.target)
-            return sums * (token_scales * q.scale_arrays[ROW_SCALES])
+            sums, token_scales = module.linear_int8(x, q, *options)
+            return sums * (token_scales * common.row_scales(q, groups, len(x)))
         # These chips multiply other formats in bfloat16, and their kernels do their own rotating.
         columns = q.padded[1]
         rounded = activations.round_blocks(xla.to_basis(x, q.scheme, columns))
         q, gain = activations.with_int8_codebook(q)
-        y = kernels.module.linear(xla.from_basis(rounded, q.scheme, columns), q, kernels.target)
-        return y if gain is None else y * gain
+        y = module.linear(xla.from_basis(rounded, q.scheme, columns), q, *options)
+        return y if gain is None else y * per_token(groups, gain[..., None, None], len(x))
 
-    def _two_sided(self, x: Array, q: Quantized, product: two_sided.Product) -> Array:
+    def _two_sided(
+        self, x: Array, q: Quantized, groups: Groups, product: two_sided.Product
+    ) -> Array:
         if self.transposed:
-            return two_sided.transposed_matmul(x, q, product)
-        return two_sided.matmul(x, q, product, self.int8)
+            return two_sided.transposed_matmul(x, q, groups, product)
+        return two_sided.matmul(x, q, groups, product, self.int8)
 
-    def native_call(self, x: Array, q: Quantized) -> Call:
-        gains = None
+    def native_call(self, x: Array, q: Quantized, groups: Groups = None) -> Call:
+        q, gains = native_linear.one_stack_axis(q), None
         if self.int8:
             rounding = Rounding.INT8_BY_TOKEN if self.on_int8_grid else Rounding.INT8_BY_BLOCK
             q, gains = activations.with_int8_codebook(q)
@@ -244,12 +258,15 @@ class MatmulOp(Operation):
             rounding = Rounding.BFLOAT16
         else:
             rounding = Rounding.NONE
-        return native_linear.call(x, q, rounding, gains)
+        return native_linear.call(x, q, groups, rounding, gains)
 
-    def by_native(self, x: Array, q: Quantized) -> Array:
+    def by_native(self, x: Array, q: Quantized, groups: Groups = None) -> Array:
+        def by_levels(x: Array) -> Array:
+            return native_trellis.linear_call(x, q, groups).run()[0]
+
         if isinstance(self.scheme, TwoSidedFormat):
-            return self._two_sided(x, q, lambda x: native_trellis.linear_call(x, q).run()[0])
-        [y] = self.native_call(x, q).run()
+            return self._two_sided(x, q, groups, by_levels)
+        [y] = self.native_call(x, q, groups).run()
         return y
 
 

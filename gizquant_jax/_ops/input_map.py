@@ -1,6 +1,7 @@
 """Applying a weight's permutation and scales to the last axis of an array."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax._backends.dispatch import Chip, Kind
+from gizquant_jax._core.token_groups import TokenGroups
 from gizquant_jax._formats.input_map import MappedWeight
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops import primitive
@@ -28,13 +30,15 @@ class InputMapOp(Operation):
     def labels(self, x: Array, *input_leaves: Array | None) -> tuple[Any, Any]:
         return ("token -", *jax.tree.map(lambda _: "-", input_leaves)), "token -"
 
-    def result(self, x: Array, order: Array | None, scales: Array | None) -> ShapeDtypeStruct:
+    def result(self, x: Array, *others: Any) -> ShapeDtypeStruct:
+        _, scales, _ = others
         return ShapeDtypeStruct(x.shape, x.dtype if scales is None else jnp.float32)
 
     def unsupported(self) -> dict[Kind, str | None]:
         return dict.fromkeys(("native", "pallas"), "XLA gathers and scales as fast")
 
-    def by_xla(self, chip: Chip, x: Array, order: Array | None, scales: Array | None) -> Array:
+    def by_xla(self, chip: Chip, x: Array, *others: Any) -> Array:
+        order, scales = others[:2]
         if order is not None and self.transposed:
             positions = jnp.arange(len(order), dtype=order.dtype)
             x = x[:, jnp.zeros_like(order).at[order].set(positions)]
@@ -45,18 +49,35 @@ class InputMapOp(Operation):
         return x
 
 
-def _mapped(x: Array, q: Quantized, transposed: bool) -> Array:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RaggedInputMapOp(InputMapOp):
+    """Each token takes the order and the scales of its own expert."""
+
+    takes_tokens = False
+
+    def labels(self, x: Array, *others: Any) -> tuple[Any, Any]:
+        return jax.tree.map(lambda _: "- -", (x, *others)), "- -"
+
+    def by_xla(self, chip: Chip, x: Array, *others: Any) -> Array:
+        *input_leaves, groups = others
+        experts = groups.experts_of(x.shape[0])
+        of_tokens = jax.tree.map(lambda leaf: leaf[experts], input_leaves)
+        return jax.vmap(functools.partial(super().by_xla, chip))(x[:, None], *of_tokens)[:, 0]
+
+
+def _mapped(x: Array, q: Quantized, groups: TokenGroups | None, transposed: bool) -> Array:
     if not isinstance(q, MappedWeight):
         return x
-    operation = InputMapOp(scheme=q.scheme, layout=q.layout, transposed=transposed)
-    return primitive.apply(operation, len(q.stack), x, q.input_order, q.input_scales)
+    kind = InputMapOp if groups is None else RaggedInputMapOp
+    operation = kind(scheme=q.scheme, layout=q.layout, transposed=transposed)
+    return primitive.apply(operation, x.ndim - 2, x, q.input_order, q.input_scales, groups)
 
 
-def to_stored_columns(x: Array, q: Quantized) -> Array:
+def to_stored_columns(x: Array, q: Quantized, groups: TokenGroups | None = None) -> Array:
     """Activations `[*stack, tokens, columns]`, ready for the weight as it is stored."""
-    return _mapped(x, q, transposed=False)
+    return _mapped(x, q, groups, transposed=False)
 
 
-def from_stored_columns(rows: Array, q: Quantized) -> Array:
+def from_stored_columns(rows: Array, q: Quantized, groups: TokenGroups | None = None) -> Array:
     """Stored rows `[*stack, rows, columns]`, or sums of them, as the layer sees them."""
-    return _mapped(rows, q, transposed=True)
+    return _mapped(rows, q, groups, transposed=True)

@@ -188,6 +188,23 @@ for _platform in ("cpu", "tpu", "cuda"):
     mlir.register_lowering(_operation_p, functools.partial(_lower, _platform), platform=_platform)
 
 
+def _loop_over_batch(
+    leaves: Sequence[Array], axes: Sequence[int | None], call: _Call
+) -> tuple[list[Array], list[int]]:
+    """One call for each example, so that the operands which they share are not copied."""
+    mapped = {
+        index: sharding.replicated(jnp.moveaxis(leaves[index], axis, 0))
+        for index, axis in enumerate(axes)
+        if axis is not None
+    }
+
+    def one_example(own: dict[int, Array]) -> list[Array]:
+        return _bind(*(own.get(index, leaf) for index, leaf in enumerate(leaves)), call=call)
+
+    results = lax.map(one_example, mapped)
+    return results, [0] * len(results)
+
+
 def _batch(
     leaves: Sequence[Array], axes: Sequence[int | None], call: _Call, **_: Any
 ) -> tuple[list[Array], list[int]]:
@@ -200,6 +217,8 @@ def _batch(
         results = _bind(x.reshape(*stack, batch * tokens, inputs), *leaves[1:], call=call)
         results = [y.reshape(*stack, batch, tokens, y.shape[-1]) for y in results]
         return results, [stack_dims] * len(results)
+    if call.operation.loops_over_batches and all(axis is None for axis in axes[1:-1]):
+        return _loop_over_batch(leaves, axes, call)
     # Otherwise the mapped axis becomes one more stack axis.
     pairs = list(zip(leaves, axes, strict=True))
     size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Chip, Implementation, Plan
 from gizquant_jax._core import jax_compat
+from gizquant_jax._core.token_groups import TokenGroups
 from gizquant_jax._formats.input_map import without_input_map
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.w4 import Int8Grid
@@ -31,7 +32,7 @@ def check_activations(activations: str | None) -> None:
         raise GizquantError(f'activations is None or "int8", not {activations!r}')
 
 
-def _matmul_op(
+def matmul_op(
     q: Quantized,
     implementation: Implementation = None,
     activations: str | None = None,
@@ -81,7 +82,7 @@ def plan(
         'it was asked for'
     """
     chip = Chip.default() if device is None else Chip.of(device)
-    operation = _matmul_op(q, implementation, activations, precision)
+    operation = matmul_op(q, implementation, activations, precision)
     on_automatic_axes = auto_sharding.device_count([q.codes], without_mesh=1) > 1
     unsplittable = on_automatic_axes and not chip.supports_custom_partitioning
     return operation.plan(chip, dispatch.AUTOMATIC_AXES if unsplittable else None)
@@ -120,19 +121,19 @@ def linear(
         >>> gq.linear(jnp.ones((8, 256)), gq.encode(jnp.ones((64, 256)))).shape
         (8, 64)
     """
-    operation, x = _matmul_op(q, implementation, activations, precision), jnp.asarray(x)
+    operation, x = matmul_op(q, implementation, activations, precision), jnp.asarray(x)
     inputs = q.view.input_shape
     if x.ndim < len(inputs) or x.shape[x.ndim - len(inputs) :] != inputs:
         raise GizquantError(
             f"x of shape {x.shape} must end in {inputs}, the input axes {q.input_axes} of a weight "
             f"of shape {q.shape}. If those are the wrong axes, encode it with other `input_axes`"
         )
-    _check_real(x)
+    check_real(x)
     dtype = float_type(jnp.result_type(x, q.dtype) if dtype is None else dtype, "the product")
     return _linear(x, q, operation, dtype)
 
 
-def _check_real(x: Array) -> None:
+def check_real(x: Array) -> None:
     if jnp.iscomplexobj(x):
         raise GizquantError("a packed weight takes no complex `x`; multiply each part by itself")
 
@@ -142,20 +143,23 @@ def _linear(x: Array, q: Quantized, operation: MatmulOp, dtype: np.dtype) -> Arr
     view = q.view
     batch = x.shape[: x.ndim - len(view.input_axes)]
     tokens = x.reshape(math.prod(batch), view.inputs)
-    y = _multiply(jnp.broadcast_to(tokens, q.stack + tokens.shape), q, operation)
+    y = padded_product(jnp.broadcast_to(tokens, q.stack + tokens.shape), q, operation)
     return jnp.moveaxis(y, -2, 0).reshape(batch + q.stack + view.output_shape).astype(dtype)
 
 
-def _multiply(x: Array, q: Quantized, operation: MatmulOp) -> Array:
-    rows, columns = q.padded
-    matrix = as_matrix(without_input_map(q))
+def padded_product(
+    x: Array, q: Quantized, operation: MatmulOp, groups: TokenGroups | None = None
+) -> Array:
+    """The operation on `[*stack, tokens, values]`, with the weight's padding and input map."""
+    (rows, columns), stack_dims = q.padded, x.ndim - 2
+    others = as_matrix(without_input_map(q)), groups
     if x.dtype not in (jnp.bfloat16, jnp.float16):
         x = x.astype(jnp.float32)
     if operation.transposed:
-        y = primitive.apply(operation, len(q.stack), pad_last_axis(x, rows), matrix)
-        return input_map.from_stored_columns(y, q)[..., : q.view.inputs]
-    x = input_map.to_stored_columns(pad_last_axis(x, columns), q)
-    return primitive.apply(operation, len(q.stack), x, matrix)[..., : q.view.outputs]
+        y = primitive.apply(operation, stack_dims, pad_last_axis(x, rows), *others)
+        return input_map.from_stored_columns(y, q, groups)[..., : q.view.inputs]
+    x = input_map.to_stored_columns(pad_last_axis(x, columns), q, groups)
+    return primitive.apply(operation, stack_dims, x, *others)[..., : q.view.outputs]
 
 
 def multiply(
@@ -171,8 +175,8 @@ def multiply(
 
     A transposed product never rounds its activations.
     """
-    operation = _matmul_op(q, implementation, None if transposed else activations, precision)
-    return _multiply(x, q, dataclasses.replace(operation, transposed=transposed))
+    operation = matmul_op(q, implementation, None if transposed else activations, precision)
+    return padded_product(x, q, dataclasses.replace(operation, transposed=transposed))
 
 
 def matmul(left: ArrayLike | Quantized, right: ArrayLike | Quantized) -> Array:
@@ -188,9 +192,9 @@ def matmul(left: ArrayLike | Quantized, right: ArrayLike | Quantized) -> Array:
             f"`@` cannot join the shapes {x.shape} and {q.shape}; it takes a packed matrix, "
             "as in `x @ q.T`, and `linear` takes any weight"
         )
-    _check_real(x)
+    check_real(x)
     sums_over_outputs = q.view.input_axes == (1,)
-    return _matmul(x, q, dataclasses.replace(_matmul_op(q), transposed=sums_over_outputs))
+    return _matmul(x, q, dataclasses.replace(matmul_op(q), transposed=sums_over_outputs))
 
 
 @jax.jit(static_argnums=2)
@@ -201,7 +205,7 @@ def _matmul(x: Array, q: Quantized, operation: MatmulOp) -> Array:
         (1,) * (len(batch) - len(shape)) + shape for shape in (tokens.shape[:-2], q.stack)
     )
     # An axis along which only one operand changes is mapped over that operand alone.
-    product: Callable[..., Array] = functools.partial(_multiply, operation=operation)
+    product: Callable[..., Array] = functools.partial(padded_product, operation=operation)
     for axis in reversed(range(len(batch))):
         in_axes = tuple(None if sizes[axis] == 1 else 0 for sizes in (x_sizes, q_sizes))
         product = jax.vmap(product, in_axes, axis_size=batch[axis])

@@ -6,7 +6,7 @@ CI executes the PTX of these same cases.
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,9 @@ from gizquant_jax.pallas import common
 SMALL = (150, 300)
 WIDE = (20, 16_600)
 TALL = (8_300, 100)
+
+_GROUPS = (5, 0, 37, 1, 0, 0)
+"""Of a ragged product. One spans several tiles of tokens, and others share a tile."""
 
 _BFLOAT16_TOLERANCE = 1e-2
 """The kernels round weights and activations to bfloat16, each by up to 0.4%."""
@@ -91,6 +94,31 @@ def _transposed(count: int, q: Quantized) -> Check:
         return jax.linear_transpose(lambda x: ops.linear(x, q, implementation), x)(y)[0]
 
     return Check(Partial(backward, _tokens(count, q.shape[0]), q), _BFLOAT16_TOLERANCE)
+
+
+def _ragged(sizes: tuple[int, ...], q: Quantized, backward: bool = False, **options: Any) -> Check:
+    """Each expert has the leaves of `q` in another order. Three tokens have no expert."""
+    tokens, (outputs, inputs) = sum(sizes) + 3, q.shape
+
+    def stacked(name: str, leaf: np.ndarray) -> Array:
+        experts = range(len(sizes))
+        if name == "codebook":  # It has to stay sorted.
+            return jnp.asarray(
+                np.stack([leaf * (1 - expert / 8) for expert in experts]), leaf.dtype
+            )
+        return jnp.asarray(np.stack([np.roll(leaf, expert, -1) for expert in experts]))
+
+    def product(x: Array, q: Quantized, sizes: Array, implementation: Any = None) -> Array:
+        linear = partial(ops.ragged_linear, q=q, group_sizes=sizes, implementation=implementation)
+        if backward:
+            return jax.linear_transpose(linear, _tokens(tokens, inputs))(x)[0]
+        return linear(x, **options)
+
+    x = _tokens(tokens, outputs if backward else inputs)
+    experts = q.replace(
+        **{name: stacked(name, np.asarray(leaf)) for name, leaf in q.leaves.items()}
+    )
+    return Check(Partial(product, x, experts, np.array(sizes, np.int32)), _BFLOAT16_TOLERANCE)
 
 
 def _decode(q: Quantized) -> Check:
@@ -170,6 +198,12 @@ _KERNELS = {
     "transposed, long": _Kernel(partial(_transposed, 3), TALL),
     "transposed, some tokens": _Kernel(partial(_transposed, 140), SMALL, _rotation),
     "transposed, many tokens": _Kernel(partial(_transposed, 530), SMALL, _rotation),
+    "ragged, few tokens": _Kernel(partial(_ragged, (0, 2, 0, 1)), SMALL, _shortcut, _has_product),
+    "ragged, some tokens": _Kernel(partial(_ragged, _GROUPS), SMALL, _rotation, _has_product),
+    "ragged, W4A8": _Kernel(
+        partial(_ragged, _GROUPS, activations="int8"), SMALL, _shortcut, _is_int8
+    ),
+    "ragged, transposed": _Kernel(partial(_ragged, _GROUPS, backward=True), SMALL, _rotation),
     "decode": _Kernel(_decode),
     "decode_int8": _Kernel(_decode_int8, takes=_is_int8),
     "rotate": _Kernel(_rotate, SMALL, _rotation, _is_rotated),

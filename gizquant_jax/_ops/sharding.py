@@ -13,11 +13,11 @@ import jax
 from jax import Array, NamedSharding, P, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
-from gizquant_jax._core.jax_compat import varying_axes
+from gizquant_jax._core.jax_compat import varying_like
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.input_map import MappedWeight
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._ops.definitions import labels_of
+from gizquant_jax._ops.definitions import EXPERT, labels_of
 from gizquant_jax.errors import GizquantError
 
 UNSPLIT = "-"
@@ -46,7 +46,7 @@ def spec_for(labels: Sequence[str], split: Split) -> PartitionSpec:
 
 
 def _block_size(scheme: Format, label: str) -> int:
-    return scheme.output_multiple if label == "out" else scheme.input_multiple
+    return {"out": scheme.output_multiple, "in": scheme.input_multiple, EXPERT: 1}[label]
 
 
 def _check_split(
@@ -55,7 +55,7 @@ def _check_split(
     """Refuse to cut `size` padded rows or columns anywhere but between blocks."""
     parts, block = math.prod(mesh.shape[name] for name in split[label]), _block_size(scheme, label)
     if size % (parts * block):
-        what = "outputs" if label == "out" else "inputs"
+        what = {"out": "outputs", "in": "inputs", EXPERT: "experts"}[label]
         raise GizquantError(
             f"splitting the {size} {what} of a {scheme.name} weight over {parts} devices would cut "
             f"a block of {block}; split another axis, or pad to a multiple of {parts * block}"
@@ -70,7 +70,7 @@ class Axes:
     operands: list[list[str]]
     results: list[list[str]]
     sizes: dict[str, int]
-    """The rows under "out" and the columns under "in"."""
+    """The rows under "out", the columns under "in", and any experts."""
     anchor: int
     """The operand whose split the others follow."""
     stack_dims: int
@@ -117,11 +117,13 @@ class Axes:
 
 def _equally_varying(leaves: Sequence[Array]) -> list[Array]:
     """Within `shard_map`, a primitive's operands must all vary along the same mesh axes."""
-    all_axes = frozenset().union(*map(varying_axes, leaves))
-    return [
-        lax.pcast(leaf, tuple(sorted(all_axes - varying_axes(leaf))), to="varying")
-        for leaf in leaves
-    ]
+    return [varying_like(leaf, leaves) for leaf in leaves]
+
+
+def replicated(array: Any) -> Any:
+    """The array, gathered along any explicit mesh axis that splits it."""
+    sharding = jax.typeof(array).sharding
+    return jax.sharding.reshard(array, sharding.update(spec=P())) if any(sharding.spec) else array
 
 
 def mesh_axes(leaves: Sequence[Array], axis_type: AxisType) -> tuple[AbstractMesh, set[str]]:

@@ -1,4 +1,4 @@
-"""Rules for products, casts, reshapes and indexing."""
+"""Rules for casts, reshapes and indexing."""
 
 import itertools
 import math
@@ -12,78 +12,14 @@ from jax.extend.core import JaxprEqn, primitives
 from gizquant_jax._core import jax_compat
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._tracing import explicit_axes
-from gizquant_jax._tracing.dot_general import DimPairs, DotGeneral
-from gizquant_jax._tracing.interpreter import Interpreter, Rule, Rules, Values, is_lazy
+from gizquant_jax._tracing.interpreter import Interpreter, Rule, Rules, Values
 from gizquant_jax._tracing.lazy_weight import LazyWeight, NeedsDense
 
 _Mode = lax.GatherScatterMode
 
-_ALGORITHM_PRECISIONS = {
-    lax.DotAlgorithmPreset.DEFAULT: None,
-    lax.DotAlgorithmPreset.F32_F32_F32: lax.Precision.HIGHEST,
-}
-"""The algorithms that prescribe no rounding of the operands."""
-
 
 def _result_type(equation: JaxprEqn) -> Any:
     return equation.outvars[0].aval
-
-
-def _claim_to_be_weight(operand: Any) -> tuple[bool, ...]:
-    """Of a product's two operands, the one with the greater claim is taken for the weight."""
-    if not is_lazy(operand):
-        return ()
-    return (not operand.rows_selected, not operand.derived_from, operand.packed)
-
-
-def _precision(equation: JaxprEqn) -> lax.PrecisionLike:
-    precision = equation.params["precision"]
-    if precision is None or (type(precision) is tuple and len(precision) == 2):
-        return precision
-    if precision not in _ALGORITHM_PRECISIONS:
-        raise NeedsDense(f"a product with the algorithm {precision}")
-    return _ALGORITHM_PRECISIONS[precision]
-
-
-def _check_dtypes(x_dtype: np.dtype, weight: LazyWeight, result_dtype: np.dtype) -> None:
-    """A packed product sums in float32, and does not round the weight to its dtype first."""
-    is_narrow_float = jnp.issubdtype(x_dtype, jnp.floating) and x_dtype.itemsize <= 4
-    x_fits = is_narrow_float or jnp.isdtype(x_dtype, ("integral", "bool"))
-    # That rounding is of no account only beside an `x` that is as coarse.
-    rounding_shows = weight.is_rounded and x_dtype == jnp.float32
-    if weight.packed and weight.dtype.name not in FLOAT_DTYPES:
-        raise NeedsDense(f"a product in {weight.dtype}")
-    if not x_fits or rounding_shows or result_dtype.name not in FLOAT_DTYPES:
-        raise NeedsDense(f"a product of {x_dtype} with it as {weight.dtype}, into {result_dtype}")
-
-
-def _dot_general(interpreter: Interpreter, equation: JaxprEqn, left: Any, right: Any) -> Array:
-    contracting, batch = equation.params["dimension_numbers"]
-    weight_first = _claim_to_be_weight(left) > _claim_to_be_weight(right)
-    if weight_first:
-        weight, x_operand = left, right
-        contracting, batch = contracting[::-1], batch[::-1]
-    else:
-        weight, x_operand = right, left
-    result_type = _result_type(equation)
-    precision = _precision(equation)
-    # Whoever only watches may have float64 weights, and pack them for use in float32.
-    if weight.packed or result_type.dtype != jnp.float64:
-        _check_dtypes(x_operand.dtype, weight, result_type.dtype)
-    if result_type.sharding.spec.unreduced:
-        raise NeedsDense("a product whose result is unreduced")
-    x = jnp.asarray(interpreter.as_array(x_operand, "a product with another weight"))
-    product = DotGeneral(
-        x=x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(result_type.dtype),
-        x_operand=x_operand,
-        weight=weight,
-        contracting=DimPairs(*map(tuple, contracting)),
-        batch=DimPairs(*map(tuple, batch)),
-        weight_first=weight_first,
-        precision=precision,
-    )
-    y = interpreter.multiply(product).astype(result_type.dtype)
-    return explicit_axes.with_sharding(y, result_type.sharding)
 
 
 def _cast(_: Interpreter, equation: JaxprEqn, weight: LazyWeight) -> LazyWeight:
@@ -208,7 +144,9 @@ def _gather_along(equation: JaxprEqn, weight: LazyWeight, dim: int, starts: Arra
 
 
 def _stop_gradient(_: Interpreter, equation: JaxprEqn, weight: LazyWeight) -> LazyWeight:
-    return weight.replace(source=lax.stop_gradient(weight.source))
+    return weight.replace(
+        source=lax.stop_gradient(weight.source), adapter=lax.stop_gradient(weight.adapter)
+    )
 
 
 def _optimization_barrier(_: Interpreter, equation: JaxprEqn, *operands: Any) -> Values:
@@ -221,9 +159,6 @@ def _unchanged(_: Interpreter, equation: JaxprEqn, *operands: Any) -> Any:
 
 # A `sharding` or `out_sharding` shows in the result's type, which the interpreter follows.
 RULES: Rules = {
-    lax.dot_general_p: Rule(
-        _dot_general, "dimension_numbers precision preferred_element_type out_sharding"
-    ),
     lax.convert_element_type_p: Rule(_cast, "new_dtype weak_type sharding"),
     lax.transpose_p: Rule(_transpose, "permutation"),
     lax.reshape_p: Rule(_reshape, "new_sizes dimensions sharding"),

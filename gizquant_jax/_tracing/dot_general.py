@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, P, lax
 
 from gizquant_jax._backends.dispatch import Implementation
 from gizquant_jax._ops import api as ops
-from gizquant_jax._tracing.explicit_axes import reshape
-from gizquant_jax._tracing.lazy_weight import AxisFactor, LazyWeight, NeedsDense, sizes
+from gizquant_jax._tracing.explicit_axes import partitioned_by_compiler, reshape
+from gizquant_jax._tracing.lazy_weight import AxisFactor, sizes
+from gizquant_jax._tracing.product import Product
 
 _TOKENS = AxisFactor(-1, 1, 1)
 """Among a weight's factors, the label of the axis into which all free dims of `x` are merged."""
@@ -25,11 +27,7 @@ class DimPairs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DotGeneral:
-    x: Array
-    x_operand: Array | LazyWeight
-    """`x` as the program holds it: the same object for all products with the same input."""
-    weight: LazyWeight
+class DotGeneral(Product):
     contracting: DimPairs
     batch: DimPairs
     weight_first: bool
@@ -44,28 +42,12 @@ class DotGeneral:
         return self.weight.factors(self.batch.weight)
 
     @property
-    def contracted_axes(self) -> tuple[int, ...]:
-        """The contracted axes of the weight's source, or none if one is contracted in part."""
-        axes = sorted({factor.axis for factor in self.contracted_factors})
-        in_full = set(self._factors_of(axes)) == set(self.contracted_factors)
-        return tuple(axes) if in_full else ()
-
-    @property
-    def is_transposed(self) -> bool:
-        """Whether a packed weight is contracted over anything but its input axes."""
-        q = self.weight.source
-        return not self.contracts(len(q.stack), q.input_axes)
-
-    def contracts(self, stack_dims: int, axes: Sequence[int]) -> bool:
-        """Whether each matrix of the stack is contracted over just these axes of the source."""
-        stack = set(self._factors_of(range(stack_dims)))
-        within_matrix = set(self.contracted_factors) - stack
-        return set(self.batch_factors) <= stack and within_matrix == set(self._factors_of(axes))
+    def input_key(self) -> Hashable:
+        return self.batch.x, self.contracting.x
 
     def rows(self, stack_dims: int, axes: Sequence[int]) -> Array:
-        """`x` as `[*stack, tokens, inputs]`, given that it `contracts` these axes."""
-        stack = self._factors_of(range(stack_dims))
-        inputs = self._factors_of(axes)
+        stack = self.factors_of(range(stack_dims))
+        inputs = self.factors_of(axes)
         batch, contracted = self.batch_factors, self.contracted_factors
         broadcast = [factor for factor in stack if factor not in batch + contracted]
         tokens = math.prod(self._token_shape)
@@ -94,17 +76,7 @@ class DotGeneral:
         """The float32 result, from a packed weight that is contracted over inputs or outputs."""
         q, fill = self.weight.source, self.weight.fill
         stack_dims = len(q.stack)
-        output_axes = [stack_dims + axis for axis in q.view.output_axes]
-        if self.is_transposed:
-            contracted_axes, kept_axes = output_axes, q.input_axes
-        else:
-            contracted_axes, kept_axes = q.input_axes, output_axes
-        if not self.contracts(stack_dims, contracted_axes):
-            raise NeedsDense(
-                f"a product that does not sum over its `input_axes` {q.input_axes} alone"
-            )
-        if fill is not None and math.prod(fill.mask.shape[stack_dims:]) > 1:
-            raise NeedsDense("a product with rows that may be out of range")
+        contracted_axes, kept_axes = self.packed_axes()
         rows = self.rows(stack_dims, contracted_axes)
         y = ops.multiply(
             rows,
@@ -114,6 +86,8 @@ class DotGeneral:
             implementation=implementation,
             activations=activations,
         )
+        if adapter := self.weight.adapter_matrices(self.is_transposed):
+            y += _low_rank_product(rows, *adapter)
         if fill is not None:
             # A matrix that was read out of range is a constant.
             per_matrix = (*fill.mask.shape[:stack_dims], 1, 1)
@@ -121,7 +95,7 @@ class DotGeneral:
             constants = jnp.where(mask, fill.values.reshape(per_matrix), 0)
             filled = (rows.astype(jnp.float32) * constants).sum(-1, keepdims=True)
             y = jnp.where(mask, filled, y)
-        return self._as_result(y, self._factors_of(range(stack_dims)), self._factors_of(kept_axes))
+        return self._as_result(y, self.factors_of(range(stack_dims)), self.factors_of(kept_axes))
 
     @property
     def _token_dims(self) -> list[int]:
@@ -131,11 +105,6 @@ class DotGeneral:
     @property
     def _token_shape(self) -> list[int]:
         return [self.x.shape[dim] for dim in self._token_dims]
-
-    def _factors_of(self, axes: Iterable[int]) -> list[AxisFactor]:
-        """The factors of some axes of the source."""
-        factors = sorted(self.weight.factors())
-        return [factor for axis in axes for factor in factors if factor.axis == axis]
 
     def _as_result(self, y: Array, stack: list[AxisFactor], kept: list[AxisFactor]) -> Array:
         """`[*stack, tokens, kept]` in the order of `dot_general`: batch, left and right dims."""
@@ -156,3 +125,12 @@ class DotGeneral:
             order = [*self.batch_factors, _TOKENS, *weight.factors(free_dims)]
             shape = [*batch_shape, *self._token_shape, *free_shape]
         return reshape(y.transpose([labels.index(label) for label in order]), shape)
+
+
+def _low_rank_product(rows: Array, first: Array, second: Array) -> Array:
+    def product(rows: Array, first: Array, second: Array) -> Array:
+        narrow = jnp.matmul(rows, first.astype(rows.dtype))
+        return jnp.matmul(narrow, second.astype(rows.dtype), preferred_element_type=jnp.float32)
+
+    spec = jax.typeof(rows).sharding.spec
+    return partitioned_by_compiler(product, P(*spec[: rows.ndim - 1]), rows, first, second)

@@ -12,6 +12,8 @@ import jax
 from jax import Array, NamedSharding, P, lax
 from jax.sharding import AbstractMesh, Mesh
 
+from gizquant_jax._ops.sharding import replicated as replicated
+
 
 def is_sharded(tree: Any) -> bool:
     """Whether any leaf is split along an explicit mesh axis."""
@@ -35,12 +37,6 @@ def with_sharding(array: Array, sharding: NamedSharding) -> Array:
     if jax.typeof(array).sharding.spec == sharding.spec:
         return array
     return jax.sharding.reshard(array, sharding)
-
-
-def replicated(array: Any) -> Any:
-    if not is_sharded(array):
-        return array
-    return jax.sharding.reshard(array, jax.typeof(array).sharding.update(spec=P()))
 
 
 def reshape(array: Array, shape: Sequence[int]) -> Array:

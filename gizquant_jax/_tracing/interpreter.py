@@ -13,8 +13,8 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive
 
 from gizquant_jax._core import jax_compat
-from gizquant_jax._tracing.dot_general import DotGeneral
 from gizquant_jax._tracing.lazy_weight import LazyWeight, NeedsDense
+from gizquant_jax._tracing.product import Product
 
 Values = Sequence[Any]
 """Arrays and lazy weights."""
@@ -48,8 +48,12 @@ class Interpreter(abc.ABC):
         self.rules = rules
 
     @abc.abstractmethod
-    def multiply(self, product: DotGeneral) -> Array:
+    def multiply(self, product: Product) -> Array:
         """The product's result. It raises `NeedsDense` to leave it to the dense weight."""
+
+    def lazy(self, name: str, leaf: Any, in_first_argument: bool) -> LazyWeight:
+        """What stands for a weight among the arguments."""
+        return LazyWeight.of(name, leaf)
 
     def densify(self, weight: LazyWeight, cause: str) -> Array:
         """The array that a weight stands for. `cause` describes the operation that needs it."""

@@ -21,6 +21,7 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.unpacked import take_rows
 from gizquant_jax._ops import api as ops
+from gizquant_jax._ops.operands import over_stack
 from gizquant_jax._ops.sharding import partition_specs
 from gizquant_jax._tracing import explicit_axes
 
@@ -49,6 +50,15 @@ class Fill(NamedTuple):
 
     mask: Array
     values: Array
+
+
+class Adapter(NamedTuple):
+    """A low-rank term that is added to a packed weight. Indexing the weight leaves it whole."""
+
+    down: Array
+    """`[*stack, *inputs, rank]`."""
+    up: Array
+    """`[*stack, *outputs, rank]`."""
 
 
 Dims = tuple[tuple[AxisFactor, ...], ...]
@@ -100,6 +110,7 @@ class LazyWeight:
     indices: dict[int, Indices] = dataclasses.field(default_factory=dict)
     """For each sliced axis of the source, the indices in the weight as it was given."""
     fill: Fill | None = None
+    adapter: Adapter | None = None
     name: str = jax.tree.static()
     dims: Dims = jax.tree.static()  # noqa: RUF009
     """The factors of each axis of the array that this stands for."""
@@ -156,9 +167,41 @@ class LazyWeight:
         sharding = aval.sharding if any(aval.sharding.spec) else None
         return self if self.sharding == sharding else self.replace(sharding=sharding)
 
+    def adapter_matrices(self, transposed: bool = False) -> tuple[Array, Array] | None:
+        """Those that lead from the source's inputs to its outputs, or if `transposed` back.
+
+        They are `[*stack, inputs, rank]` and `[*stack, rank, outputs]`, for the indices taken.
+        """
+        if self.adapter is None:
+            return None
+        q = self.source
+        output_axes = [len(q.stack) + axis for axis in q.view.output_axes]
+
+        def matrices(factor: Array, axes: Sequence[int]) -> Array:
+            for position, axis in enumerate([*range(len(q.stack)), *axes]):
+                if axis in self.indices:
+                    factor = _take_slices(factor, position, self.indices[axis])
+            width = math.prod(q.shape[axis] for axis in axes)
+            return explicit_axes.reshape(factor, [*q.stack, width, factor.shape[-1]])
+
+        down, up = matrices(self.adapter.down, q.input_axes), matrices(self.adapter.up, output_axes)
+        return (up, down.mT) if transposed else (down, up.mT)
+
+    def after(self, x: Array) -> Self:
+        """The same packed weight, which XLA cannot start to decode before it has computed `x`."""
+        if not x.size:
+            return self
+        # A CPU's compiler drops `optimization_barrier` before it schedules, so this is arithmetic.
+        first = explicit_axes.partitioned_by_compiler(lambda x: x[(0,) * x.ndim], P(), x)
+        zero = ((first > 0) & (-first > 0)).astype(jnp.uint32)
+        return self.replace(source=self.source.replace(codes=self.source.codes | zero))
+
     def dense(self, implementation: Implementation = None) -> Array:
         """The array that this stands for."""
         values = ops.decode(self.source, None, implementation) if self.packed else self.source
+        if adapter := self.adapter_matrices():
+            update = jnp.matmul(*adapter, precision=lax.Precision.HIGHEST).mT
+            values += over_stack(self.source.view.from_matrix, len(self.source.stack))(update)
         values = jnp.asarray(values, self.dtype)
         if self.fill is not None:
             values = jnp.where(self.fill.mask, self.fill.values.astype(self.dtype), values)

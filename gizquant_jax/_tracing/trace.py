@@ -11,7 +11,6 @@ from gizquant_jax import _trees
 from gizquant_jax._core import jax_compat
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing.interpreter import Interpreter, is_lazy
-from gizquant_jax._tracing.lazy_weight import LazyWeight
 from gizquant_jax.errors import GizquantError
 
 Path = tuple[Any, ...]
@@ -94,7 +93,8 @@ def run(interpreter: Interpreter, call: Call, is_weight: Callable[[Path, Any], b
 
     weights = {}
     for path, aval in zip(weight_paths, jaxpr.in_avals, strict=True):
-        weights[path] = LazyWeight.of(_name(path), leaves[path]).with_sharding_of(aval)
+        weight = interpreter.lazy(_name(path), leaves[path], in_first_argument(path))
+        weights[path] = weight.with_sharding_of(aval)
     computed = iter(interpreter.run(jaxpr, list(weights.values())))
     results = [
         outputs.static_leaves[index] if index in outputs.static_leaves else next(computed)

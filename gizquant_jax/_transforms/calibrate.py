@@ -14,9 +14,10 @@ from jax import Array, P, lax
 from gizquant_jax import _trees
 from gizquant_jax._encoding.hessian import OuterProducts
 from gizquant_jax._tracing import explicit_axes
-from gizquant_jax._tracing.dot_general import DotGeneral
 from gizquant_jax._tracing.interpreter import Values, is_lazy
 from gizquant_jax._tracing.lazy_weight import AxisFactor, Indices
+from gizquant_jax._tracing.product import Product
+from gizquant_jax._tracing.ragged_dot import RaggedDot
 from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
 from gizquant_jax._transforms.watcher import Watcher, split_off_static
 from gizquant_jax.errors import GizquantError
@@ -36,7 +37,7 @@ class _Accumulator(Watcher):
     def sums(self) -> Sums:
         return jax.tree.map(lambda ref: ref[...], self.refs)
 
-    def see(self, product: DotGeneral) -> None:
+    def see(self, product: Product) -> None:
         weight = product.weight
         if weight.name not in self.refs:
             return
@@ -45,7 +46,15 @@ class _Accumulator(Watcher):
         if inputs_sliced or not product.contracts(linear.stack_dims, linear.input_axes):
             return
         rows = _rows_of_all_inputs(product, linear)
-        update = explicit_axes.partitioned_by_compiler(OuterProducts.of, P(), rows)
+        if isinstance(product, RaggedDot):
+            of_experts = explicit_axes.partitioned_by_compiler(
+                OuterProducts.of_groups, P(), rows, product.sizes_by_sequence
+            )
+            update = jax.tree.map(
+                lambda sums: product.by_source(sums, linear.stack_dims), of_experts
+            )
+        else:
+            update = explicit_axes.partitioned_by_compiler(OuterProducts.of, P(), rows)
         self._add(weight.name, update, weight.indices)
 
     def _add(self, name: str, update: OuterProducts, indices: Mapping[int, Indices]) -> None:
@@ -81,7 +90,7 @@ class _Accumulator(Watcher):
             self._add(name, update, {})
 
 
-def _rows_of_all_inputs(product: DotGeneral, linear: Linear) -> Array:
+def _rows_of_all_inputs(product: Product, linear: Linear) -> Array:
     """`[*stack, tokens, inputs]`, with the inputs that `shard_map` gave to other shards."""
     rows = product.rows(linear.stack_dims, linear.input_axes)
     splits = dict(product.weight.manual_splits)
@@ -96,7 +105,7 @@ def _rows_of_all_inputs(product: DotGeneral, linear: Linear) -> Array:
     return rows.reshape(*leading_shape, -1)
 
 
-def _input_key(product: DotGeneral, linear: Linear) -> Hashable:
+def _input_key(product: Product, linear: Linear) -> Hashable:
     """Equal for products that add the same terms to their weights' sums."""
     weight = product.weight
     roles = [*range(linear.stack_dims), *linear.input_axes]
@@ -110,8 +119,9 @@ def _input_key(product: DotGeneral, linear: Linear) -> Hashable:
 
     return (
         id(product.x_operand),
-        (product.batch.x, by_role(product.batch_factors)),
-        (product.contracting.x, by_role(product.contracted_factors)),
+        product.input_key,
+        by_role(product.batch_factors),
+        by_role(product.contracted_factors),
         tuple(indices_key(axis) for axis in range(linear.stack_dims)),
         tuple(dict(weight.manual_splits).get(axis) for axis in linear.input_axes),
     )
@@ -145,7 +155,8 @@ def calibrate(apply: Callable[..., Any], params: Any, batches: Iterable[Any]) ->
 
     Returns:
         A `Linear` for each weight by name, with a float32 `hessian` of `[*stack, inputs, inputs]`.
-        Weights with the same input share one array.
+        Weights with the same input share one array. An expert's is over its own `tokens`. If it
+        saw none that is zero, and `quantize` rounds it as without calibration.
 
     Raises:
         GizquantError: If `batches` is empty, or is one array.
@@ -198,7 +209,12 @@ def _measured(
     for batch in batches:
         sums = add_batch(arrays, batch, sums)
     hessians = {name: outer_products.mean() for name, outer_products in sums.items()}
+
+    def tokens_of(name: str) -> Array | None:
+        has_experts = any(isinstance(product, RaggedDot) for product in finder.products[name])
+        return sums[name].tokens if has_experts else None
+
     return {
-        name: dataclasses.replace(linears[name], hessian=hessians[owner])
+        name: dataclasses.replace(linears[name], hessian=hessians[owner], tokens=tokens_of(owner))
         for name, owner in owners.items()
     }

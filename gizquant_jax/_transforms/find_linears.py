@@ -11,12 +11,13 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from gizquant_jax._core import jax_compat
+from gizquant_jax._encoding.hessian import with_prior
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike
 from gizquant_jax._ops import api as ops
-from gizquant_jax._tracing.dot_general import DotGeneral
 from gizquant_jax._tracing.interpreter import Values, is_lazy, operation_name
-from gizquant_jax._tracing.lazy_weight import LazyWeight
+from gizquant_jax._tracing.lazy_weight import LazyWeight, NeedsDense
+from gizquant_jax._tracing.product import Product
 from gizquant_jax._transforms.watcher import Watcher, split_off_static
 from gizquant_jax.errors import DenseWarning
 
@@ -44,6 +45,8 @@ class Linear:
             on error feedback.
         output_hessian: The mean of `g g.T` over the gradients of the weight's outputs,
             `[*stack, outputs, outputs]`. With `hessian`, it turns on feedback across outputs too.
+        tokens: For experts, how many tokens each hessian is the mean of, `[*stack]`. One of few
+            tokens is then trusted less.
 
     Example:
         >>> linears = {"kernel": gq.Linear(input_axes=(0,))}
@@ -55,6 +58,7 @@ class Linear:
     stack_dims: int = 0
     hessian: Array | None = dataclasses.field(default=None, repr=False)
     output_hessian: Array | None = dataclasses.field(default=None, repr=False, kw_only=True)
+    tokens: Array | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     @classmethod
     def inputs_last(cls, w: Array) -> "Linear":
@@ -64,14 +68,17 @@ class Linear:
     @property
     def statistics(self) -> dict[str, Array | None]:
         """Those arguments of `gq.encode`."""
-        return {"hessian": self.hessian, "output_hessian": self.output_hessian}
+        hessian = self.hessian
+        if hessian is not None and self.tokens is not None:
+            hessian = with_prior(hessian, self.tokens)
+        return {"hessian": hessian, "output_hessian": self.output_hessian}
 
     def encode(self, w: Array, format: FormatLike) -> Quantized:
         """`gq.encode`, with the fields as its arguments of the same names."""
         return ops.encode(w, format, self.input_axes, stack_dims=self.stack_dims, **self.statistics)
 
 
-def _linear_for(product: DotGeneral) -> Linear | None:
+def _linear_for(product: Product) -> Linear | None:
     """How to pack a weight for one product, or None if no packing would serve."""
     weight, input_axes = product.weight, product.contracted_axes
     if not input_axes or set(input_axes) & weight.indexed_axes:
@@ -82,7 +89,8 @@ def _linear_for(product: DotGeneral) -> Linear | None:
     if max_stack_dims < 0 or any(axis >= max_stack_dims for axis in batch_axes):
         return None
     stack_axes = [axis for axis in {*weight.indices, *batch_axes} if axis < max_stack_dims]
-    return Linear(input_axes, max(stack_axes, default=-1) + 1)
+    stack_dims = max(stack_axes, default=-1) + 1
+    return Linear(input_axes, stack_dims) if product.contracts(stack_dims, input_axes) else None
 
 
 def _may_multiply(equation: JaxprEqn) -> bool:
@@ -106,12 +114,18 @@ class Finder(Watcher):
     def __init__(self) -> None:
         super().__init__()
         self.linears: dict[str, Linear] = {}
-        self.products: dict[str, list[DotGeneral]] = {}
+        self.products: dict[str, list[Product]] = {}
         """The products that each of the `linears` serves."""
         self.unfollowed: dict[str, str] = {}
         """Each large matrix that reaches a product unfollowed, and the operation in its way."""
 
-    def see(self, product: DotGeneral) -> None:
+    def multiply(self, product: Product) -> Array:
+        if product.weight.packed:
+            return product.packed()
+        self.see(product)
+        raise NeedsDense  # So that `after_equation` hears of it.
+
+    def see(self, product: Product) -> None:
         name, linear = product.weight.name, _linear_for(product)
         if linear is None or product.weight.derived_from:
             return
@@ -180,7 +194,7 @@ def find_linears(
     """Find the dense weights that a model multiplies by, and the axes that it sums over.
 
     Nothing is computed, so shapes may stand in for arrays. A large matrix that reaches a product
-    which `fuse` could not keep packed, such as a convolution, is named in a `DenseWarning`. A table
+    which `fuse` could not keep packed, such as `w * mask`, is named in a `DenseWarning`. A table
     that is only indexed is not reported.
 
     Args:

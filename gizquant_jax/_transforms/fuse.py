@@ -13,14 +13,14 @@ from gizquant_jax._backends.dispatch import Implementation
 from gizquant_jax._formats.trellis_rows import TakenRows
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing import trace
-from gizquant_jax._tracing.dot_general import DotGeneral
 from gizquant_jax._tracing.interpreter import Interpreter
 from gizquant_jax._tracing.lazy_weight import LazyWeight
+from gizquant_jax._tracing.product import Product
 from gizquant_jax._tracing.rules import RULES
 from gizquant_jax.errors import DenseWarning, GizquantError
 
 
-class _Fuser(Interpreter):
+class Fuser(Interpreter):
     def __init__(
         self, strict: bool, implementation: Implementation, activations: Literal["int8"] | None
     ) -> None:
@@ -35,7 +35,7 @@ class _Fuser(Interpreter):
         self.transposed_axes: dict[str, tuple[int, ...]] = {}
         """The weights that were summed over their output axes, with those axes."""
 
-    def multiply(self, product: DotGeneral) -> Array:
+    def multiply(self, product: Product) -> Array:
         y = product.packed(self.implementation, self.activations)
         weight = product.weight
         if isinstance(weight.source.scheme, TakenRows):
@@ -96,9 +96,10 @@ def fuse(
 ) -> Callable[..., Any]:
     """Make a function of dense weights accept packed ones.
 
-    Products with a packed weight go through `linear`, and a lookup decodes only its rows. Any other
-    use decodes the weight and gives a `DenseWarning`. So does a weight that was packed along the
-    wrong axes. The function is traced at each call, so put `jax.jit` around the result.
+    Products with a packed weight go through `linear` or `ragged_linear`. A lookup decodes only its
+    rows, and a convolution its own kernel. Any other use decodes the weight and gives a
+    `DenseWarning`. So does a weight that was packed along the wrong axes. The function is traced at
+    each call, so put `jax.jit` around the result.
 
     Args:
         apply: Any function that JAX can trace, or a module that holds packed weights.
@@ -125,9 +126,36 @@ def fuse(
 
     @functools.wraps(apply, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        fuser = _Fuser(strict, implementation, activations)
+        fuser = Fuser(strict, implementation, activations)
         call = trace.Call(apply, args, kwargs)
         result = trace.run(fuser, call, lambda _, leaf: _trees.is_packed(leaf))
+        fuser.finish()
+        return result
+
+    return fused
+
+
+class _ExpertFuser(Fuser):
+    def multiply(self, product: Product) -> Array:
+        return super().multiply(product) if product.weight.packed else product.dense()
+
+    def densify(self, weight: LazyWeight, cause: str) -> Array:
+        return super().densify(weight, cause) if weight.packed else weight.dense()
+
+
+def fuse_with_experts(
+    apply: Callable[..., Any], activations: Literal["int8"] | None
+) -> Callable[..., Any]:
+    """`fuse`, which also spares a CPU the unused ones of the dense experts in a first argument."""
+    ops.check_activations(activations)
+
+    def is_weight(path: trace.Path, leaf: Any) -> bool:
+        is_stack = trace.in_first_argument(path) and _trees.is_matrix(leaf) and leaf.ndim == 3
+        return is_stack or _trees.is_packed(leaf)
+
+    def fused(*args: Any) -> Any:
+        fuser = _ExpertFuser(False, None, activations)
+        result = trace.run(fuser, trace.Call(apply, args, {}), is_weight)
         fuser.finish()
         return result
 

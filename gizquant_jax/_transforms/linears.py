@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from gizquant_jax._tracing.dot_general import DotGeneral
+from gizquant_jax._tracing.product import Product
 from gizquant_jax._transforms.find_linears import Linear, find_linears
 from gizquant_jax._transforms.watcher import Watcher
 
@@ -17,7 +17,7 @@ class _InputRecorder(Watcher):
         super().__init__()
         self.inputs: dict[str, Array] = {}
 
-    def see(self, product: DotGeneral) -> None:
+    def see(self, product: Product) -> None:
         if product.contracts(0, product.contracted_axes):
             self.inputs[product.weight.name] = product.rows(0, product.contracted_axes)
 

@@ -1,10 +1,15 @@
-"""Packing the weights of a whole tree."""
+"""Packing and unpacking the weights of a whole tree."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+from jax.typing import DTypeLike
+
 from gizquant_jax import _trees
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
+from gizquant_jax._ops import api as ops
 from gizquant_jax._transforms.find_linears import Linear
 from gizquant_jax.errors import GizquantError, error_context
 
@@ -50,6 +55,13 @@ def quantize(params: Any, format: Rule = "q4", linears: Mapping[str, Linear] | N
         'q4'
     """
     leaves, structure = _trees.flatten(params)
+    return structure.unflatten((leaves | packed_by_name(leaves, format, linears)).values())
+
+
+def packed_by_name(
+    leaves: Mapping[str, Any], format: Rule, linears: Mapping[str, Linear] | None
+) -> dict[str, Quantized]:
+    """The weights that `quantize` chooses among a tree's leaves, as it packs them."""
     matrices = {name: leaf for name, leaf in leaves.items() if _trees.is_matrix(leaf)}
     formats = formats_by_name(format, matrices, linears)
     linears = linears or {}
@@ -58,8 +70,35 @@ def quantize(params: Any, format: Rule = "q4", linears: Mapping[str, Linear] | N
     chosen = {name: choice for name, choice in formats.items() if choice is not None}
     if not chosen:
         raise GizquantError("no weight was chosen, so nothing would be packed; check the rule")
+    packed = {}
     for name, choice in chosen.items():
         inputs_last = Linear.inputs_last(matrices[name])
         with error_context(repr(name)):
-            leaves[name] = linears.get(name, inputs_last).encode(matrices[name], choice)
-    return structure.unflatten(leaves.values())
+            packed[name] = linears.get(name, inputs_last).encode(matrices[name], choice)
+    return packed
+
+
+def dequantize(tree: Any, *, dtype: DTypeLike | None = None) -> Any:
+    """Decode every packed weight of a pytree or a module. This is the inverse of `quantize`.
+
+    Args:
+        tree: The pytree. Its other leaves stay as they are.
+        dtype: A float type. By default, each weight has the one that it was encoded from.
+
+    Returns:
+        The same tree, with an array for each `Quantized`.
+
+    Raises:
+        GizquantError: As `decode` does.
+
+    Example:
+        >>> packed = {"w": gq.encode(jnp.ones((16, 128))), "bias": jnp.ones(16)}
+        >>> gq.dequantize(packed)["w"].shape
+        (16, 128)
+    """
+
+    def decoded(path: Sequence[object], leaf: Any) -> Any:
+        with error_context(repr(_trees.name_of(path))):
+            return ops.decode(leaf, dtype) if _trees.is_packed(leaf) else leaf
+
+    return jax.tree.map_with_path(decoded, tree, is_leaf=_trees.is_packed)

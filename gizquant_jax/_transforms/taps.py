@@ -13,6 +13,7 @@ from gizquant_jax import _trees
 from gizquant_jax._core import jax_compat
 from gizquant_jax._tracing.dot_general import DotGeneral
 from gizquant_jax._tracing.interpreter import Values, is_lazy
+from gizquant_jax._tracing.product import Product
 from gizquant_jax._transforms.watcher import Watcher
 
 _INLINED_CALLS = (primitives.jit_p, primitives.remat_p)
@@ -74,10 +75,11 @@ class _Tapper(Watcher):
         self._enclosing_bodies = 0
         self._product: DotGeneral | None = None
 
-    def see(self, product: DotGeneral) -> None:
+    def see(self, product: Product) -> None:
         weight = product.weight
         is_whole = not weight.indices and product.contracts(0, product.contracted_axes)
-        if is_whole and not self._enclosing_bodies and weight.name not in self.taps:
+        is_first_use = weight.name not in self.taps and not self._enclosing_bodies
+        if isinstance(product, DotGeneral) and is_whole and is_first_use:
             self._product = product
         else:
             self.untappable.add(weight.name)

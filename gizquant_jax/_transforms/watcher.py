@@ -9,9 +9,8 @@ from jax import Array
 
 from gizquant_jax import _trees
 from gizquant_jax._tracing import trace
-from gizquant_jax._tracing.dot_general import DotGeneral
 from gizquant_jax._tracing.interpreter import Interpreter
-from gizquant_jax._tracing.lazy_weight import NeedsDense
+from gizquant_jax._tracing.product import Product
 from gizquant_jax._tracing.rules import RULES
 
 
@@ -28,14 +27,14 @@ class Watcher(Interpreter):
         super().__init__(RULES)
 
     @abc.abstractmethod
-    def see(self, product: DotGeneral) -> None:
+    def see(self, product: Product) -> None:
         """Take note of a product with a dense weight."""
 
-    def multiply(self, product: DotGeneral) -> Array:
+    def multiply(self, product: Product) -> Array:
         if product.weight.packed:
             return product.packed()
         self.see(product)
-        raise NeedsDense
+        return product.dense()
 
     def watch(
         self, apply: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]

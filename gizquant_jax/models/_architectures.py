@@ -47,4 +47,18 @@ QWEN3 = dataclasses.replace(
     QWEN2, name="qwen3", qk_norm=True, gguf_biases=(), gguf_free_head_size=True
 )
 
-ARCHITECTURES = {family.name: family for family in (GPT2, LLAMA, QWEN2, QWEN3)}
+_WITH_EXPERTS = (
+    LLAMA.sublayers[0],
+    Sublayer(
+        ("ffn_gate_inp.weight", "ffn_gate_exps.weight", "ffn_up_exps.weight"),
+        ("ffn_down_exps.weight",),
+        _decoder.mixture_of_experts,
+    ),
+)
+
+MIXTRAL = dataclasses.replace(LLAMA, sublayers=_WITH_EXPERTS, gguf_biases=LLAMA.gguf_biases[:4])
+"""In GGUF it is a llama that has experts."""
+
+QWEN3_MOE = dataclasses.replace(QWEN3, name="qwen3moe", sublayers=_WITH_EXPERTS)
+
+ARCHITECTURES = {family.name: family for family in (GPT2, LLAMA, QWEN2, QWEN3, QWEN3_MOE)}

@@ -17,8 +17,10 @@ FAMILIES = {
     "gpt2": "gpt2",
     "llama": "llama",
     "mistral": "llama",
+    "mixtral": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
 }
 """The GGUF architecture of each Hugging Face model type."""
 
@@ -78,7 +80,7 @@ class Config:
     layers: int
     width: int
     hidden: int
-    """The width inside the feed-forward network."""
+    """The width inside the feed-forward network, or inside each expert."""
     heads: int
     kv_heads: int
     head_size: int
@@ -96,11 +98,21 @@ class Config:
     """How many of the latest tokens attention sees, if not all."""
     inputs_first: bool = False
     """Whether the blocks' matrices are `[inputs, outputs]`."""
+    experts: int = dataclasses.field(default=0, kw_only=True)
+    active_experts: int = dataclasses.field(default=0, kw_only=True)
+    """How many of them the router picks for each token."""
+    shares_add_to_one: bool = dataclasses.field(default=True, kw_only=True)
+    """Whether the router's probabilities of those are normalized again."""
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
             raise GizquantError(
                 f"{self.heads} heads cannot share {self.kv_heads} key heads; correct the config"
+            )
+        if self.active_experts > self.experts:
+            raise GizquantError(
+                f"a token cannot take {self.active_experts} of {self.experts} experts; correct "
+                "the config"
             )
         if self.family.rope and self.head_size % 2:
             raise GizquantError(f"heads of {self.head_size} are not pairs; correct the config")

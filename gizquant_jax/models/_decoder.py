@@ -1,4 +1,4 @@
-"""GPT-2 and the Llama family as plain functions of dense weights, in float32.
+"""GPT-2 and the Llama family, with or without experts, as float32 functions of dense weights.
 
 Parameters have GGUF's names: `params["token_embd.weight"]`, `params["blk"][0]["attn_q.weight"]`.
 """
@@ -12,6 +12,9 @@ from gizquant_jax.models._config import Config, Params
 Cache = tuple[Array, Array]
 """One block's keys `[batch * key heads, head size, positions]`, and its values with the last two
 axes swapped. Products read them as they lie: any reshape would make XLA copy the whole cache."""
+
+_INPUTS_LAST = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
+"""For rows `[tokens, inputs]` and experts `[experts, outputs, inputs]`."""
 
 
 def _norm(config: Config, params: Params, name: str, x: Array) -> Array:
@@ -98,6 +101,26 @@ def feed_forward(config: Config, params: Params, x: Array) -> Array:
     else:
         hidden = jax.nn.gelu(up)
     return x + _linear(config, params, "ffn_down", hidden)
+
+
+def mixture_of_experts(config: Config, params: Params, x: Array) -> Array:
+    """The residual stream after the feed-forward networks that a router picks for each token."""
+    normed = _norm(config, params, "ffn_norm", x).reshape(-1, config.width)
+    probabilities = jax.nn.softmax(_linear(config, params, "ffn_gate_inp", normed))
+    shares, chosen = lax.top_k(probabilities, config.active_experts)
+    if config.shares_add_to_one:
+        shares /= shares.sum(axis=-1, keepdims=True)
+    by_expert = jnp.argsort(chosen.ravel())
+    group_sizes = jnp.bincount(chosen.ravel(), length=config.experts).astype(jnp.int32)
+
+    def experts(name: str, rows: Array) -> Array:
+        weight = params[f"ffn_{name}_exps.weight"].astype(rows.dtype)
+        return lax.ragged_dot_general(rows, weight, group_sizes, _INPUTS_LAST)
+
+    routed = normed[by_expert // config.active_experts]
+    outputs = experts("down", jax.nn.silu(experts("gate", routed)) * experts("up", routed))
+    by_token = outputs[jnp.argsort(by_expert)].reshape(*chosen.shape, config.width)
+    return x + (by_token * shares[..., None]).sum(axis=1).reshape(x.shape)
 
 
 def block(config: Config, params: Params, x: Array) -> Array:

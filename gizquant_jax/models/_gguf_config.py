@@ -10,7 +10,7 @@ from gguf import Keys
 
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _rope
-from gizquant_jax.models._architectures import ARCHITECTURES
+from gizquant_jax.models._architectures import ARCHITECTURES, LLAMA, MIXTRAL, QWEN3_MOE
 from gizquant_jax.models._config import Architecture, Config
 from gizquant_jax.models._settings import Settings
 
@@ -34,6 +34,8 @@ def read(
         raise Settings(keys).unsupported(Keys.General.ARCHITECTURE)
     family = ARCHITECTURES[name]
     settings = _ArchitectureSettings(keys, name)
+    if family is LLAMA and settings.get(Keys.LLM.EXPERT_COUNT):
+        family = MIXTRAL
     width = settings.count(Keys.LLM.EMBEDDING_LENGTH)
     heads = settings.count(Keys.Attention.HEAD_COUNT)
     config = Config(
@@ -57,12 +59,24 @@ def read(
     settings.require(Keys.Rope.DIMENSION_COUNT, config.head_size)
     settings.require(Keys.Attention.VALUE_LENGTH, config.head_size)
     settings.require(Keys.Attention.CAUSAL, True)
-    settings.require(Keys.LLM.EXPERT_COUNT, 0)
-    settings.require(Keys.LLM.EXPERT_USED_COUNT, 0)
+    config = _with_experts(settings, config)
     settings.get(Keys.LLM.VOCAB_SIZE)
     if unknown := settings.unread():
         raise settings.unsupported(unknown[0])
     return dataclasses.replace(config, rope_scaling=scaling)
+
+
+def _with_experts(settings: Settings, config: Config) -> Config:
+    if config.family not in (MIXTRAL, QWEN3_MOE):
+        settings.require(Keys.LLM.EXPERT_COUNT, 0)
+        settings.require(Keys.LLM.EXPERT_USED_COUNT, 0)
+        return config
+    active, hidden = settings.count(Keys.LLM.EXPERT_USED_COUNT), config.hidden
+    if config.family is QWEN3_MOE:
+        hidden = settings.count(Keys.LLM.EXPERT_FEED_FORWARD_LENGTH, max(hidden // active, 1))
+    settings.require(Keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH, 0)
+    experts = settings.count(Keys.LLM.EXPERT_COUNT)
+    return dataclasses.replace(config, hidden=hidden, experts=experts, active_experts=active)
 
 
 class _ArchitectureSettings(Settings):
@@ -118,6 +132,8 @@ def _check_llama_cpp_runs(config: Config) -> None:
         feature = f"head_dim of {config.head_size} with {config.heads} heads in {config.width}"
     elif config.rope_scaling.gguf_type is None and not family.gguf_rope_divisors:
         feature = "rope_scaling but linear, and YaRN with its usual ramp"
+    elif not config.shares_add_to_one:
+        feature = "router without norm_topk_prob"
     else:
         return
     raise GizquantError(f"llama.cpp's {family.name} takes no {feature}; write safetensors instead")
@@ -156,6 +172,11 @@ def values_of(config: Config, vocabulary: int) -> dict[str, Any]:
         Keys.Attention.KEY_LENGTH: config.head_size,
         _epsilon_key(config.family): config.epsilon,
     }
+    if config.experts:
+        values[Keys.LLM.EXPERT_COUNT] = config.experts
+        values[Keys.LLM.EXPERT_USED_COUNT] = config.active_experts
+    if config.family is QWEN3_MOE:
+        values[Keys.LLM.EXPERT_FEED_FORWARD_LENGTH] = config.hidden
     if config.family.rope:
         values[Keys.Attention.VALUE_LENGTH] = config.head_size
         values[Keys.LLM.VOCAB_SIZE] = vocabulary

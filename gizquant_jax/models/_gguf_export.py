@@ -103,7 +103,7 @@ def _entry(config: Config, part: str, name: str, entry: Entry) -> Entry:
     transposed = part.startswith("blk.") and config.inputs_first and spec.ndim == 2
     interleaved = config.family.gguf_rope_pairs and part.split(".")[-2] in ("attn_q", "attn_k")
     # llama.cpp multiplies by 16-bit matrices, but adds only float32.
-    is_matrix = spec.ndim == 2 and part != "position_embd.weight"
+    is_matrix = spec.ndim >= 2 and not part.endswith(("position_embd.weight", "gate_inp.weight"))
     stays_narrow = is_matrix and not entry.packed and spec.dtype in (jnp.float16, jnp.bfloat16)
     dtype = spec.dtype if stays_narrow else np.dtype(np.float32)
 

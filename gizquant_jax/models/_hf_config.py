@@ -11,7 +11,7 @@ from typing import Any
 
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _rope
-from gizquant_jax.models._architectures import ARCHITECTURES
+from gizquant_jax.models._architectures import ARCHITECTURES, MIXTRAL
 from gizquant_jax.models._config import FAMILIES, Architecture, Config
 from gizquant_jax.models._settings import Settings
 
@@ -25,6 +25,7 @@ _HARMLESS = re.compile(
     | base_model_[tpe]p_plan | keys_to_ignore_at_inference | output_past
     # Training, and heads for other tasks.
     | .*dropout.* | .*_pdrop | initializer_range | gradient_checkpointing | tf_legacy_loss
+    | router_aux_loss_coef | router_jitter_noise
     | summary_.* | id2label | label2id | num_labels | problem_type | finetuning_task | loss_type
     | task_specific_params | is_decoder | tie_encoder_decoder | n_special | predict_special_tokens
     # The tokenizer's settings, and sizes that the tensors give.
@@ -179,6 +180,32 @@ def _qwen3(settings: Settings, family: Architecture) -> Config:
     return _llama_family(settings, family, biases, _qwen_window(settings))
 
 
+def _with_experts(settings: Settings, config: Config) -> Config:
+    """transformers has two names for their number, and the second rules."""
+    experts = settings.count("num_experts", settings.count("num_local_experts"))
+    active_experts = settings.count("num_experts_per_tok")
+    return dataclasses.replace(config, experts=experts, active_experts=active_experts)
+
+
+def _mixtral(settings: Settings, _: Architecture) -> Config:
+    window = None if settings.get("sliding_window") is None else settings.count("sliding_window")
+    return _with_experts(settings, _llama_family(settings, MIXTRAL, (), window))
+
+
+def _qwen3_moe(settings: Settings, family: Architecture) -> Config:
+    settings.require("decoder_sparse_step", 1)
+    settings.require("mlp_only_layers", [])
+    settings.require("shared_expert_intermediate_size", 0)
+    biases = _ATTENTION if settings.flag("attention_bias", False) else ()
+    slides = settings.flag("use_sliding_window", False) and settings.get("sliding_window")
+    window = settings.count("sliding_window") if slides else None
+    return dataclasses.replace(
+        _with_experts(settings, _llama_family(settings, family, biases, window)),
+        hidden=settings.count("moe_intermediate_size"),
+        shares_add_to_one=settings.flag("norm_topk_prob", False),
+    )
+
+
 def _all_layers_slide(settings: Settings, default: bool) -> bool:
     """Whether `layer_types` gives every layer a sliding window, or none. A mix is refused."""
     layer_types = settings.get("layer_types")
@@ -259,12 +286,27 @@ def _yarn(
     return dataclasses.replace(scaling, magnitude=rope.number("attention_factor", magnitude))
 
 
-_READERS: dict[str, tuple[Callable[[Settings, Architecture], Config], dict[str, int]]] = {
+_READERS: dict[str, tuple[Callable[[Settings, Architecture], Config], dict[str, float]]] = {
     "gpt2": (_gpt2, {"n_embd": 768, "n_positions": 1024, "n_head": 12, "n_layer": 12}),
     "llama": (_llama, {"max_position_embeddings": 2048}),
     "mistral": (
         _mistral,
         {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    ),
+    "mixtral": (
+        _mixtral,
+        {
+            **{"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5},
+            **{"rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2},
+        },
+    ),
+    "qwen3_moe": (
+        _qwen3_moe,
+        {
+            **{"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096},
+            **{"intermediate_size": 6144, "moe_intermediate_size": 768},
+            **{"num_local_experts": 128, "num_experts_per_tok": 8},
+        },
     ),
     "qwen2": (_qwen2, {"max_position_embeddings": 32768, "sliding_window": 4096}),
     "qwen3": (_qwen3, {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128}),

@@ -15,10 +15,10 @@ from gizquant_jax import _trees
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Choice
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io import reading
+from gizquant_jax._io import experts, reading
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax._io.save_load import placed
-from gizquant_jax._transforms.fuse import fuse
+from gizquant_jax._transforms.fuse import fuse_with_experts
 from gizquant_jax.errors import GizquantError, error_context
 from gizquant_jax.models import _chat, _decoder, _tokenizer
 from gizquant_jax.models._config import Config, Params
@@ -48,7 +48,7 @@ def _compiled(
     # encloses may have options, and one that donates is such.
     outermost_on_cpu = donate and jax.default_backend() == "cpu"
     options = {"xla_cpu_prefer_vector_width": 512} if outermost_on_cpu else None
-    fused = fuse(functools.partial(part, config), activations=activations)
+    fused = fuse_with_experts(functools.partial(part, config), activations)
     return jax.jit(fused, donate_argnums=donate, compiler_options=options)
 
 
@@ -185,7 +185,7 @@ def tensor_of(checkpoint: Checkpoint, name: str) -> Any:
 
 
 def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> Model:
-    """Open a GPT-2 or Llama-family model. Packed weights stay packed.
+    """Open a GPT-2 or Llama-family model. Packed weights stay packed, and experts are stacked.
 
     Args:
         source: A folder, a GGUF file or a hub id. A GGUF's own keys rule over files beside it.
@@ -206,6 +206,7 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
     checkpoint = reading.read(source)
     replacement = None if tokenizer is None else reading.expanded(tokenizer)
     with error_context(str(source)):
+        checkpoint = experts.stacked(checkpoint)
         roles = roles_of(checkpoint)
         model_tokenizer = _tokenizer.of_checkpoint(checkpoint, replacement)
         params = roles.params(functools.cache(functools.partial(tensor_of, checkpoint)))

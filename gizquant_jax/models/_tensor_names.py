@@ -25,6 +25,14 @@ _BUFFER = re.compile(r"(.*\.)?(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq
 """Constants that some checkpoints carry, and that transformers too computes for itself."""
 _GGUF_ARCHITECTURES = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
 
+_MIXTURE = re.compile(r"layers\.(\d+)\.(?:mlp|block_sparse_moe)\.(.*)")
+_MIXTURE_PARTS = {
+    "gate": "ffn_gate_inp",
+    **dict.fromkeys(("experts.gate_proj", "experts.w1"), "ffn_gate_exps"),
+    **dict.fromkeys(("experts.up_proj", "experts.w3"), "ffn_up_exps"),
+    **dict.fromkeys(("experts.down_proj", "experts.w2"), "ffn_down_exps"),
+}
+
 Shape = tuple[int, ...]
 
 
@@ -57,7 +65,10 @@ class Roles:
 
 
 def roles_of(checkpoint: Checkpoint) -> Roles:
-    """The decoder that a checkpoint holds, once every tensor is seen to fit."""
+    """The decoder that a checkpoint holds, once every tensor is seen to fit.
+
+    Any experts must be stacked.
+    """
     entry_names = {name: name for name in checkpoint.entries} | checkpoint.ties
     keys = gguf_values(checkpoint)
     # A GGUF file that describes a model rules over any config.json beside it.
@@ -111,9 +122,13 @@ def _hf_parts(config: Config, entry_names: Mapping[str, str]) -> dict[str, str]:
         if _BUFFER.fullmatch(name):
             continue
         module, _, kind = _BASE_MODEL.sub("", name).rpartition(".")
-        gguf_module = name_map.get_name(module)
         # The map also knows Meta's and GGUF's own names, whose rows are in another rotary order.
-        if gguf_module is None or not re.fullmatch(config.family.hf_modules, module):
+        is_known = re.fullmatch(config.family.hf_modules, module)
+        gguf_module = name_map.get_name(module) if is_known else None
+        mixture = _MIXTURE.fullmatch(module)
+        if config.experts and mixture and mixture[2] in _MIXTURE_PARTS:
+            gguf_module = f"blk.{mixture[1]}.{_MIXTURE_PARTS[mixture[2]]}"
+        if gguf_module is None:
             raise GizquantError(
                 f"{name!r} has no place in transformers' {config.architecture} decoder of "
                 f"{config.layers} layers; take the weights that go with this config.json"
@@ -134,6 +149,11 @@ def _equal(first: Entry, second: Entry) -> bool:
     return all(map(np.array_equal, *leaves))
 
 
+def is_stack(part: str) -> bool:
+    """Whether a part is `[experts, outputs, inputs]`."""
+    return part.endswith("_exps.weight")
+
+
 def _block_shapes(config: Config) -> dict[str, Shape]:
     width, hidden = config.width, config.hidden
     queries = config.heads * config.head_size
@@ -147,14 +167,17 @@ def _block_shapes(config: Config) -> dict[str, Shape]:
         "ffn_gate": (hidden, width),
         "ffn_up": (hidden, width),
         "ffn_down": (width, hidden),
+        "ffn_gate_inp": (config.experts, width),
     }
     shapes = _norm_shapes(config, "attn_norm", width) | _norm_shapes(config, "ffn_norm", width)
     if config.family.qk_norm:
         shapes |= _norm_shapes(config, "attn_q_norm", config.head_size)
         shapes |= _norm_shapes(config, "attn_k_norm", config.head_size)
     for matrix in config.family.matrices:
-        outputs, inputs = outputs_and_inputs[matrix]
-        shapes[f"{matrix}.weight"] = (inputs, outputs) if config.inputs_first else (outputs, inputs)
+        stack = (config.experts,) if is_stack(f"{matrix}.weight") else ()
+        outputs, inputs = outputs_and_inputs[matrix.removesuffix("_exps")]
+        sides = (inputs, outputs) if config.inputs_first else (outputs, inputs)
+        shapes[f"{matrix}.weight"] = stack + sides
         if matrix in config.biases:
             shapes[f"{matrix}.bias"] = (outputs,)
     return shapes

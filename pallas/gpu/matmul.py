@@ -18,10 +18,11 @@ from jax.typing import DTypeLike
 
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
+from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.trellis import RingFormat
-from gizquant_jax._formats.w4 import ROW_SCALES, multiplies_as_int8
+from gizquant_jax._formats.w4 import multiplies_as_int8
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.gpu import (
@@ -29,6 +30,7 @@ from gizquant_jax.pallas.gpu import (
     dequant,
     launch,
     matrix_cores,
+    ragged,
     schedule,
     staging,
     trellis,
@@ -53,38 +55,46 @@ MAX_FUSED_TOKENS = 512
 MAX_DECODED_WEIGHTS = 1 << 26
 
 
-def linear(x: Array, q: Quantized, target: GpuTarget) -> Array:
+def stays_fused(x: Array, groups: Groups) -> bool:
+    return len(x) <= MAX_FUSED_TOKENS or groups is not None
+
+
+def linear(x: Array, q: Quantized, target: GpuTarget, groups: Groups = None) -> Array:
     """float32 `[tokens, rows]` for padded activations `[tokens, columns]`."""
     rotation = q.scheme.rotation
     if len(x) <= staging.MAX_TOKENS and staging.can_rotate(rotation):
-        y = _fused_matmul(x, q, target, rotates=True) * (1 / staging.ROTATION_GAIN)
+        y = _fused_matmul(x, q, target, groups, rotates=True) * (1 / staging.ROTATION_GAIN)
     else:
         if rotation is not None:
             x = rotate(x, rotation, jnp.bfloat16, target)
         if len(x) > staging.MAX_TOKENS:
             x = x.astype(jnp.bfloat16)
-        matmul = _fused_matmul if len(x) <= MAX_FUSED_TOKENS else _decoded_matmul
-        y = matmul(x, q, target)
-    return y * q.scale_arrays[ROW_SCALES] if multiplies_as_int8(q.scheme) else y
+        if stays_fused(x, groups):
+            y = _fused_matmul(x, q, target, groups)
+        else:
+            y = _decoded_matmul(x, q, target)
+    return y * common.row_scales(q, groups, len(x)) if multiplies_as_int8(q.scheme) else y
 
 
-def linear_int8(x: Array, q: Quantized, target: GpuTarget) -> tuple[Array, Array]:
+def linear_int8(
+    x: Array, q: Quantized, target: GpuTarget, groups: Groups = None
+) -> tuple[Array, Array]:
     """The int32 sums of W4A8 arithmetic, and each token's scale."""
-    if len(x) > MAX_FUSED_TOKENS:
+    if not stays_fused(x, groups):
         codes, token_scales = rotate_int8(x, common.rotation_of(q.scheme), target)
         return _decoded_matmul(codes, q, target), token_scales
     # Thread t has inputs 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16, where an INT8 product expects
     # 4t to 4t + 3. The activations are put in that order instead of the weights.
     codes, token_scales = rotate_int8(x, common.reordered_rotation(q.scheme, MMA_ORDER), target)
-    return _fused_matmul(codes, q, target), token_scales
+    return _fused_matmul(codes, q, target, groups), token_scales
 
 
-def linear_levels(x: Array, q: Quantized, target: GpuTarget) -> Array:
+def linear_levels(x: Array, q: Quantized, target: GpuTarget, groups: Groups = None) -> Array:
     """float32 `[tokens, rows]`: the product of float32 activations with a trellis's levels."""
     # The matrix cores take float16 here, so each token is brought into its range.
     token_scales = jnp.maximum(jnp.abs(x).max(axis=1, keepdims=True), jnp.finfo(x.dtype).tiny)
     halves = trellis.in_operand_order(x / token_scales).astype(jnp.float16)
-    return _fused_matmul(halves, q, target) * token_scales
+    return _fused_matmul(halves, q, target, groups) * token_scales
 
 
 def operand_dtype(q: Quantized, x_dtype: DTypeLike) -> np.dtype:
@@ -94,11 +104,12 @@ def operand_dtype(q: Quantized, x_dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(jnp.int8 if x_dtype == jnp.int8 else jnp.bfloat16)
 
 
-def weight_operands(q: Quantized, dtype: np.dtype) -> WeightRefs:
+def weight_operands(q: Quantized, dtype: DTypeLike, groups: Groups = None) -> WeightRefs:
     """What the fused kernel needs of a weight, when the matrix cores take `dtype`."""
     if isinstance(q.scheme, RingFormat):
         return WeightRefs(q.codes, {}, None)
-    return WeightRefs(q.codes, common.loadable_scales(q), dequant.table(q, dtype))
+    table = common.of_each_expert(lambda q: dequant.table(q, dtype), q, groups)
+    return WeightRefs(q.codes, common.loadable_scales(q), table)
 
 
 def _sum_dtype(x_dtype: DTypeLike) -> np.dtype:
@@ -141,6 +152,7 @@ def _fused_kernel(
     plan: Schedule,
     x_ref: Ref,
     rotation_ref: Ref,
+    tiling_ref: Ref,
     weight: WeightRefs,
     out_ref: Ref,
     scratch: Scratch,
@@ -152,11 +164,12 @@ def _fused_kernel(
     split, token_program = lax.axis_index("splits"), lax.axis_index("tokens")
     first_chunk = lax.div(split * pipeline.chunks, plan.splits)
     end_chunk = lax.div((split + 1) * pipeline.chunks, plan.splits)
+    share = ragged.Share.load(tiling_ref, weight, end_chunk - first_chunk)
     stager = Staging.begin(target, x_ref, x_smem, rotation_ref) if plan.staged else None
 
     def fetch_activations(chunk: Array, stage: Array, copy: Copy) -> None:
         if stager is None:
-            corner = token_program * plan.tokens, chunk * x_smem.shape[-1]
+            corner = share.tile * plan.tokens, chunk * x_smem.shape[-1]
             copy(x_ref, corner, x_smem.at[stage], swizzled=True)
 
     def consume(
@@ -175,20 +188,29 @@ def _fused_kernel(
     zeros = matrix_cores.zeros((rows, plan.tokens), out_ref.dtype)
     loaded = None if stager is None else stager.load(first_chunk)
     carry = [zeros] * pipeline.scheme.rows_in_word, loaded
-    chunks = end_chunk - first_chunk
     sums, _ = pipeline.run(
-        weight, scratch, first_row, first_chunk, chunks, consume, fetch_activations, carry
+        share.weight,
+        scratch,
+        first_row,
+        first_chunk,
+        share.steps,
+        consume,
+        fetch_activations,
+        carry,
     )
     for row_in_word, of_rows in enumerate(sums):
         out_ref[split, token_program, row_in_word, pl.ds(first_row, rows)] = of_rows
 
 
-def _fused_matmul(x: Array, q: Quantized, target: GpuTarget, rotates: bool = False) -> Array:
+def _fused_matmul(
+    x: Array, q: Quantized, target: GpuTarget, groups: Groups, rotates: bool = False
+) -> Array:
     """The product before any scale for each row. Few tokens may be of any float type."""
     rows, _ = q.padded
     operand_type = operand_dtype(q, x.dtype)
-    operands = weight_operands(q, operand_type)
-    plan = schedule.choose(q, operands, len(x), operand_type, target)
+    operands = weight_operands(q, operand_type, groups)
+    plan = schedule.choose(q, operands, len(x), operand_type, target, groups)
+    tiling = ragged.Tiling(len(x), plan.tokens, groups)
     # A program's results lie together, since Mosaic refuses a store that splits a cache line.
     padded_rows = plan.grid["rows"] * plan.pipeline.threads.rows
     out_shape = (plan.splits, plan.grid["tokens"], q.scheme.rows_in_word, padded_rows, plan.tokens)
@@ -202,13 +224,14 @@ def _fused_matmul(x: Array, q: Quantized, target: GpuTarget, rotates: bool = Fal
     )(
         x if plan.staged else launch.pad_to_tiles(x),
         staging.rotation_constants(target) if rotates else None,
+        tiling.operand(),
         operands,
     )
     # XLA fuses additions with the transposition, where a reduction would be a launch of its own.
     sums = jnp.moveaxis(functools.reduce(operator.add, partial_sums), -1, 1)
     sums = sums.reshape(-1, *sums.shape[2:])
     y = trellis.in_row_order(sums) if isinstance(q.scheme, RingFormat) else sums[:, 0]
-    return y[: len(x), :rows]
+    return tiling.by_token(y)[:, :rows]
 
 
 def _decoded_matmul(x: Array, q: Quantized, target: GpuTarget) -> Array:

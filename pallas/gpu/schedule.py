@@ -10,9 +10,10 @@ from jax.typing import DTypeLike
 
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
-from gizquant_jax.pallas.gpu import launch, staging
+from gizquant_jax.pallas.gpu import launch, ragged, staging
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
 from gizquant_jax.pallas.gpu.pipeline import Pipeline, WeightRefs, shared_bytes
@@ -80,11 +81,18 @@ def _shapes(
 
 
 def choose(
-    q: Quantized, operands: WeightRefs, tokens: int, dtype: DTypeLike, target: GpuTarget
+    q: Quantized,
+    operands: WeightRefs,
+    tokens: int,
+    dtype: DTypeLike,
+    target: GpuTarget,
+    groups: Groups = None,
 ) -> Schedule:
     """The schedule for a product whose matrix cores take `dtype`."""
     rows_in_word = q.scheme.rows_in_word
     rows, columns = q.padded[0] // rows_in_word, q.padded[1] * rows_in_word
+    operands = ragged.one_matrix(operands, groups)
+    tile = tokens if groups is None else groups.aligned_tile(tokens)
     staged = tokens <= staging.MAX_TOKENS and dtype == jnp.bfloat16
 
     def schedule(program_tokens: int, program_rows: int, stages: int, inputs: int) -> Schedule:
@@ -95,14 +103,15 @@ def choose(
             pipeline.scratch(operands, other_copies=0 if staged else 1),
             launch.swizzled(x_shape if staged else (stages, *x_shape), dtype),
         ]
-        programs = {"tokens": pl.cdiv(tokens, program_tokens), "rows": pl.cdiv(rows, program_rows)}
+        tiling = ragged.Tiling(tokens, program_tokens, groups)
+        programs = {"tokens": tiling.programs, "rows": pl.cdiv(rows, program_rows)}
         return Schedule(pipeline, program_tokens, staged, scratch_types, {"splits": 1} | programs)
 
     def speed(plan: Schedule) -> float:
         # A second program has work while the first waits, but each share of tokens decodes again.
         return resident_programs(plan.scratch_types, target) / plan.grid["tokens"]
 
-    best = max((schedule(*shape) for shape in _shapes(tokens, rows_in_word, target)), key=speed)
+    best = max((schedule(*shape) for shape in _shapes(tile, rows_in_word, target)), key=speed)
     pipeline, programs = best.pipeline, best.grid["tokens"] * best.grid["rows"]
     splits = choose_splits(
         programs, pipeline.chunks, pipeline.chunk_inputs, best.scratch_types, target

@@ -16,16 +16,17 @@ from jax.experimental import pallas as pl
 
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.w4 import ROW_SCALES, multiplies_as_int8
+from gizquant_jax._formats.w4 import multiplies_as_int8
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
-from gizquant_jax.pallas.gpu import copies, dequant, launch, matrix_cores, per_thread, schedule
+from gizquant_jax.pallas.gpu import copies, launch, matrix_cores, per_thread, ragged, schedule
 from gizquant_jax.pallas.gpu.decode import decode_columns, side_by_side
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads
 from gizquant_jax.pallas.gpu.launch import WGMMA_ROWS
-from gizquant_jax.pallas.gpu.matmul import MAX_DECODED_WEIGHTS, MAX_FUSED_TOKENS
+from gizquant_jax.pallas.gpu.matmul import MAX_DECODED_WEIGHTS, stays_fused, weight_operands
 from gizquant_jax.pallas.gpu.pipeline import Copy, Pipeline, Scratch, WeightRefs
 from gizquant_jax.pallas.gpu.rotate import rotate
 from gizquant_jax.pallas.gpu_target import GpuTarget
@@ -34,13 +35,13 @@ _MAX_PROGRAM_SUMS = 1 << 14
 """Tokens times inputs. That is 128 registers of each thread."""
 
 
-def linear_transposed(y: Array, q: Quantized, target: GpuTarget) -> Array:
+def linear_transposed(y: Array, q: Quantized, target: GpuTarget, groups: Groups = None) -> Array:
     """float32 `[tokens, columns]` in the original basis, for `y` of `[tokens, rows]`."""
-    if len(y) > MAX_FUSED_TOKENS:
+    if not stays_fused(y, groups):
         return _decoded_product(y.astype(jnp.bfloat16), q, target)
     if multiplies_as_int8(q.scheme):
-        y = y * q.scale_arrays[ROW_SCALES]
-    x = _fused_product(y.astype(jnp.bfloat16), q, target)
+        y = y * common.row_scales(q, groups, len(y))
+    x = _fused_product(y.astype(jnp.bfloat16), q, target, groups)
     rotation = q.scheme.rotation
     return x if rotation is None else rotate(x, rotation.T, jnp.float32, target)
 
@@ -49,6 +50,7 @@ def _fused_kernel(
     pipeline: Pipeline,
     steps: int,
     y_ref: Ref,
+    tiling_ref: Ref,
     weight: WeightRefs,
     out_ref: Ref,
     scratch: Scratch,
@@ -60,9 +62,10 @@ def _fused_kernel(
     split, token_program, chunk = (lax.axis_index(axis) for axis in ("splits", "tokens", "chunks"))
     first_step = lax.div(split * steps, splits)
     end_step = lax.div((split + 1) * steps, splits)
+    share = ragged.Share.load(tiling_ref, weight, end_step - first_step)
 
     def fetch_cotangents(first_row: Array, stage: Array, copy: Copy) -> None:
-        copy(y_ref, (token_program * tokens, first_row), y_smem.at[stage], swizzled=True)
+        copy(y_ref, (share.tile * tokens, first_row), y_smem.at[stage], swizzled=True)
 
     def consume(
         _: Array, stage: Array, dequantizer: Dequantizer, blocks: Iterator[Block], sums: Array
@@ -75,11 +78,11 @@ def _fused_kernel(
         return matrix_cores.multiply(target, sums, by_input, y_smem.at[stage])
 
     out_ref[split, token_program, pipeline.chunk_columns(chunk)] = pipeline.run(
-        weight,
+        share.weight,
         scratch,
         first_step * threads.rows,
         chunk,
-        end_step - first_step,
+        share.steps,
         consume,
         fetch_cotangents,
         carry=matrix_cores.zeros((pipeline.chunk_inputs, tokens), jnp.float32),
@@ -87,18 +90,21 @@ def _fused_kernel(
     )
 
 
-def _fused_product(y: Array, q: Quantized, target: GpuTarget) -> Array:
+def _fused_product(y: Array, q: Quantized, target: GpuTarget, groups: Groups) -> Array:
     """The product in the format's basis, for bfloat16 cotangents."""
     rows, columns = q.padded
     scheme, threads = common.scalar_format(q), Threads(WGMMA_ROWS, target)
-    token_programs = pl.cdiv(len(y), _MAX_PROGRAM_SUMS // scheme.input_multiple)
-    tokens = tiles.round_up(pl.cdiv(len(y), token_programs), 16 if len(y) > 8 else 8)
+    wanted = len(y) if groups is None else groups.aligned_tile(len(y))
+    even_share = pl.cdiv(wanted, pl.cdiv(wanted, _MAX_PROGRAM_SUMS // scheme.input_multiple))
+    tokens = tiles.round_up(even_share, 16 if len(y) > 8 else 8)
+    tiling = ragged.Tiling(len(y), tokens, groups)
+    token_programs = tiling.programs
     stages = 3 if tokens <= 16 and scheme.input_multiple == BLOCK_SIZE else 2
     pipeline = Pipeline(scheme, columns, threads, stages, BLOCK_SIZE)
-    operands = pipeline.operands(q, dequant.table(q, jnp.bfloat16))
+    operands = weight_operands(q, jnp.bfloat16, groups)
     steps = pl.cdiv(rows, threads.rows)
     scratch_types = [
-        pipeline.scratch(operands, other_copies=1),
+        pipeline.scratch(ragged.one_matrix(operands, groups), other_copies=1),
         launch.swizzled((stages, tokens, threads.rows), y.dtype),
         per_thread.exchange_buffer(threads.rows, pipeline.chunk_inputs, y.dtype),
     ]
@@ -113,9 +119,9 @@ def _fused_product(y: Array, q: Quantized, target: GpuTarget) -> Array:
         target,
         out_type=jax.ShapeDtypeStruct((splits, token_programs, columns, tokens), jnp.float32),
         scratch_types=scratch_types,
-    )(padded_y, operands)
+    )(padded_y, tiling.operand(), operands)
     sums = functools.reduce(operator.add, partial_sums)
-    return sums.swapaxes(1, 2).reshape(-1, columns)[: len(y)]
+    return tiling.by_token(sums.swapaxes(1, 2).reshape(-1, columns))
 
 
 def _decoded_product(y: Array, q: Quantized, target: GpuTarget) -> Array:

@@ -18,21 +18,31 @@ VMEM_BYTES = 56 << 20  # The smallest supported chips have 64 MiB.
 
 
 def call(
-    kernel: Callable[..., None], name: str, grid: tuple[int, ...], target: TpuTarget, **specs: Any
+    kernel: Callable[..., None],
+    name: str,
+    grid: tuple[Any, ...],
+    target: TpuTarget,
+    *,
+    out_shape: Any,
+    prefetched: int = 0,
+    **specs: Any,
 ) -> Callable[..., Any]:
-    """A `pallas_call` whose first grid axis may be shared among a chip's cores."""
+    """A `pallas_call` whose first grid axis may be shared among a chip's cores.
+
+    The first `prefetched` operands go to scalar memory, where the specs' index maps can read them.
+    """
     semantics: Any = ("parallel",) + ("arbitrary",) * (len(grid) - 1)
     compiler = pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=VMEM_BYTES)
     interpreter = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan")
     # Within `shard_map`, a result has to say along which mesh axes it varies.
     unvarying = jax.sharding.ManualAxisType()
-    specs["out_shape"] = jax.tree.map(
-        lambda aval: aval.update(manual_axis_type=unvarying), specs["out_shape"]
-    )
+    specs["grid"] = grid
+    if prefetched:
+        specs = {"grid_spec": pltpu.PrefetchScalarGridSpec(prefetched, **specs)}
     return pl.pallas_call(
         kernel,
         name=name,
-        grid=grid,
+        out_shape=jax.tree.map(lambda aval: aval.update(manual_axis_type=unvarying), out_shape),
         compiler_params=compiler,
         interpret=interpreter if target.interpret else False,
         **specs,
@@ -40,5 +50,5 @@ def call(
 
 
 def unblocked_spec(operand: Array | np.ndarray | None) -> pl.BlockSpec | None:
-    """The spec of a small matrix of which every grid step takes all."""
-    return None if operand is None else pl.BlockSpec(operand.shape, lambda *_: (0, 0))
+    """The spec of a small matrix, or of one of a stack, of which every grid step takes all."""
+    return None if operand is None else pl.BlockSpec(operand.shape[-2:], lambda *_: (0, 0))

@@ -13,12 +13,13 @@ from jax.experimental import pallas as pl
 
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats import activations
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.w4 import ROW_SCALES, multiplies_as_int8
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
-from gizquant_jax.pallas.tpu import dequant, launch
+from gizquant_jax.pallas.tpu import dequant, launch, ragged
 from gizquant_jax.pallas.tpu.dequant import Dequantizer
 from gizquant_jax.pallas.tpu.launch import LANES
 from gizquant_jax.pallas.tpu.pipeline import ChunkConsumer, Pipeline, ScaleBuffers, WeightRefs
@@ -34,18 +35,20 @@ _INPUT_AXIS = 2
 _RESIDUAL_STEPS = 254
 
 
-def linear(x: Array, q: Quantized, target: TpuTarget) -> Array:
+def linear(x: Array, q: Quantized, target: TpuTarget, groups: Groups = None) -> Array:
     """float32 `[tokens, rows]` for padded activations `[tokens, columns]`."""
     scheme = common.scalar_format(q)
-    looks_up_int8 = common.has_grid_table(scheme) and multiplies_as_int8(scheme)
+    looks_up_int8 = common.has_grid_table(scheme) and multiplies_as_int8(scheme) and groups is None
     if target.has_int8_product and looks_up_int8 and 2 * len(x) <= _MAX_STEP_TOKENS:
         return _linear_by_two_int8_terms(x, q, target)
     if scheme.rotation is not None:
         x = rotate(x, scheme.rotation, jnp.bfloat16, target)
-    return _matmul(x.astype(jnp.bfloat16), q, target)
+    return _matmul(x.astype(jnp.bfloat16), q, target, groups)
 
 
-def linear_int8(x: Array, q: Quantized, target: TpuTarget) -> tuple[Array, Array]:
+def linear_int8(
+    x: Array, q: Quantized, target: TpuTarget, groups: Groups = None
+) -> tuple[Array, Array]:
     """The sums of W4A8 arithmetic, and each token's scale.
 
     The sums are int32, or float32 on a chip without an INT8 product.
@@ -53,10 +56,11 @@ def linear_int8(x: Array, q: Quantized, target: TpuTarget) -> tuple[Array, Array
     if target.has_int8_product:
         rotation = common.reordered_rotation(q.scheme, dequant.INT8_ORDER)
         codes, token_scales = rotate_int8(x, rotation, target)
-        return _matmul(codes, q, target), token_scales
+        return _matmul(codes, q, target, groups), token_scales
     # bfloat16 holds every INT8 number. Its kernel applies the rows' scales, so it is given ones.
     codes, token_scales = rotate_int8(x, common.rotation_of(q.scheme), target)
-    return _matmul(codes.astype(jnp.bfloat16), common.without_row_scales(q), target), token_scales
+    sums = _matmul(codes.astype(jnp.bfloat16), common.without_row_scales(q), target, groups)
+    return sums, token_scales
 
 
 def _linear_by_two_int8_terms(x: Array, q: Quantized, target: TpuTarget) -> Array:
@@ -151,8 +155,10 @@ def _int8_kernel(pipeline: Pipeline, target: TpuTarget) -> Callable[..., None]:
     return kernel
 
 
-def tokens_of_step(x: Array, most: int = _MAX_STEP_TOKENS) -> int:
+def tokens_of_step(x: Array, groups: Groups, most: int = _MAX_STEP_TOKENS) -> int:
     """The tokens of a grid step: an even share of them, in whole registers."""
+    if groups is not None:
+        most = min(most, groups.aligned_tile(len(x)))
     steps = pl.cdiv(len(x), min(most, _MAX_STEP_TOKENS))
     register_rows = 32 // x.dtype.itemsize
     return tiles.round_up(pl.cdiv(len(x), steps), register_rows)
@@ -162,10 +168,10 @@ def rows_of_step(rows: int) -> int:
     return min(tiles.round_up(rows, LANES), 512 if rows >= 4096 else 256)
 
 
-def _matmul(x: Array, q: Quantized, target: TpuTarget) -> Array:
+def _matmul(x: Array, q: Quantized, target: TpuTarget, groups: Groups = None) -> Array:
     """The product for bfloat16 or INT8 activations in the format's basis; INT8 in `INT8_ORDER`."""
     rows, columns = q.padded
-    step_tokens = tokens_of_step(x)
+    step_tokens = tokens_of_step(x, groups)
     lanes = rows_of_step(rows)
     few_tokens = step_tokens <= _FEW_TOKENS
     chunk_inputs = 2048 if few_tokens else 512
@@ -175,14 +181,15 @@ def _matmul(x: Array, q: Quantized, target: TpuTarget) -> Array:
     else:
         kernel, sum_dtype = _bfloat16_kernel(pipeline, few_tokens, target), jnp.float32
 
-    table = dequant.table(q, lanes)
+    table = common.of_each_expert(lambda q: dequant.table(q, lanes), q, groups)
     x_shape = (step_tokens, pipeline.step_inputs)
     x_spec = pl.BlockSpec(x_shape, lambda row, token, step: (token, step))
-    return launch.call(
+    return ragged.call(
         kernel,
         f"gizquant_matmul_{q.scheme.name}",
         (pl.cdiv(rows, lanes), pl.cdiv(len(x), step_tokens), pipeline.steps),
         target,
+        ragged.TokenAxis(1, step_tokens, groups),
         in_specs=[x_spec, pipeline.specs(), launch.unblocked_spec(table)],
         out_specs=pl.BlockSpec((step_tokens, lanes), lambda row, token, step: (token, row)),
         out_shape=jax.ShapeDtypeStruct((len(x), rows), sum_dtype),

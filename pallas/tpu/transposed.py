@@ -13,11 +13,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.w4 import ROW_SCALES, multiplies_as_int8
+from gizquant_jax._formats.w4 import multiplies_as_int8
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
-from gizquant_jax.pallas.tpu import dequant, launch, matmul
+from gizquant_jax.pallas.tpu import dequant, launch, matmul, ragged
 from gizquant_jax.pallas.tpu.dequant import Dequantizer
 from gizquant_jax.pallas.tpu.pipeline import Pipeline, ScaleBuffers, WeightRefs
 from gizquant_jax.pallas.tpu.rotate import rotate
@@ -32,11 +33,11 @@ _CONTRACT_LANES = (((1,), (1,)), ((), ()))
 """The dimension numbers of `left @ right.T`."""
 
 
-def linear_transposed(y: Array, q: Quantized, target: TpuTarget) -> Array:
+def linear_transposed(y: Array, q: Quantized, target: TpuTarget, groups: Groups = None) -> Array:
     """float32 `[tokens, columns]` in the original basis, for padded cotangents `[tokens, rows]`."""
     if multiplies_as_int8(q.scheme):
-        y = y * q.scale_arrays[ROW_SCALES]
-    sums = _transposed_matmul(y.astype(jnp.bfloat16), q, target)
+        y = y * common.row_scales(q, groups, len(y))
+    sums = _transposed_matmul(y.astype(jnp.bfloat16), q, target, groups)
     rotation = q.scheme.rotation
     return sums if rotation is None else rotate(sums, rotation.T, jnp.float32, target)
 
@@ -78,23 +79,24 @@ def _kernel(pipeline: Pipeline, rows: int, target: TpuTarget) -> Callable[..., N
     return kernel
 
 
-def _transposed_matmul(y: Array, q: Quantized, target: TpuTarget) -> Array:
+def _transposed_matmul(y: Array, q: Quantized, target: TpuTarget, groups: Groups) -> Array:
     """The sums in the format's basis, for bfloat16 cotangents."""
     rows, columns = q.padded
     lanes = matmul.rows_of_step(rows)
     pipeline = Pipeline(common.scalar_format(q), columns, lanes, chunk_inputs=512)
-    step_tokens = matmul.tokens_of_step(y, most=_MAX_STEP_SUMS // pipeline.step_inputs)
+    step_tokens = matmul.tokens_of_step(y, groups, most=_MAX_STEP_SUMS // pipeline.step_inputs)
     whole_steps = jnp.pad(y, ((0, 0), (0, -rows % lanes)))
 
-    table = dequant.table(q, lanes)
+    table = common.of_each_expert(lambda q: dequant.table(q, lanes), q, groups)
     y_spec = pl.BlockSpec((step_tokens, lanes), lambda token, step, row: (token, row))
     weight_specs = pipeline.specs(row_axis=_ROW_AXIS, input_axis=_INPUT_AXIS)
     out_shape = (step_tokens, pipeline.step_inputs)
-    return launch.call(
+    return ragged.call(
         _kernel(pipeline, rows, target),
         f"gizquant_transposed_{q.scheme.name}",
         (pl.cdiv(len(y), step_tokens), pipeline.steps, pl.cdiv(rows, lanes)),
         target,
+        ragged.TokenAxis(0, step_tokens, groups),
         in_specs=[y_spec, weight_specs, launch.unblocked_spec(table)],
         out_specs=pl.BlockSpec(out_shape, lambda token, step, row: (token, step)),
         out_shape=jax.ShapeDtypeStruct((len(y), columns), jnp.float32),

@@ -15,10 +15,11 @@ from jax.experimental.pallas import tpu as pltpu
 
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import SLAB
+from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.trellis import STRAND_SIZE, STRANDS, TILE_SIZE, RingFormat, position_of
 from gizquant_jax.pallas.common import Ref
-from gizquant_jax.pallas.tpu import launch
+from gizquant_jax.pallas.tpu import ragged
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
 from gizquant_jax.pallas.tpu.matmul import clear_at_first_step, tokens_of_step
 from gizquant_jax.pallas.tpu_target import TpuTarget
@@ -65,20 +66,21 @@ def _by_column(x: Array, steps: int, spans: int) -> Array:
     return split.transpose(step, column, token, tile, span).reshape(steps, TILE_SIZE, len(x), -1)
 
 
-def linear_levels(x: Array, q: Quantized, target: TpuTarget) -> Array:
+def linear_levels(x: Array, q: Quantized, target: TpuTarget, groups: Groups = None) -> Array:
     """float32 `[tokens, rows]` for activations `[tokens, columns]`, both in the rotated bases."""
-    scheme, (rows, columns), strands = q.scheme, q.padded, q.codes.shape[1]
+    scheme, (rows, columns), strands = q.scheme, q.padded, q.codes.shape[-1]
     assert isinstance(scheme, RingFormat)
     x = x.astype(jnp.bfloat16)
-    step_tokens, halves = tokens_of_step(x), scheme.rows_in_word
+    step_tokens, halves = tokens_of_step(x, groups), scheme.rows_in_word
     steps = pl.cdiv(columns, _MAX_STEP_SPANS * _SPAN)
     spans = tiles.round_up(pl.cdiv(columns, steps * _SPAN), SUBLANES)
     x_shape = (None, TILE_SIZE, step_tokens, SLAB * spans)
-    sums = launch.call(
+    sums = ragged.call(
         functools.partial(_kernel, scheme),
         f"gizquant_matmul_{scheme.name}",
         (pl.cdiv(strands, LANES), pl.cdiv(len(x), step_tokens), steps),
         target,
+        ragged.TokenAxis(1, step_tokens, groups),
         in_specs=[
             pl.BlockSpec(x_shape, lambda row, token, step: (step, 0, token, 0)),
             pl.BlockSpec((spans * SLAB * scheme.bits, LANES), lambda row, token, step: (step, row)),

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.compiler
 OTHER_ROUTES = {
     *(f"linear, {tokens}" for tokens in ("few tokens", "float16", "20 tokens", "many tokens")),
     *("linear, W4A8, many", "transposed, some tokens", "transposed, many tokens"),
+    *("ragged, few tokens", "ragged, W4A8", "ragged, transposed"),
 }
 """These differ between Hopper and the rest, but not among the rest."""
 

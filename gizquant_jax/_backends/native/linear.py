@@ -5,10 +5,11 @@ import enum
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from gizquant_jax import rotation
 from gizquant_jax._backends.native.library import Call
+from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats.base import AffineForm, Format
 from gizquant_jax._formats.ggml_types import SubScales
 from gizquant_jax._formats.quantized import Quantized
@@ -38,10 +39,22 @@ def unsupported(scheme: Format) -> str | None:
     return f"{scheme.name} has no form that the native kernels read"
 
 
-def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None) -> Call:
+def one_stack_axis(q: Quantized) -> Quantized:
+    """The library takes the experts of all stacks in one row."""
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, len(q.stack)), q)
+
+
+def bounds_of(groups: Groups) -> Array | np.ndarray:
+    """The operand that `cpp/runs.h` reads."""
+    return _ABSENT if groups is None else groups.bounds
+
+
+def call(
+    x: Array, q: Quantized, groups: Groups, rounding: Rounding, gains: Array | None = None
+) -> Call:
     """float32 `[stack, tokens, rows]`, for `x` of `[stack, tokens, columns]` in its own basis.
 
-    `gains`, of shape `[stack]`, multiply the results.
+    `gains`, one for each matrix of `q`, multiply the results.
     """
     scheme, form = q.scheme, q.scheme.affine_form
     assert isinstance(scheme, ScalarFormat) and form is not None
@@ -58,6 +71,7 @@ def call(x: Array, q: Quantized, rounding: Rounding, gains: Array | None = None)
         q.scale_arrays[form.row_scales].astype(jnp.float32) if form.row_scales else _ABSENT,
         q.scale_arrays["subs"] if form.sub_scales else _ABSENT,
         _sub_layout(form.sub_scales) if form.sub_scales else _ABSENT,
+        bounds_of(groups),
     ]
     options = [
         _ROTATIONS.index(form.rotation),

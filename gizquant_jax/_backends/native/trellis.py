@@ -5,6 +5,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax._backends.native.library import Call
+from gizquant_jax._backends.native.linear import bounds_of, one_stack_axis
+from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.trellis import RingFormat
@@ -27,11 +29,10 @@ def search(targets: Array, levels: Array, bits: int) -> Array:
     return codes[0]
 
 
-def linear_call(x: Array, q: Quantized) -> Call:
+def linear_call(x: Array, q: Quantized, groups: Groups = None) -> Call:
     """float32 `[stack, tokens, rows]` for `x` of `[stack, tokens, columns]`, both rotated."""
     scheme = q.scheme
     assert isinstance(scheme, RingFormat)
     result = ShapeDtypeStruct((*x.shape[:2], q.padded[0]), np.float32)
-    return Call(
-        "trellis_linear", [x, q.words], [result], [scheme.bits, scheme.window, *scheme.hash]
-    )
+    operands = [x, one_stack_axis(q).words, bounds_of(groups)]
+    return Call("trellis_linear", operands, [result], [scheme.bits, scheme.window, *scheme.hash])

@@ -6,6 +6,7 @@ a cotangent for each window from the head down to the embeddings.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,9 +18,11 @@ from gizquant_jax._convert.blockwise.disk_model import DiskModel, block_input_ax
 from gizquant_jax._encoding.hessian import OuterProducts
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._transforms import sensitivity
+from gizquant_jax._transforms.calibrate import calibrate_named
 from gizquant_jax._transforms.linears import inputs_seen
 from gizquant_jax.models import _decoder
 from gizquant_jax.models._config import Config, Params
+from gizquant_jax.models._tensor_names import is_stack
 
 _UNCORRECTED_SHARE = 0.65
 """What drift correction leaves of the sensitivity of a sublayer's `reads`, as measured on gpt2."""
@@ -44,7 +47,7 @@ def _block_step(
     config: Config, params: Params, errors: _ByPart, x: Array, cotangent: Array
 ) -> _StepResult:
     block = functools.partial(_decoder.block, config)
-    input_axes = dict.fromkeys(errors, block_input_axes(config))
+    input_axes = {part: block_input_axes(config, part) for part in errors}
     return sensitivity.backpropagate(block, params, x, errors, input_axes, cotangent)
 
 
@@ -64,6 +67,12 @@ def _block_hessians(config: Config, params: Params, residual_stream: Array) -> d
     """As sums over tokens, since error feedback ignores a hessian's scale."""
     inputs = inputs_seen(functools.partial(_decoder.block, config), params, residual_stream)
     return {part: OuterProducts.of(rows).total for part, rows in inputs.items()}
+
+
+def _expert_hessians(config: Config, params: Params, residual_stream: Array) -> dict[str, Any]:
+    block, windows = functools.partial(_decoder.block, config), list(residual_stream[:, None])
+    linears = calibrate_named(block, params, windows, list(filter(is_stack, params)))
+    return {part: linear.statistics["hessian"] for part, linear in linears.items()}
 
 
 @jax.jit(static_argnums=0)
@@ -91,7 +100,9 @@ class _BackwardPass:
         self.windows = windows
         self.sensitivities = dict.fromkeys(probes, 0.0)
         sublayers = model.config.family.sublayers if calibrated else ()
-        self.corrected_parts = {part for sublayer in sublayers for part in sublayer.reads}
+        self.corrected_parts = {
+            part for sublayer in sublayers for part in sublayer.reads if not is_stack(part)
+        }
 
     def rounding_errors(self, layer: int | None, params: Params, hessians: _ByPart) -> _ByPart:
         errors = {}
@@ -155,6 +166,8 @@ def measure_sensitivities(
         params = model.params(layer)
         stream = streams.pop()
         hessians = _block_hessians(config, params, stream[:hessian_windows]) if calibrated else {}
+        if calibrated and config.experts:
+            hessians |= _expert_hessians(config, params, stream[:hessian_windows])
         errors = backward.rounding_errors(layer, params, hessians)
         cotangents = backward.take_step(_block_step, layer, params, errors, stream, cotangents)
         del errors  # Before the next block's are made.

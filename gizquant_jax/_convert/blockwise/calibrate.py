@@ -104,8 +104,8 @@ def run(
 
 def _check_input_axes(model: DiskModel, specs: Mapping[str, Quantized]) -> None:
     for layer in range(model.config.layers):
-        for name in model.roles.of_block(layer).values():
-            if name in specs and specs[name].input_axes != block_input_axes(model.config):
+        for part, name in model.roles.of_block(layer).items():
+            if name in specs and specs[name].input_axes != block_input_axes(model.config, part):
                 raise GizquantError(
                     f"the model sums {name!r} over its other axis; leave --input-axis out"
                 )

@@ -18,14 +18,16 @@ from gizquant_jax.models import _tokenizer as tokenizers
 from gizquant_jax.models._config import Config
 from gizquant_jax.models._evaluation import WINDOW, windows_of
 from gizquant_jax.models._model import checked_tokens, tensor_of
-from gizquant_jax.models._tensor_names import Roles
+from gizquant_jax.models._tensor_names import Roles, is_stack
 
 _SAMPLING_BATCH_SIZE = 16
 _WINDOWS_FOR_EACH_OF_CODE = 4
 
 
-def block_input_axes(config: Config) -> tuple[int]:
-    """The axis that the blocks' matrices are summed over."""
+def block_input_axes(config: Config, part: str) -> tuple[int]:
+    """The axis that a block's matrix is summed over."""
+    if is_stack(part):
+        return (2,)
     return (0,) if config.inputs_first else (1,)
 
 

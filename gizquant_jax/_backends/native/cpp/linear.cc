@@ -5,6 +5,7 @@
 
 #include "activations.h"
 #include "aligned.h"
+#include "runs.h"
 
 namespace gizquant {
 namespace {
@@ -22,10 +23,11 @@ void check(const LinearOperands& operands, const LinearOptions& options) {
   require_dtype("x", x, {DType::kF32});
   require_dtype("y", y, {DType::kF32});
   require_shape("y", y, x.count, x.height, y.width);
-  check_weights(operands.weight, options.weight, x.count, y.width, x.width);
+  const int64_t matrices = matrix_count(x, operands.bounds);
+  check_weights(operands.weight, options.weight, matrices, y.width, x.width);
   if (!operands.gains.empty()) {
     require_dtype("gains", operands.gains, {DType::kF32});
-    require_shape("gains", operands.gains, x.count, 1, 1);
+    require_shape("gains", operands.gains, matrices, 1, 1);
   }
   require(options.rounding >= 0 && options.rounding <= static_cast<int>(Rounding::kInt8ByToken),
           "the rounding of the activations is unknown");
@@ -111,13 +113,13 @@ class Workspace {
 };
 
 void multiply_matrix(const Kernels& kernels, const ThreadPool& pool, const LinearOperands& operands,
-                     const LinearOptions& options, int64_t index) {
-  const Weight weight = weight_at(operands.weight, options.weight, index);
+                     const LinearOptions& options, const Run& run) {
+  const Weight weight = weight_at(operands.weight, options.weight, run.matrix);
   const Rotation rotation{static_cast<RotationKind>(options.rotation), options.rotation_size,
                           static_cast<const float*>(operands.signs.data)};
   const Rounding rounding = static_cast<Rounding>(options.rounding);
-  const float gain = operands.gains.empty() ? 1 : *operands.gains.matrix<const float>(index);
-  const int64_t tokens = operands.x.height, rows = weight.rows, columns = weight.columns;
+  const float gain = operands.gains.empty() ? 1 : *operands.gains.matrix<const float>(run.matrix);
+  const int64_t tokens = run.tokens, rows = weight.rows, columns = weight.columns;
 
   const Route route = choose_route(kernels, weight, rounding, tokens);
   const int64_t at_once = ceil_div(tokens, ceil_div(tokens, kMostTokensAtOnce));
@@ -133,8 +135,8 @@ void multiply_matrix(const Kernels& kernels, const ThreadPool& pool, const Linea
 
   for (int64_t first = 0; first < tokens; first += at_once) {
     const int64_t count = std::min(at_once, tokens - first);
-    const float* x = operands.x.matrix<const float>(index) + first * columns;
-    float* y = operands.y.matrix<float>(index) + first * rows;
+    const float* x = operands.x.matrix<const float>(0) + (run.first_token + first) * columns;
+    float* y = operands.y.matrix<float>(0) + (run.first_token + first) * rows;
     const Product product{weight, route, buffers.for_tokens(count), gain, y};
     // A few tokens are ready before a helper would wake.
     parallel_for(pool, std::min(workers, count / 8), count, [&](int64_t token, int64_t worker) {
@@ -155,8 +157,8 @@ void linear(const Kernels& kernels, const ThreadPool& pool, const LinearOperands
             const LinearOptions& options) {
   check(operands, options);
   if (operands.y.empty()) return;
-  for (int64_t index = 0; index < operands.x.count; ++index) {
-    multiply_matrix(kernels, pool, operands, options, index);
+  for (const Run& run : runs_of(operands.x, operands.bounds)) {
+    multiply_matrix(kernels, pool, operands, options, run);
   }
 }
 

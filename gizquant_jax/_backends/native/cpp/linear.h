@@ -12,9 +12,10 @@ namespace gizquant {
 struct LinearOperands {
   Matrices x;      // float32 [stack, tokens, inputs]
   Matrices signs;  // float32 [1, 1, 128] for a signed Hadamard rotation, or else empty.
-  Matrices gains;  // float32 [stack, 1, 1], which multiply the results, or empty.
+  Matrices gains;  // float32 [matrices, 1, 1], which multiply the results, or empty.
   WeightOperands weight;
-  Matrices y;  // float32 [stack, tokens, rows]
+  Matrices bounds;  // As for `runs_of`. A token without an expert gets no result.
+  Matrices y;       // float32 [stack, tokens, rows]
 };
 
 struct LinearOptions {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "aligned.h"
+#include "runs.h"
 
 namespace gizquant {
 namespace {
@@ -62,9 +63,10 @@ void call_viterbi(const Kernels& kernels, const ThreadPool& pool, const Call& ca
 }
 
 void call_trellis_linear(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
-  require(call.operands.size() == 2 && call.results.size() == 1 && call.options.size() == 5,
-          "a trellis's product takes two operands and five options, and has one result");
+  require(call.operands.size() == 3 && call.results.size() == 1 && call.options.size() == 5,
+          "a trellis's product takes three operands and five options, and has one result");
   const Matrices &x = call.operands[0], &codes = call.operands[1], &y = call.results[0];
+  const Matrices& bounds = call.operands[2];
   const int64_t bits = call.options[0], window = call.options[1], mixing = call.options[2];
   require(bits >= 1 && bits <= kWidestTrellis && window >= bits && window <= kLongestWindow,
           "a trellis has 1 to 8 bits, and a window of up to 16");
@@ -74,7 +76,7 @@ void call_trellis_linear(const Kernels& kernels, const ThreadPool& pool, const C
           "a trellis has a multiple of 64 columns, and of 32 rows");
   require_dtype("x", x, {DType::kF32});
   require_dtype("codes", codes, {DType::kU32});
-  require_shape("codes", codes, x.count, x.width / kTileSize * bits, codes.width);
+  require_shape("codes", codes, matrix_count(x, bounds), x.width / kTileSize * bits, codes.width);
   require_dtype("y", y, {DType::kF32});
   require_shape("y", y, x.count, x.height, 2 * codes.width);
   if (y.empty()) return;
@@ -87,13 +89,13 @@ void call_trellis_linear(const Kernels& kernels, const ThreadPool& pool, const C
   product.mixing = static_cast<Mixing>(mixing);
   product.multiplier = static_cast<uint32_t>(call.options[3]);
   product.increment = static_cast<uint32_t>(call.options[4]);
-  const int64_t at_once = ceil_div(x.height, ceil_div(x.height, kMostTokensAtOnce));
-  for (int64_t index = 0; index < x.count; ++index) {
-    product.codes = codes.matrix<const uint32_t>(index);
-    for (int64_t first = 0; first < x.height; first += at_once) {
-      product.tokens = std::min(at_once, x.height - first);
-      product.x = x.matrix<const float>(index) + first * x.width;
-      product.y = y.matrix<float>(index) + first * y.width;
+  for (const Run& run : runs_of(x, bounds)) {
+    product.codes = codes.matrix<const uint32_t>(run.matrix);
+    const int64_t at_once = ceil_div(run.tokens, ceil_div(run.tokens, kMostTokensAtOnce));
+    for (int64_t first = 0; first < run.tokens; first += at_once) {
+      product.tokens = std::min(at_once, run.tokens - first);
+      product.x = x.matrix<const float>(0) + (run.first_token + first) * x.width;
+      product.y = y.matrix<float>(0) + (run.first_token + first) * y.width;
       multiply_tokens(trellis_kernels(kernels), pool, product);
     }
   }

@@ -1,0 +1,145 @@
+"""A mixture's experts as one stack for each projection, and as the hub's separate tensors.
+
+The stack `mlp.experts.up_proj.weight` stands for `mlp.experts.0.up_proj.weight` and the rest.
+"""
+
+import dataclasses
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from gizquant_jax._formats.quantized import TILE_LAYOUT
+from gizquant_jax._formats.registry import spell
+from gizquant_jax._io.checkpoint import Checkpoint, Entry, require
+from gizquant_jax._ops.definitions import reordered
+from gizquant_jax.errors import GizquantError
+
+_PROJECTIONS = {"mixtral": ("w1", "w3", "w2"), "qwen3_moe": ("gate_proj", "up_proj", "down_proj")}
+"""Each model type's names for the gate, up and down projections."""
+_PROJECTION = r"(?:gate_proj|up_proj|down_proj|w[123])\.(?:weight|bias)"
+_SEPARATE = re.compile(rf"(.*\.experts)\.(0|[1-9]\d*)\.({_PROJECTION})")
+_STACK = re.compile(rf"(.*\.experts)\.({_PROJECTION})")
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+"""How transformers holds them in memory, and saves them on request."""
+
+
+def _is_mixture(checkpoint: Checkpoint) -> bool:
+    return not checkpoint.gguf_keys and str(checkpoint.config.get("model_type")) in _PROJECTIONS
+
+
+def stacks_in(checkpoint: Checkpoint) -> list[str]:
+    """The names of its stacks of experts, which are `[experts, outputs, inputs]`."""
+    names = [name for name in checkpoint.entries if _STACK.fullmatch(name)]
+    return names if names and _is_mixture(checkpoint) else []
+
+
+def members_of_stacks(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """For each stack that `stacked` would make of separate tensors, their names in order."""
+    by_index: dict[str, dict[int, str]] = defaultdict(dict)
+    for name in (*checkpoint.entries, *checkpoint.ties):
+        if match := _SEPARATE.fullmatch(name):
+            by_index[f"{match[1]}.{match[3]}"][int(match[2])] = name
+    if not by_index or not _is_mixture(checkpoint):
+        return {}
+    for stack, members in by_index.items():
+        if stack in checkpoint.entries:
+            raise GizquantError(f"{stack!r} is there both whole and by expert; remove one of them")
+        if missing := sorted(set(range(len(members))) - members.keys()):
+            raise GizquantError(f"{stack!r} lacks expert {missing[0]}; download the model again")
+    return {stack: [names[n] for n in sorted(names)] for stack, names in by_index.items()}
+
+
+def stacked(checkpoint: Checkpoint) -> Checkpoint:
+    """The same model with its experts stacked. Packed ones stay packed."""
+    members = members_of_stacks(checkpoint)
+    stack_of = {name: stack for stack, names in members.items() for name in names}
+    entries: dict[str, Entry] = {}
+    for name, entry in checkpoint.entries.items():
+        fused = _FUSED.fullmatch(name)
+        if fused and entry.spec.ndim == 3 and not entry.packed and _is_mixture(checkpoint):
+            gate, up, down = (
+                f"{fused[1]}.{projection}.weight"
+                for projection in _PROJECTIONS[checkpoint.config["model_type"]]
+            )
+            entries |= {down: entry} if fused[2] == "down_proj" else _halves(gate, up, entry)
+        elif name not in stack_of:
+            entries[name] = entry
+        elif (stack := stack_of[name]) not in entries:
+            tensors = (checkpoint.entries[checkpoint.ties.get(n, n)] for n in members[stack])
+            entries[stack] = _stack(dict(zip(members[stack], tensors, strict=True)))
+    ties = {alias: name for alias, name in checkpoint.ties.items() if alias not in stack_of}
+    paths = {name: path for name, path in checkpoint.paths.items() if name not in stack_of}
+    return dataclasses.replace(checkpoint, entries=entries, ties=ties, paths=paths)
+
+
+def _described(entry: Entry) -> str:
+    kind = spell(entry.packed_spec.scheme) if entry.packed else entry.spec.dtype
+    return f"{kind}{list(entry.spec.shape)}"
+
+
+def _stack(members: Mapping[str, Entry]) -> Entry:
+    (first_name, first), *others = members.items()
+    for name, entry in others:
+        if _described(entry) != _described(first) or entry.spec.dtype != first.spec.dtype:
+            raise GizquantError(
+                f"{name!r} is {_described(entry)}, but {first_name!r} is {_described(first)}; a "
+                "layer's experts run as one stack, so convert them to one format"
+            )
+    spec = jax.tree.map(lambda leaf: leaf.update(shape=(len(members), *leaf.shape)), first.spec)
+
+    def read() -> Any:
+        stacks = [np.empty(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(spec)]
+        for index, entry in enumerate(members.values()):
+            expert = reordered(entry.read(), TILE_LAYOUT) if entry.packed else entry.read()
+            for stack, leaf in zip(stacks, jax.tree.leaves(expert), strict=True):
+                stack[index] = leaf
+        return jax.tree.unflatten(jax.tree.structure(spec), stacks)
+
+    return Entry(spec, read)
+
+
+def _halves(gate: str, up: str, entry: Entry) -> dict[str, Entry]:
+    experts, rows, inputs = entry.spec.shape
+    require(rows % 2 == 0, f"{gate!r} and {up!r} cannot share {rows} rows")
+    spec = jax.ShapeDtypeStruct((experts, rows // 2, inputs), entry.spec.dtype)
+    return {
+        gate: Entry(spec, lambda: entry.read()[:, : rows // 2].copy()),
+        up: Entry(spec, lambda: entry.read()[:, rows // 2 :].copy()),
+    }
+
+
+def separated(checkpoint: Checkpoint, packed_too: bool) -> Checkpoint:
+    """The same model with a tensor for each expert, which is how other programs read it."""
+    stacks = set(stacks_in(checkpoint))
+    entries: dict[str, Entry] = {}
+    for name, entry in checkpoint.entries.items():
+        if name not in stacks or (entry.packed and not packed_too):
+            entries[name] = entry
+            continue
+        spec = jax.tree.map(lambda leaf: leaf.update(shape=leaf.shape[1:]), entry.spec)
+        read_expert = _reader_of_experts(entry)
+        for index in range(entry.spec.shape[0]):
+            expert_name = _STACK.sub(rf"\1.{index}.\2", name)
+            entries[expert_name] = Entry(spec, functools.partial(read_expert, index))
+    return dataclasses.replace(checkpoint, entries=entries)
+
+
+def _reader_of_experts(entry: Entry) -> Callable[[int], Any]:
+    """The stack is read once, and is let go when each of its experts has been."""
+    unread: dict[int, Any] = {}
+
+    def expert_of(stack: Any, index: int) -> Any:
+        return jax.tree.map(lambda leaf: leaf[index], stack)
+
+    def read(index: int) -> Any:
+        if index not in unread:
+            stack = jax.device_get(entry.read())
+            unread.update({each: expert_of(stack, each) for each in range(stack.shape[0])})
+        return unread.pop(index)
+
+    return read
