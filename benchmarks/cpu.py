@@ -12,6 +12,7 @@ import numpy as np
 import gizquant_jax as gq
 from benchmarks import peers
 from benchmarks.common import COMMAND, GPT2, medians, peak_memory, verdict
+from gizquant_jax._ops.sample_weights import sample_weight
 
 ERRORS = {
     "q2": 0.117,
@@ -115,6 +116,26 @@ def trellis():
     compare_with_dense(w, {"t4": (q, 1.5)})
 
 
+def experts():
+    """`ragged_linear` for one token and 2 experts of 32, beside `linear` with just those two"""
+    sizes = jnp.zeros(32, jnp.int32).at[jnp.array([5, 20])].set(1)
+    both = jax.jit(lambda x, first, second: (gq.linear(x[:1], first), gq.linear(x[1:], second)))
+    for outputs, inputs in ((768, 2048), (4096, 4096)):
+        for format in ("q4", "k4", "t4"):
+            expert, x = sample_weight(format, "cpu", outputs, inputs), jnp.ones((2, inputs))
+            stack = jax.tree.map(lambda leaf: jnp.stack([leaf] * 32), expert)
+            calls = {
+                "ragged": functools.partial(jax.jit(gq.ragged_linear), x, stack, sizes),
+                "alone": functools.partial(both, x, expert, jax.tree.map(jnp.copy, expert)),
+            }
+            times = medians(calls, 200)
+            ratio = times["ragged"] / times["alone"]
+            print(
+                f"  {format}, {outputs} x {inputs}: {1e3 * times['ragged']:.2f} ms, {ratio:.2f}x",
+                verdict(ratio, most=1.5),
+            )
+
+
 def encoders():
     """Encoding 4096 x 4096, in millions of weights a second on all cores"""
     w = gaussian(4096, 4096)
@@ -204,7 +225,7 @@ def loading():
 
 def main(arguments):
     print(f"Timed on this CPU, with jax {jax.__version__}.")
-    for section in (linear, hub, trellis, encoders, errors, convert, loading):
+    for section in (linear, hub, trellis, experts, encoders, errors, convert, loading):
         if not arguments.only or section.__name__ in arguments.only:
             print(f"{section.__doc__}:", flush=True)
             section()

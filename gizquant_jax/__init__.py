@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles
+    from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles, training
     from gizquant_jax._backends.dispatch import Plan
     from gizquant_jax._convert.api import convert
     from gizquant_jax._formats.base import Format
@@ -57,7 +57,16 @@ _HOMES = {
     "_transforms.quantize_blocks": ["quantize_blocks"],
     "_transforms.summary": ["summary"],
 }
-_SUBMODULES = ["codebook", "formats", "models", "onnx", "rotation", "rowblocks", "tiles"]
+_SUBMODULES = [
+    "codebook",
+    "formats",
+    "models",
+    "onnx",
+    "rotation",
+    "rowblocks",
+    "tiles",
+    "training",
+]
 
 __all__ = sorted([*_SUBMODULES, *(name for names in _HOMES.values() for name in names)])
 

@@ -52,6 +52,19 @@ def flatten(tree: Any) -> tuple[dict[str, Any], PyTreeDef]:
     return leaves, structure
 
 
+def with_leaves(tree: Any, replacements: Mapping[str, Any]) -> Any:
+    """The tree with some leaves replaced. Branches without any are shared with it, not copied."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(tree, is_leaf=is_packed)]
+    changed = [path for path in paths if name_of(path) in replacements]
+    on_the_way = {name_of(path[:depth]) for path in changed for depth in range(len(path))}
+    return jax.tree.map_with_path(
+        lambda path, branch: replacements.get(name_of(path), branch),
+        tree,
+        is_leaf=lambda path, _: name_of(path) not in on_the_way,
+        is_leaf_takes_path=True,
+    )
+
+
 def key_paths(tree: Any) -> dict[str, KeyPath]:
     """The keys behind each name."""
     pairs = jax.tree.leaves_with_path(tree, is_leaf=is_packed)

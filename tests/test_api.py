@@ -34,7 +34,7 @@ LAYERS = [
     "_ops",
     "_tracing _io rowblocks formats",
     "_transforms onnx",
-    "models",
+    "models training",
     "_convert",
     "cli",
     "__main__",

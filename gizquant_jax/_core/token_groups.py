@@ -4,6 +4,7 @@ Tokens lie in the order of their experts. A product takes them a *tile* at a tim
 one tile together with one expert that has tokens in it. An expert without tokens gets no visit.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -25,7 +26,7 @@ _SMALLEST_ALIGNED_TILE = 16
 class Visits(NamedTuple):
     """The vectors have room for as many visits as there can be."""
 
-    count: Array
+    total: Array
     experts: Array
     first_tokens: Array
     """Where each visit's tile starts."""
@@ -43,7 +44,7 @@ class TokenGroups(NamedTuple):
     def of(cls, sizes: Array, tokens: int) -> "TokenGroups":
         """For sizes `[..., experts]`. Whatever they are, no range leaves the tokens."""
         sizes = jnp.clip(sizes.astype(jnp.int32), 0, tokens)
-        ends = jnp.cumsum(sizes, axis=-1)
+        ends = _running_totals(sizes)
         return cls(jnp.minimum(jnp.stack([ends - sizes, ends], axis=-1), tokens))
 
     @property
@@ -83,7 +84,7 @@ class TokenGroups(NamedTuple):
         """Tiles start at multiples of `tile` if `aligned`, and otherwise where a group does."""
         origins = self.starts // tile * tile if aligned else self.starts
         counts = jnp.where(self.ends > self.starts, (self.ends - origins + tile - 1) // tile, 0)
-        visits_until = jnp.cumsum(counts, dtype=jnp.int32)
+        visits_until = _running_totals(counts)
         first_visits = visits_until - counts
 
         visit = jnp.arange(self.most_visits(tokens, tile), dtype=jnp.int32)
@@ -117,7 +118,7 @@ class TokenGroups(NamedTuple):
             return step(carry, expert, first, tile)
 
         def visit_if_any(carry: Array, index: Array) -> tuple[Array, None]:
-            return lax.cond(index < visits.count, visit, lambda carry, _: carry, carry, index), None
+            return lax.cond(index < visits.total, visit, lambda carry, _: carry, carry, index), None
 
         indices = jnp.arange(visits.experts.shape[0], dtype=jnp.int32)
         carry = jax_compat.varying_like(carry, x, self.bounds)
@@ -140,6 +141,13 @@ class TokenGroups(NamedTuple):
         return self.only_routed(y[:tokens])
 
 
+def _running_totals(counts: Array) -> Array:
+    """`cumsum` along the last axis, as a plain reduction, which XLA fuses with its neighbours."""
+    experts = jnp.arange(counts.shape[-1], dtype=jnp.int32)
+    is_earlier = jnp.expand_dims(experts[None] <= experts[:, None], list(range(counts.ndim - 1)))
+    return jnp.where(is_earlier, counts[..., None, :], 0).sum(axis=-1, dtype=jnp.int32)
+
+
 def _range_of(positions: Array, ends: Array) -> Array:
     """The first of some neighbouring ranges that ends after each position, or else the last."""
     return (positions[:, None] >= ends[None, :-1]).sum(axis=1, dtype=jnp.int32)
@@ -154,5 +162,5 @@ def per_token(groups: Groups, values: Array, tokens: int) -> Array:
     if groups is None:
         return values
     if values.ndim > 3:
-        return jax.vmap(lambda *of_stack: per_token(*of_stack, tokens))(groups, values)
+        return jax.vmap(functools.partial(per_token, tokens=tokens))(groups, values)
     return values[groups.experts_of(tokens), 0]

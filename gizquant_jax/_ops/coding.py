@@ -328,16 +328,16 @@ def fake_quantize(
     q = encode(
         lax.stop_gradient(w), format, input_axes, codebook=codebook, stack_dims=stack_dims, key=key
     )
-    return _straight_through(w, decode(q))
+    return straight_through(w, decode(q))
 
 
 @jax.custom_jvp
-def _straight_through(w: Array, rounded: Array) -> Array:
+def straight_through(w: Array, rounded: Array) -> Array:
     return rounded
 
 
-@_straight_through.defjvp
+@straight_through.defjvp
 def _straight_through_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    return _straight_through(*primals), tangents[0]
+    return straight_through(*primals), tangents[0]

@@ -19,7 +19,7 @@ from gizquant_jax._backends.dispatch import Chip, Implementation
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format, spell
-from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
 from gizquant_jax._formats.trellis import RingFormat
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import api as ops
@@ -154,6 +154,12 @@ def _shortcut(scheme: Format) -> Hashable:
     return scheme.shortcut if isinstance(scheme, ScalarFormat) else type(scheme)
 
 
+def _table(scheme: Format) -> Hashable:
+    """Each expert has a table of its own, which a kernel holds in one of these ways."""
+    has_table = _shortcut(scheme) in (Shortcut.TABLE, Shortcut.INT8_GRID_TABLE)
+    return (_shortcut(scheme), scheme.bits == 4) if has_table else None
+
+
 def _rotation(scheme: Format) -> Hashable:
     return None if scheme.rotation is None else scheme.rotation.tobytes()
 
@@ -198,7 +204,7 @@ _KERNELS = {
     "transposed, long": _Kernel(partial(_transposed, 3), TALL),
     "transposed, some tokens": _Kernel(partial(_transposed, 140), SMALL, _rotation),
     "transposed, many tokens": _Kernel(partial(_transposed, 530), SMALL, _rotation),
-    "ragged, few tokens": _Kernel(partial(_ragged, (0, 2, 0, 1)), SMALL, _shortcut, _has_product),
+    "ragged, few tokens": _Kernel(partial(_ragged, (0, 2, 0, 1)), SMALL, _table, _has_product),
     "ragged, some tokens": _Kernel(partial(_ragged, _GROUPS), SMALL, _rotation, _has_product),
     "ragged, W4A8": _Kernel(
         partial(_ragged, _GROUPS, activations="int8"), SMALL, _shortcut, _is_int8

@@ -169,17 +169,26 @@ def _scan(interpreter: Interpreter, equation: JaxprEqn, *operands: Any) -> Value
     num_constants, num_carried = jax_compat.scan_operand_counts(equation)
     constants, xs = operands[:num_constants], operands[num_constants + num_carried :]
     scanned_arrays, with_stacked_weights = _split_off_weights(xs)
+    if not interpreter.scans_by_index:
+        scanned_arrays = [interpreter.as_array(x, "a scan") for x in xs]
+
+    def slices_at(step: Array, array_slices: Values) -> list[Any]:
+        if interpreter.scans_by_index:
+            operands = with_stacked_weights(array_slices)
+            return [_layer(interpreter, x, step) if is_lazy(x) else x for x in operands]
+        return [
+            LazyWeight.of(x.name, layer).replace(rows_selected=x.rows_selected)
+            if is_lazy(x)
+            else layer
+            for x, layer in zip(xs, array_slices, strict=True)
+        ]
 
     def loop(carry: Values) -> Values:
         initial_arrays, with_weights = _split_off_weights(carry)
         forwarding = _Forwarding()
 
         def body(arrays: Values, scanned: tuple[Array, Values]) -> tuple[list[Any], list[Any]]:
-            step, array_slices = scanned
-            slices = [
-                _layer(interpreter, x, step) if is_lazy(x) else x
-                for x in with_stacked_weights(array_slices)
-            ]
+            slices = slices_at(*scanned)
             results = interpreter.run(params["jaxpr"], [*constants, *with_weights(arrays), *slices])
             ys = forwarding.remove(results[num_carried:], slices)
             ys = [interpreter.as_array(y, "a result of scan") for y in ys]

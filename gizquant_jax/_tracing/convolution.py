@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 from jax import Array, P, lax
 from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
 
 from gizquant_jax._backends.dispatch import Implementation
 from gizquant_jax._core import jax_compat
@@ -70,7 +71,13 @@ class Convolution(Product):
         @jax.checkpoint
         def convolve(x: Array, weight: LazyWeight) -> Array:
             # The native library does not decode.
-            kernel = weight.after(x).dense(None if implementation == "native" else implementation)
+            kernel = weight.dense(None if implementation == "native" else implementation)
             return jax_compat.bind(self.equation, [x, kernel])[0]
 
-        return convolve(self.x, self.weight)
+        # XLA would set aside memory for all kernels at once, since none depends on an input. It
+        # cannot move work out of a branch whose condition it does not know.
+        always = lax.optimization_barrier(True)
+        result_type: Any = self.equation.outvars[0].aval
+        return lax.cond(
+            always, convolve, lambda *_: ad.zeros_like_aval(result_type), self.x, self.weight
+        )

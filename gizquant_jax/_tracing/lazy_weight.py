@@ -187,15 +187,6 @@ class LazyWeight:
         down, up = matrices(self.adapter.down, q.input_axes), matrices(self.adapter.up, output_axes)
         return (up, down.mT) if transposed else (down, up.mT)
 
-    def after(self, x: Array) -> Self:
-        """The same packed weight, which XLA cannot start to decode before it has computed `x`."""
-        if not x.size:
-            return self
-        # A CPU's compiler drops `optimization_barrier` before it schedules, so this is arithmetic.
-        first = explicit_axes.partitioned_by_compiler(lambda x: x[(0,) * x.ndim], P(), x)
-        zero = ((first > 0) & (-first > 0)).astype(jnp.uint32)
-        return self.replace(source=self.source.replace(codes=self.source.codes | zero))
-
     def dense(self, implementation: Implementation = None) -> Array:
         """The array that this stands for."""
         values = ops.decode(self.source, None, implementation) if self.packed else self.source

@@ -39,7 +39,7 @@ def in_first_argument(path: Path) -> bool:
     return path[:2] == (jax.tree_util.GetAttrKey("args"), jax.tree_util.SequenceKey(0))
 
 
-def _name(path: Path) -> str:
+def name_of(path: Path) -> str:
     """A leaf's name within the argument, or the function, that holds it."""
     within_holder = path[1:] if path[0].name == "function" else path[2:]
     return _trees.name_of(within_holder) or "the weight"
@@ -93,7 +93,7 @@ def run(interpreter: Interpreter, call: Call, is_weight: Callable[[Path, Any], b
 
     weights = {}
     for path, aval in zip(weight_paths, jaxpr.in_avals, strict=True):
-        weight = interpreter.lazy(_name(path), leaves[path], in_first_argument(path))
+        weight = interpreter.lazy(name_of(path), leaves[path], in_first_argument(path))
         weights[path] = weight.with_sharding_of(aval)
     computed = iter(interpreter.run(jaxpr, list(weights.values())))
     results = [
@@ -105,7 +105,7 @@ def run(interpreter: Interpreter, call: Call, is_weight: Callable[[Path, Any], b
     for path, value in zip(outputs.mutated_paths, computed, strict=True):
         if interpreter.computes_result and value is not weights.get(path, leaves.get(path)):
             raise GizquantError(
-                f"the function changes {_name(path)!r} in place, and that change would be lost; "
+                f"the function changes {name_of(path)!r} in place, and that change would be lost; "
                 "have it return the changed module or state too, or put the model in eval mode"
             )
 

@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
         if self.groups is None:
             return None
         visits = self.groups.visits(self.tokens, self.tile, aligned=True)
-        experts = jnp.where(jnp.arange(self.programs) < visits.count, visits.experts, -1)
+        experts = jnp.where(jnp.arange(self.programs) < visits.total, visits.experts, -1)
         return jnp.stack([experts, visits.first_tokens // self.tile])
 
     def by_token(self, tiles: Array) -> Array:

@@ -27,11 +27,12 @@ def call(
     prefetched: int = 0,
     **specs: Any,
 ) -> Callable[..., Any]:
-    """A `pallas_call` whose first grid axis may be shared among a chip's cores.
+    """A `pallas_call` whose first grid axis, if its size is static, may be shared among cores.
 
     The first `prefetched` operands go to scalar memory, where the specs' index maps can read them.
     """
-    semantics: Any = ("parallel",) + ("arbitrary",) * (len(grid) - 1)
+    first_axis = "parallel" if isinstance(grid[0], int) else "arbitrary"
+    semantics: Any = (first_axis,) + ("arbitrary",) * (len(grid) - 1)
     compiler = pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=VMEM_BYTES)
     interpreter = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan")
     # Within `shard_map`, a result has to say along which mesh axes it varies.

@@ -21,7 +21,7 @@ from gizquant_jax.pallas.tpu_target import TpuTarget
 class TokenAxis(NamedTuple):
     """The grid's axis of tokens. They are also the last axis but one of `x` and of the result."""
 
-    index: int
+    grid_axis: int
     step_tokens: int
     groups: Groups
 
@@ -41,8 +41,16 @@ def call(
     """`launch.call`, given specs for one matrix. All operands after `x` belong to the weight."""
     axis, step_tokens, groups = token_axis
     if groups is None:
-        specs = {"in_specs": in_specs, "out_specs": out_specs, "scratch_shapes": scratch_shapes}
-        return launch.call(kernel, name, tuple(grid), target, out_shape=out_shape, **specs)
+        return launch.call(
+            kernel,
+            name,
+            tuple(grid),
+            target,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            out_shape=out_shape,
+            scratch_shapes=scratch_shapes,
+        )
     *outer_shape, tokens, width = out_shape.shape
     visits = groups.visits(tokens, step_tokens, aligned=True)
 
@@ -72,7 +80,7 @@ def call(
         by_visit = launch.call(
             visit_kernel,
             name,
-            (*grid[:axis], jnp.maximum(visits.count, 1), *grid[axis + 1 :]),
+            (*grid[:axis], jnp.maximum(visits.total, 1), *grid[axis + 1 :]),
             target,
             prefetched=2,
             in_specs=[of_tile(x_spec), *jax.tree.map(of_expert, weight_specs)],
