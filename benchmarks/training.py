@@ -108,8 +108,8 @@ def losses(arguments):
         baseline = baseline or (loss, state_bytes)
         ratio = loss / baseline[0]
         print(
-            f"  {name:12} {loss:.4f}, {ratio:.4f} of float's; state {state_bytes / baseline[1]:.3f};"
-            f" {time.perf_counter() - start:.0f} s",
+            f"  {name:12} {loss:.4f}, {ratio:.4f} of float's;",
+            f"state {state_bytes / baseline[1]:.3f}; {time.perf_counter() - start:.0f} s",
             verdict(ratio, most=most),
             flush=True,
         )

@@ -94,13 +94,14 @@ def test_tensor_parallelism(how):
 
 def test_the_base_stays_packed_in_the_backward_pass():
     def loss(params, x):
-        return (jnp.tanh(x @ params["a"]) @ params["b"]).sum()
+        layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))
+        return lax.scan(layer, x, params["w"])[0].sum()
 
-    shape = jax.ShapeDtypeStruct((2048, 2048), "float32")
-    packed = dict.fromkeys("ab", jax.eval_shape(lambda w: gq.encode(w, "q4", 0), shape))
+    shape = jax.ShapeDtypeStruct((8, 2048, 2048), "float32")
+    packed = {"w": jax.eval_shape(lambda w: gq.encode(w, "q4", 1), shape)}
     gradient = jax.grad(with_adapters(loss), argnums=1)
     used = temporaries(gradient, packed, init_adapters(packed, KEY), gaussian(8, 2048))
-    assert used < 0.2 * 4 * shape.size
+    assert used < packed["w"].nbytes / 2  # Less than one dense layer, and no second packed stack.
 
 
 def test_new_adapters_change_nothing_and_trained_ones_are_saved_merged_and_packed(tmp_path):

@@ -1,7 +1,7 @@
 """Rules for calls, checkpoints, branches and loops.
 
-Lazy weights are never operands of the loops and branches that these build: the bodies close over
-them, and index a stack of layers where a `scan` would have sliced it.
+The bodies of the loops and branches that these build close over lazy weights. Only the arrays of a
+stack of layers are operands of a `scan`.
 """
 
 import functools
@@ -18,7 +18,7 @@ from gizquant_jax import _trees
 from gizquant_jax._core import jax_compat
 from gizquant_jax._tracing import sharding_rules
 from gizquant_jax._tracing.interpreter import Interpreter, Rule, Rules, Values, is_lazy
-from gizquant_jax._tracing.lazy_weight import LazyWeight, NeedsDense
+from gizquant_jax._tracing.lazy_weight import AxisFactor, LazyWeight, NeedsDense
 
 
 class _CarryChanged(Exception):
@@ -155,10 +155,27 @@ def _select(running: Array, stepped: Array, finished: Array) -> Array:
     return jnp.where(jnp.expand_dims(running, tuple(trailing_axes)), stepped, finished)
 
 
-def _layer(interpreter: Interpreter, stacked: LazyWeight, step: Array) -> LazyWeight | Array:
+def _scanned_source(stacked: LazyWeight) -> Any:
+    """The source as `[steps, 1, ...]`, if the `scan` runs along its first axis, or else None.
+
+    A backward pass reads such an operand in place, where it would keep a copy of each slice that
+    the body took for itself.
+    """
+    source = stacked.source
+    runs_along_first_axis = stacked.dims[0] == (AxisFactor(0, 1, source.shape[0]),)
+    if not runs_along_first_axis or (stacked.packed and not source.stack):
+        return None
+    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 1), source)
+
+
+def _layer(
+    interpreter: Interpreter, stacked: LazyWeight, step: Array, sliced_source: Any
+) -> LazyWeight | Array:
     """What a `scan` over a weight gives its body at one step."""
     try:
-        layer = stacked if stacked.shape[0] == 1 else stacked.take(0, step[None])
+        layer = stacked
+        if stacked.shape[0] != 1:
+            layer = stacked.take(0, step[None], sliced_source=sliced_source)
         return layer.reshape(stacked.shape[1:])
     except NeedsDense:
         return interpreter.densify(stacked, "a scan over an axis that is no stack axis")[step]
@@ -168,27 +185,18 @@ def _scan(interpreter: Interpreter, equation: JaxprEqn, *operands: Any) -> Value
     params = equation.params
     num_constants, num_carried = jax_compat.scan_operand_counts(equation)
     constants, xs = operands[:num_constants], operands[num_constants + num_carried :]
-    scanned_arrays, with_stacked_weights = _split_off_weights(xs)
-    if not interpreter.scans_by_index:
-        scanned_arrays = [interpreter.as_array(x, "a scan") for x in xs]
-
-    def slices_at(step: Array, array_slices: Values) -> list[Any]:
-        if interpreter.scans_by_index:
-            operands = with_stacked_weights(array_slices)
-            return [_layer(interpreter, x, step) if is_lazy(x) else x for x in operands]
-        return [
-            LazyWeight.of(x.name, layer).replace(rows_selected=x.rows_selected)
-            if is_lazy(x)
-            else layer
-            for x, layer in zip(xs, array_slices, strict=True)
-        ]
+    scanned_arrays = [_scanned_source(x) if is_lazy(x) else x for x in xs]
 
     def loop(carry: Values) -> Values:
         initial_arrays, with_weights = _split_off_weights(carry)
         forwarding = _Forwarding()
 
         def body(arrays: Values, scanned: tuple[Array, Values]) -> tuple[list[Any], list[Any]]:
-            slices = slices_at(*scanned)
+            step, array_slices = scanned
+            slices = [
+                _layer(interpreter, x, step, own) if is_lazy(x) else own
+                for x, own in zip(xs, array_slices, strict=True)
+            ]
             results = interpreter.run(params["jaxpr"], [*constants, *with_weights(arrays), *slices])
             ys = forwarding.remove(results[num_carried:], slices)
             ys = [interpreter.as_array(y, "a result of scan") for y in ys]

@@ -43,9 +43,6 @@ def operation_name(equation: JaxprEqn) -> str:
 class Interpreter(abc.ABC):
     computes_result = True
     """Whether the caller wants the function's results and gradients, or only watches it run."""
-    scans_by_index = True
-    """Whether a `scan` leaves a stack whole and indexes it. Each step of a backward pass would
-    then add up a gradient of the whole stack, so one that trains the weights slices them."""
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules

@@ -222,14 +222,20 @@ class LazyWeight:
             raise NeedsDense("an index into its `input_axes`")
         return factors[0].axis
 
-    def take(self, dim: int, indices: Indices, fill_value: Array | None = None) -> Self:
-        """The slices at some indices of one dim. With a `fill_value`, the index -1 gives that."""
+    def take(
+        self, dim: int, indices: Indices, fill_value: Array | None = None, sliced_source: Any = None
+    ) -> Self:
+        """The slices at some indices of one dim. With a `fill_value`, the index -1 gives that.
+
+        `sliced_source` is those slices of the source, if the caller has them already.
+        """
         axis = self._source_axis(dim)
         if not len(indices):
             raise NeedsDense("an empty slice")
         takes_rows = self.packed and axis >= len(self.source.stack)
-        # For the index -1 these take some other slice, which `fill` then masks.
-        source = (_take_rows if takes_rows else _take_slices)(self.source, axis, indices)
+        source = sliced_source
+        if source is None:  # For the index -1 these take some other slice, which `fill` then masks.
+            source = (_take_rows if takes_rows else _take_slices)(self.source, axis, indices)
         indices = explicit_axes.replicated(indices)
         original_indices = indices
         if axis in self.indices:

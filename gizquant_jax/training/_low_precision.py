@@ -26,8 +26,6 @@ from gizquant_jax.training._products import OperandFormat
 
 
 class _Narrower(Interpreter):
-    scans_by_index = False
-
     def __init__(self, format: OperandFormat, key: Array | None) -> None:
         super().__init__(RULES)
         self.format = format
