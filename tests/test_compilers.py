@@ -85,6 +85,27 @@ def test_lowering_of_the_other_kernels(format):
     assert_lowers_for_tpu(to_other_layout, q)
 
 
+def experts_with_gradient(x, q, sizes):
+    return jax.value_and_grad(lambda x: (gq.ragged_linear(x, q, sizes) ** 2).sum())(x)
+
+
+def mixture(format, count, chip):
+    experts = chips.abstract_weight(format, 768, 2048, chip, (128,))
+    return tokens(count, 2048), experts, ShapeDtypeStruct((128,), "int32")
+
+
+@CHIPS
+@pytest.mark.parametrize("count", [8, 4096])
+@pytest.mark.parametrize("format", ["q4", "w4", "t4"])
+def test_experts_compile(format, count, chip):
+    assert_compiles(chip, experts_with_gradient, *mixture(format, count, chip))
+
+
+@pytest.mark.parametrize("format", [*REPRESENTATIVES, "t4"])
+def test_lowering_of_experts(format):
+    assert_lowers_for_tpu(experts_with_gradient, *mixture(format, 4096, "v5e"))
+
+
 @CHIPS
 @pytest.mark.parametrize(
     ("count", "outputs", "inputs"),

@@ -101,6 +101,21 @@ def test_the_tpu_s_route_for_many_tokens(format):
 
 
 @pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("format", "backend", "kernel"),
+    [
+        ("q4", "tpu", "some tokens"),
+        ("q4", "tpu", "transposed"),
+        ("w4", "tpu", "W4A8"),
+        ("t4", "tpu", "some tokens"),
+        pytest.param("q4", "gpu", "few tokens", marks=NEEDS_GPU_INTERPRETER),
+    ],
+)
+def test_the_kernels_serve_experts(format, backend, kernel):
+    assert failures(random_sample(format, backend), [f"ragged, {kernel}"]) == []
+
+
+@pytest.mark.interpreter
 def test_a_trellis_s_product_reaches_its_kernel_and_its_gradient_is_xla_s():
     q, x, y = random_sample("t4", "tpu", 128, 128), gaussian(3, 128), gaussian(3, 128, seed=1)
     assert 1e-4 < distance(gq.linear(x, q, "pallas"), x @ dense(q).T) < 0.01

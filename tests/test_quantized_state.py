@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 import gizquant_jax as gq
 from gizquant_jax.training import quantized_state
 from gizquant_jax.training._moments import pack, unpack
-from tests.helpers import assert_same, distance, gaussian
+from tests.helpers import DATA, assert_same, distance, gaussian
 from tests.models_to_train import FRAMEWORKS, flat, import_nnx
 
 PARAMS = {"w": gaussian(64, 96), "bias": gaussian(96)}
@@ -126,6 +126,18 @@ def test_the_state_survives_orbax(bits, tmp_path):
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         assert_same(checkpointer.restore(tmp_path / "state", optimizer.init(PARAMS)), state)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_golden_state_keeps_its_meaning(bits):
+    """The file is never written again. It holds Adam's state after one gradient."""
+    gradient = gaussian(32, 32)
+    template = quantized_state(optax.scale_by_adam(), bits).init(gradient)
+    state = gq.load(DATA / "golden" / f"adam-{bits}-bits.safetensors", like=template)
+    first, second = map(unpack, (state.inner.mu, state.inner.nu), state.scales)
+    tolerance = {8: 0.03, 4: 0.25}[bits]
+    assert distance(first, gradient / 10) < tolerance
+    assert distance(second, gradient**2 / 1000) < tolerance
 
 
 def test_optax_derives_the_state_s_specs_from_the_parameters():

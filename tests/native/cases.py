@@ -12,6 +12,7 @@ from gizquant_jax._backends.native import encode
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.narrow_floats import E4M3
+from gizquant_jax._core.token_groups import TokenGroups
 from gizquant_jax._formats import unpacked
 from gizquant_jax._formats.base import TENSOR_SCALE
 from gizquant_jax._formats.registry import spell
@@ -109,7 +110,19 @@ def of_sizes():
         *cases_for(random_weight("q4", 5, 100), gaussian(26, 100), range(2, 27)),
         *cases_for(random_weight("q4", 150, 128), gaussian(263, 128), [263]),
         *cases_for(random_weight("k6", 4200, 768), gaussian(2, 768), [1, 2], ["float32"]),
+        of_experts(),
     ]
+
+
+def of_experts():
+    """Three experts, of which the second has no token."""
+    q, x = random_weight("k4", 32, 256), gaussian(1, 6, 256)
+    experts = jax.tree.map(lambda leaf: np.stack([leaf, 0 * leaf, np.roll(leaf, 1, -1)])[None], q)
+    groups = TokenGroups(np.array([[[0, 1], [1, 1], [1, 6]]], np.int32))
+    call = MatmulOp(scheme=q.scheme, layout=q.layout).native_call(x, experts, groups)
+    of_first = x[0] @ np.asarray(gq.decode(q, "float32", "xla"), np.float64).T
+    wanted = np.concatenate([of_first[:1], np.roll(of_first[1:], 1, -1)])
+    return Case("k4 experts", call, wanted, TOLERANCES["float32"])
 
 
 @functools.cache

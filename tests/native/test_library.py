@@ -77,7 +77,11 @@ def test_the_handler_refuses_arrays_that_do_not_fit():
     call = cases.of_format("k4")[0].call
     others = [
         call._replace(operands=call.operands[:-1]),
-        call._replace(operands=[*call.operands[:-1], call.operands[-1] + 1000]),
+        call._replace(operands=[*call.operands[:-2], call.operands[-2] + 1000, call.operands[-1]]),
+        *(
+            call._replace(operands=[*call.operands[:-1], np.array([[bounds]], np.int32)])
+            for bounds in ([0, 2], [-1, 1], [1, 0], [0, 1, 1])
+        ),
         *(
             call._replace(options=[*call.options[:at], 99, *call.options[at + 1 :]])
             for at in (0, 3, 8, 9)

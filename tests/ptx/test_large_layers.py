@@ -57,6 +57,17 @@ def test_int8_activations_fit(chip):
         )
 
 
+@pytest.mark.parametrize("chip", ["h100", "4090"])
+@pytest.mark.parametrize("count", [8, 4096])
+def test_all_experts_take_one_product_launch(count, chip):
+    experts = chips.abstract_weight("q4", 768, 2048, chip, (128,))
+    args = tokens(count, 2048), experts, ShapeDtypeStruct((128,), "int32")
+    launches = ptx.launches(gq.ragged_linear, *args, chip=chip)
+    assert sum("gizquant_matmul" in line for line in launches) == 1, launches
+    assert not any(" while(" in line for line in launches)
+    assert_fits(chip, gq.ragged_linear, *args)
+
+
 @pytest.mark.parametrize("chip", CHIP_OF_EACH_FAMILY)
 def test_within_shard_map(chip):
     q = chips.abstract_weight("q4", 1024, 1024, chip)
