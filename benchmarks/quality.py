@@ -4,9 +4,9 @@ import argparse
 import functools
 import inspect
 import json
+import os
 import re
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +57,11 @@ ROWS = {
         "llama.cpp, imatrix": dict.fromkeys(("IQ4_XS", "Q4_K")),
     },
 }
+
+
+def cpu_seconds_of_children():
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 class Remembered(models.Model):
@@ -154,12 +159,12 @@ class Trials:
         return float(re.search(r"Mean\s+KLD:\s+([\d.]+)", said.stdout + said.stderr)[1])
 
     def measure(self, family, setting):
-        start, row = time.perf_counter(), {}
+        start, row = cpu_seconds_of_children(), {}
         if family in LIBRARIES:
             model, row["bits"] = self.by_library(LIBRARIES[family])
         else:
             path = self.file(family, setting)
-            row["seconds"] = round(time.perf_counter() - start)
+            row["cpu_seconds"] = round(cpu_seconds_of_children() - start)
             tensors = json.loads(gizquant("inspect", path, "--json"))["tensors"]
             quantized = [t for t in tensors if t["bits"] < 16 and len(t["shape"]) == 2]
             row["bits"] = (

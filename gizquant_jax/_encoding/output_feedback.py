@@ -21,8 +21,8 @@ from gizquant_jax._formats.base import Format
 
 RELATIVE_DAMPING = 0.3
 """As for the inputs, but more: a sample of gradients says less than one of activations."""
-BATCHES = 16
-"""About how many there are. No error is fed back within one, and each takes a pass of its own."""
+_SCALAR_BATCHES = 16
+"""Each takes a pass of its own over the inputs, which costs a scalar format most of its time."""
 
 
 class Schedule(NamedTuple):
@@ -34,9 +34,12 @@ class Schedule(NamedTuple):
     """`[batches, rows of a batch, rows]`: how much of each row's error moves a later target."""
 
     @classmethod
-    def of(cls, hessian: Array, unit_size: int) -> "Schedule":
-        """For a damped hessian in the basis in which the rows are encoded."""
-        height = tiles.round_up(ceil_div(len(hessian), BATCHES), tiles.ROWS)
+    def of(cls, hessian: Array, unit_size: int, batches: int) -> "Schedule":
+        """For a damped hessian in the basis in which the rows are encoded.
+
+        There are about so many `batches`. No error is fed back within one.
+        """
+        height = tiles.round_up(ceil_div(len(hessian), batches), tiles.ROWS)
         hessian = ldl.with_ridge(jnp.pad(hessian, (0, -len(hessian) % height)))
         unit_order = ldl.block_order(hessian, unit_size)
         matrix = ldl.feedback_matrix(hessian, ldl.spread(unit_order, unit_size), height)
@@ -83,4 +86,5 @@ def round_rows(
         return leaves, xla.from_basis(values.T, scheme, view.inputs).T
 
     matrix = (w if view.inputs_first else w.T).astype(jnp.float32)
-    return Schedule.of(damped(hessian), unit_size=1).run(matrix, encode_batch, rows)
+    schedule = Schedule.of(damped(hessian), unit_size=1, batches=_SCALAR_BATCHES)
+    return schedule.run(matrix, encode_batch, rows)

@@ -28,6 +28,10 @@ _DEVIATIONS = {2: 145, 3: 135, 4: 131, 5: 125, 6: 117}
 """The standard deviation, in levels, at which each width codes a Gaussian best."""
 _ERROR_OVER_THE_BOUND = 1.25
 """About how far each width's squared error lies above `4 ** -bits`."""
+_MOST_SHRINKAGE_UNDONE = 0.01
+"""Undoing it adds its square to the error, which at 2 and 3 bits would show."""
+_ROW_BATCHES = 32
+"""For the feedback across outputs."""
 _LARGEST_LEVEL = 512
 _STEPS_IN_A_LEVEL = 4
 """Targets are rounded to such steps, so that the search's arithmetic is exact."""
@@ -60,6 +64,14 @@ def _widening(feedback_matrices: Sequence[Array], bits: int) -> Array:
     """By how much the errors that are fed back along some axes widen the targets."""
     gains = [1 + jnp.square(matrix).sum(axis=-1).mean() for matrix in feedback_matrices]
     return jnp.sqrt(1 + _ERROR_OVER_THE_BOUND * 4.0**-bits * (math.prod(gains) - 1))
+
+
+def _gain(bits: int) -> float:
+    """By how much to enlarge the targets, since the nearest codes shrink a matrix.
+
+    They do so by their relative squared error. Unlike noise, that adds up over a model's layers.
+    """
+    return 1 + min(_ERROR_OVER_THE_BOUND * 4.0**-bits, _MOST_SHRINKAGE_UNDONE)
 
 
 def search_by_xla(budget: int) -> Search:
@@ -132,13 +144,16 @@ def encode(
         feedback_matrices.append(feedback.matrix)
     if output_hessian is not None:
         of_levels = _in_basis(output_hessian, scales.rows.ravel()[:rows], scheme)
-        schedule = output_feedback.Schedule.of(of_levels, TILE_SIZE)
+        schedule = output_feedback.Schedule.of(of_levels, TILE_SIZE, _ROW_BATCHES)
         feedback_matrices.append(schedule.feedback_matrix)
     level_unit = _widening(feedback_matrices, scheme.bits) / _DEVIATIONS[scheme.bits]
     row_scales = stored_as(scales.rows * level_unit, scheme.scale_dtype)
     column_scales = stored_as(scales.columns, scheme.scale_dtype)
 
-    rotated = functools.partial(trellis_scales.rotated, column_scales=column_scales, scheme=scheme)
+    def rotated(rows: Array, row_scales: Array) -> Array:
+        targets = trellis_scales.rotated(rows, row_scales, column_scales, scheme)
+        return targets * _gain(scheme.bits)
+
     encode_rows = functools.partial(_encode_rows, feedback=feedback, scheme=scheme, search=search)
     if schedule is None:
         words = chunks.map(lambda *chunk: encode_rows(rotated(*chunk))[0]["codes"], row_scales)

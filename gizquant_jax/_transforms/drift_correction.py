@@ -24,7 +24,7 @@ _MEAN_RIDGE = 0.05
 
 
 class Statistics(NamedTuple):
-    """Means over tokens, for some matrices that share their inputs."""
+    """Weighted means over tokens, for some matrices that share their inputs."""
 
     hessian: Array
     """Of the quantized model's inputs: `[inputs, inputs]`."""
@@ -34,18 +34,24 @@ class Statistics(NamedTuple):
 
 @jax.jit(static_argnums=0)
 def _sums(
-    names: tuple[str, ...], exact: Block, rounded: Block, exact_x: Any, drifted_x: Any
+    names: tuple[str, ...],
+    exact: Block,
+    rounded: Block,
+    exact_x: Any,
+    drifted_x: Any,
+    token_weights: Array | None,
 ) -> tuple[OuterProducts, dict[str, OuterProducts]]:
     _, exact_taps = run_tapped(exact, exact_x)
     _, drifted_taps = run_tapped(rounded, drifted_x)
-    inputs = drifted_taps[names[0]].inputs
+    factors = 1 if token_weights is None else jnp.sqrt(token_weights)[:, None]
+    inputs = drifted_taps[names[0]].inputs * factors
     cross_sums = {}
     for name in names:
         tap = drifted_taps[name]
         shortfall = exact_taps[name].total.astype(jnp.float32) - tap.total.astype(jnp.float32)
         # Matrices that add to the same sum must not each mend all of it.
         shortfall /= sum(drifted_taps[other].total is tap.total for other in names)
-        cross_sums[name] = OuterProducts.of(inputs, tap.product.result_rows(shortfall))
+        cross_sums[name] = OuterProducts.of(inputs, tap.product.result_rows(shortfall) * factors)
     return OuterProducts.of(inputs), cross_sums
 
 
@@ -55,10 +61,11 @@ def gather_statistics(
     rounded: Block,
     exact_batches: Sequence[Any],
     drifted_batches: Sequence[Any],
+    token_weights: Sequence[Array | None],
 ) -> Statistics:
     """The statistics of some tapped matrices, which `rounded` still has in float."""
-    pairs = zip(exact_batches, drifted_batches, strict=True)
-    hessian_sum, cross_sums = sum_over(_sums(names, exact, rounded, *pair) for pair in pairs)
+    batches = zip(exact_batches, drifted_batches, token_weights, strict=True)
+    hessian_sum, cross_sums = sum_over(_sums(names, exact, rounded, *batch) for batch in batches)
     return Statistics(hessian_sum.mean(), {name: cross_sums[name].mean() for name in names})
 
 

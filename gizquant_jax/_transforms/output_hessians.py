@@ -5,7 +5,7 @@ outputs in the float model. With the inputs' hessian it approximates the model's
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,16 @@ MOST_OUTPUTS = 1 << 14
 
 Cotangents = list[Array]
 """Those of the floating-point leaves of one batch."""
+
+
+class GradientStatistics(NamedTuple):
+    output_hessians: dict[str, Array]
+    """`[outputs, outputs]` for each matrix."""
+    token_weights: Sequence[Array | None]
+    """For each batch, how much each token's error counts: the norm of its gradient.
+
+    The square would be exact, but one draw of the loss tells that too unevenly.
+    """
 
 
 class Shelf(Protocol):
@@ -88,23 +98,30 @@ class Backpropagation:
             for number, x in enumerate(inputs)
         )
 
-    def output_hessians(
+    def statistics(
         self, index: int, block: Block, names: tuple[str, ...], inputs: Sequence[Any]
-    ) -> dict[str, Array]:
-        """`[outputs, outputs]` for some tapped matrices of a block, given its float inputs."""
-        pairs = zip(inputs, self._cotangents(index, block, inputs), strict=True)
-        sums = sum_over(_gradient_sums(names, block, *pair) for pair in pairs)
-        return {name: sums[name].mean() for name in names}
+    ) -> GradientStatistics:
+        """For some tapped matrices of a block that share their inputs, given its float inputs."""
+        token_weights = []
+
+        def sums_of(x: Any, cotangents: Cotangents) -> dict[str, OuterProducts]:
+            sums, norms = _gradient_sums(names, block, x, cotangents)
+            token_weights.append(norms)
+            return sums
+
+        sums = sum_over(map(sums_of, inputs, self._cotangents(index, block, inputs)))
+        return GradientStatistics({name: sums[name].mean() for name in names}, token_weights)
 
 
 @jax.jit(static_argnums=0)
 def _gradient_sums(
     names: tuple[str, ...], block: Block, x: Any, cotangents: Cotangents
-) -> dict[str, OuterProducts]:
+) -> tuple[dict[str, OuterProducts], Array]:
+    """The outer products of the gradients, and each token's norm of them all."""
     _, taps = run_tapped(block, x)
     nudges = {name: jnp.zeros_like(taps[name].result) for name in names}
     _, pull_back = jax.vjp(lambda nudges: _floats(run_tapped(block, x, nudges)[0]), nudges)
     [gradients] = pull_back(cotangents)
-    return {
-        name: OuterProducts.of(taps[name].product.result_rows(gradients[name])) for name in names
-    }
+    rows = {name: taps[name].product.result_rows(gradients[name]) for name in names}
+    squares = sum(jnp.square(each.astype(jnp.float32)).sum(axis=1) for each in rows.values())
+    return {name: OuterProducts.of(rows[name]) for name in names}, jnp.sqrt(squares)

@@ -17,7 +17,11 @@ from gizquant_jax._ops import api as ops
 from gizquant_jax._transforms import drift_correction
 from gizquant_jax._transforms.calibrate import calibrate_named, hessian_owners
 from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
-from gizquant_jax._transforms.output_hessians import MOST_OUTPUTS, Backpropagation
+from gizquant_jax._transforms.output_hessians import (
+    MOST_OUTPUTS,
+    Backpropagation,
+    GradientStatistics,
+)
 from gizquant_jax._transforms.quantize import Rule, formats_by_name
 from gizquant_jax._transforms.sensitivity import Metric
 from gizquant_jax._transforms.taps import Block, advance, run_tapped
@@ -83,9 +87,9 @@ class Calibration:
             name: View(weights[name].shape, linear.input_axes)
             for name, linear in multiplied.items()
         }
-        output_hessians = self._output_hessians(exact, views)
+        output_hessians, token_weights = self._gradient_statistics(exact, views)
         hessian, cross_moments = drift_correction.gather_statistics(
-            names, exact, rounded, self.exact_batches, self.drifted_batches
+            names, exact, rounded, self.exact_batches, self.drifted_batches, token_weights
         )
         return {
             name: Target(
@@ -99,11 +103,11 @@ class Calibration:
             for name, linear in multiplied.items()
         }
 
-    def _output_hessians(self, exact: Block, views: Mapping[str, View]) -> dict[str, Array]:
+    def _gradient_statistics(self, exact: Block, views: Mapping[str, View]) -> GradientStatistics:
         names = tuple(name for name, view in views.items() if view.outputs <= MOST_OUTPUTS)
         if self.gradients is None or not names:
-            return {}
-        return self.gradients.output_hessians(self.index, exact, names, self.exact_batches)
+            return GradientStatistics({}, [None] * len(self.exact_batches))
+        return self.gradients.statistics(self.index, exact, names, self.exact_batches)
 
 
 def _tapped_names(block: Block, x: Any) -> dict[str, None]:

@@ -63,8 +63,9 @@ def test_all_experts_take_one_product_launch(count, chip):
     experts = chips.abstract_weight("q4", 768, 2048, chip, (128,))
     args = tokens(count, 2048), experts, ShapeDtypeStruct((128,), "int32")
     launches = ptx.launches(gq.ragged_linear, *args, chip=chip)
-    assert sum("gizquant_matmul" in line for line in launches) == 1, launches
-    assert not any(" while(" in line for line in launches)
+    assert not any(line.endswith(("while", "conditional")) for line in launches), launches
+    names = [kernel.name for kernel in ptx.kernels(gq.ragged_linear, *args, chip=chip)]
+    assert names == ["gizquant_rotate"] * (count > 16) + ["gizquant_matmul_q4"]
     assert_fits(chip, gq.ragged_linear, *args)
 
 

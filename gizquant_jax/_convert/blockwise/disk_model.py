@@ -21,7 +21,7 @@ from gizquant_jax.models._model import checked_tokens, tensor_of
 from gizquant_jax.models._tensor_names import Roles, is_stack
 
 _SAMPLING_BATCH_SIZE = 16
-_WINDOWS_FOR_EACH_OF_CODE = 4
+_WINDOWS_FOR_EACH_OF_CODE = 8
 
 
 def block_input_axes(config: Config, part: str) -> tuple[int]:
@@ -69,7 +69,7 @@ class DiskModel:
         return checked_tokens(self.config, self.roles.vocabulary, tokens)
 
     def with_code_sample(self, windows: np.ndarray) -> np.ndarray:
-        """A text's windows, after up to a quarter as many of code, markup and formulae.
+        """A text's windows, after up to an eighth as many of code, markup and formulae.
 
         Error feedback moves errors to where it sees no activations. Prose leaves much unseen.
         """
