@@ -77,7 +77,7 @@ def test_the_output_hessian_of_a_linear_model_is_known():
     batches = [gaussian(20_000, 8)]
     gradients = Backpropagation(blocks.__getitem__, 2, batches, "mse", {})
     gradients.run(lambda indices, _: indices)
-    found = gradients.output_hessians(0, blocks[0], ("w",), batches)["w"]
+    found = gradients.statistics(0, blocks[0], ("w",), batches).output_hessians["w"]
     assert distance(found, gaussian(6, 3) @ gaussian(6, 3).T) < 0.03
 
 
