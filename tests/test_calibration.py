@@ -200,9 +200,11 @@ def test_drift_correction_is_a_ridge_regression_toward_the_float_model(part, inp
 
     exact = Block.of(feed_forward, {"up": oriented(up), "down": oriented(down)})
     rounded = exact.with_weights({"up": oriented(rounded_up)}) if part == "down" else exact
+    weights = np.linspace(0.5, 1.5, 200, dtype=np.float32)
     hessian, moments = drift_correction.gather_statistics(
-        (part,), exact, rounded, np.split(x, 4), np.split(drifted, 4)
+        (part,), exact, rounded, np.split(x, 4), np.split(drifted, 4), np.split(weights, 4)
     )
+    inputs, goal = (rows * np.sqrt(weights)[:, None] for rows in (inputs, goal))
     view = View(oriented(matrix).shape, (0 if inputs_first else 1,))
     corrected = drift_correction.corrected_weight(oriented(matrix), view, hessian, moments[part])
     corrected = oriented(np.asarray(corrected))

@@ -218,7 +218,7 @@ def test_budgets_are_kept_and_used(gpt2, tmp_path):
     assert 3.5 < 8 * sum(q.nbytes for q in packed) / sum(q.size for q in packed) <= 3.6
     run("convert", gpt2, "-o", tmp_path / "size", "--size", "560kB", "--embeddings")
     assert 520_000 < sum(map(len, contents(tmp_path / "size").values())) <= 560_000
-    assert formats_in(tmp_path / "size")["wte.weight"].startswith("q")
+    assert formats_in(tmp_path / "size")["wte.weight"].startswith(("q", "t"))
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import P, lax
+from jax.sharding import AxisType
 
 import gizquant_jax as gq
 from tests.helpers import dense, distance, gaussian, temporaries
@@ -91,3 +92,19 @@ def test_kernels_are_decoded_one_at_a_time(backward):
     packed = [jax.eval_shape(lambda w: gq.encode(w, "q4", (1, 2, 3)), kernel)] * 10
     function = jax.grad(gq.fuse(apply), 1) if backward else gq.fuse(apply)
     assert temporaries(function, packed, gaussian(1, 256, 4, 4)) < 3.5 * 4 * kernel.size
+
+
+@pytest.mark.parametrize("how", ["explicit", "shard_map"])
+def test_a_batch_that_is_split_over_devices(how):
+    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
+    mesh, model = jax.make_mesh((2,), ("data",), (kind,)), LAYERS["plain"]
+    params = jax.jit(model.init)(jax.random.key(0), IMAGES)
+    [wanted] = gq.calibrate(model.apply, params, [IMAGES]).values()
+    apply = model.apply
+    if how == "shard_map":
+        apply = jax.shard_map(apply, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
+    with jax.set_mesh(mesh):
+        params, images = jax.device_put(params, P()), jax.device_put(IMAGES, P("data"))
+        check(apply, params, images)
+        [found] = gq.calibrate(apply, params, [images]).values()
+    assert distance(found.hessian, wanted.hessian) < 1e-5

@@ -142,7 +142,7 @@ def test_a_row_block_decodes_by_the_docs():
         "codes": np.frombuffer(block.codes, "<u4").reshape(1, 8, 64),
         "scales": oracle.bfloat16(np.frombuffer(block.scales, "<u2")).reshape(1, 16),
     }
-    decoded = oracle.matrix_of("f8", leaves, rotation.signs())
+    decoded = oracle.matrix_of({"format": "f8"}, leaves, rotation.signs())
     assert distance(decoded[:5], rows) < 0.04 and not decoded[5:].any()
     assert (np.abs(oracle.e4m3(oracle.codes_of(leaves["codes"], 8)))[:5].max(axis=1) == 448).all()
 

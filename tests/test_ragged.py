@@ -324,3 +324,18 @@ def test_a_ragged_product_of_another_kind_is_reported():
 
     with pytest.warns(gq.DenseWarning, match="ragged_dot_general"):
         assert gq.find_linears(apply, {"w": gaussian(128, 128)}, gaussian(128, 8)) == {}
+
+
+def test_experts_split_along_an_explicit_axis_under_fuse():
+    def apply(params, x):
+        numbers = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), [0], [0])
+        return lax.ragged_dot_general(x, params["w"], SIZES, numbers, out_sharding=P())
+
+    w, x = gaussian(4, 128, 32), gaussian(TOKENS, 128)
+    with jax.set_mesh(jax.make_mesh((2,), ("experts",), (AxisType.Explicit,))):
+        params = {"w": jax.device_put(w, P("experts"))}
+        linears = gq.calibrate(apply, params, [x])
+        packed = gq.quantize(params, "int8", gq.find_linears(apply, params, x))
+        y = jax.jit(gq.fuse(apply, strict=True))(packed, x)
+    assert distance(linears["w"].hessian, hessians_of(x, SIZES)) < 1e-5
+    assert distance(y, oracle(x, w.swapaxes(1, 2), SIZES)) < 0.01
