@@ -19,9 +19,9 @@ def unsupported(scheme: Format) -> str | None:
 
 def search_call(targets: Array, levels: Array, bits: int) -> Call:
     """The codes `[1, rings, 256]` that `trellis_search.search` finds."""
-    by_oldest_and_newest = levels.reshape(1 << bits, -1, 1 << bits).mT
+    by_oldest_code = levels.reshape(1, 1 << bits, -1)
     codes = ShapeDtypeStruct((1, *targets.shape), jnp.int32)
-    return Call("viterbi", [targets[None], by_oldest_and_newest], [codes], [bits])
+    return Call("viterbi", [targets[None], by_oldest_code], [codes], [bits])
 
 
 def search(targets: Array, levels: Array, bits: int) -> Array:

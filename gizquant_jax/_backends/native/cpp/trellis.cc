@@ -48,13 +48,13 @@ void call_viterbi(const Kernels& kernels, const ThreadPool& pool, const Call& ca
   require_dtype("targets", targets, {DType::kF32});
   require_shape("targets", targets, 1, rings, kRingSize);
   require_dtype("levels", levels, {DType::kF32});
-  require_shape("levels", levels, 1 << bits, 1 << bits, windows >> 2 * bits);
+  require_shape("levels", levels, 1, 1 << bits, windows >> bits);
   require_dtype("codes", codes, {DType::kS32});
   require_shape("codes", codes, 1, rings, kRingSize);
 
   const auto search = trellis_kernels(kernels).search;
   const int64_t workers = std::min(pool.threads, rings);
-  const auto costs = for_each_worker(workers, (kRingSize + 3) * (windows >> bits));
+  const auto costs = for_each_worker(workers, (kRingSize + 1) * (windows >> bits));
   parallel_for(pool, workers, rings, [&](int64_t ring, int64_t worker) {
     search({levels.matrix<const float>(0), targets.matrix<const float>(0) + ring * kRingSize,
             codes.matrix<int32_t>(0) + ring * kRingSize, costs[worker].get()},

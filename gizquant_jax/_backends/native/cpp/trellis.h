@@ -22,10 +22,10 @@ constexpr int kSeam = 32;
 
 // The search for the codes of one ring.
 struct Search {
-  const float* levels;   // Of each window, at [oldest code, newest code, the bits between them].
+  const float* levels;   // Of each window, at [oldest code, next state].
   const float* targets;  // [kRingSize]
   int32_t* codes;        // [kRingSize]
-  float* costs;          // Scratch: [kRingSize + 3, states]
+  float* costs;          // Scratch: [kRingSize + 1, states]
 };
 
 // As `Mixing` in `_formats/trellis.py`.

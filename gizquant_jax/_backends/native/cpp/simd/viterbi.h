@@ -31,22 +31,30 @@ class Viterbi {
   // Vectors of states whose minima are taken side by side.
   static constexpr int kAtOnce = 4;
 
-  // The cheapest way into each state, at [newest code, middle]. `before` is [oldest code, width].
-  template <int kWidth>
+  // For a vector of next states, the cost before each. Those with one middle share theirs.
+  static GIZQUANT_INLINE Floats spread(const float* costs) {
+    if constexpr (kCodes >= kLanes) return splat(*costs);
+    Floats spread;
+    GIZQUANT_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) spread[lane] = costs[lane / kCodes];
+    return spread;
+  }
+
+  // The cheapest way into each state. `before` is [oldest code, middle], and `after` is
+  // [middle, newest code].
   static GIZQUANT_INLINE void relax(const float* levels, const float* before, float target,
                                     float* after) {
     for (unsigned first = 0; first < kStates; first += kAtOnce * kLanes) {
       Floats best[kAtOnce];
       for (Floats& costs : best) costs = splat(INFINITY);
-      const float* so_far = before + first % kWidth;
+      const float* so_far = before + first / kCodes;
       GIZQUANT_PRAGMA(GCC unroll 4)
-      for (int oldest = 0; oldest < kCodes; ++oldest, so_far += kWidth) {
+      for (int oldest = 0; oldest < kCodes; ++oldest, so_far += kMiddles) {
         GIZQUANT_UNROLL
         for (int vector = 0; vector < kAtOnce; ++vector) {
           const Floats miss =
               splat(target) - load<Floats>(levels + oldest * kStates + first + vector * kLanes);
-          const Floats cost =
-              multiply_add(miss, miss, load<Floats>(so_far + vector * kLanes % kWidth));
+          const Floats cost = multiply_add(miss, miss, spread(so_far + vector * kLanes / kCodes));
           best[vector] = lesser(best[vector], cost);
         }
       }
@@ -57,54 +65,11 @@ class Viterbi {
     }
   }
 
-  // A vector that repeats `kMiddles` costs.
-  static GIZQUANT_INLINE Floats repeat(const float* costs) {
-    using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
-    Pairs pairs{};
-    GIZQUANT_UNROLL
-    for (int pair = 0; pair < kLanes / 2; ++pair) {
-      pairs[pair] = load<uint64_t>(costs + 2 * pair % kMiddles);
-    }
-    return as<Floats>(pairs);
-  }
-
-  // Moves the top bits of each index, which count the parts, to the bottom.
-  template <int kParts>
-  static GIZQUANT_INLINE void interleave(const float* __restrict from, float* __restrict to) {
-    for (int index = 0; index < kStates / kParts; ++index) {
-      for (int part = 0; part < kParts; ++part) {
-        to[kParts * index + part] = from[part * (kStates / kParts) + index];
-      }
-    }
-  }
-
-  // From [newest code, middle] to [middle, newest code], two bits at a time.
-  template <int kBitsLeft>
-  static GIZQUANT_INLINE void transpose(float* from, float* spare, float* to) {
-    if constexpr (kBitsLeft <= 2) {
-      interleave<1 << kBitsLeft>(from, to);
-    } else {
-      interleave<4>(from, spare);
-      transpose<kBitsLeft - 2>(spare, from, to);
-    }
-  }
-
   // Fills in the costs after each of `count` targets, and returns the last of them.
   static const float* advance(const Search& search, const float* targets, int count) {
-    float* const spare = search.costs + (kRingSize + 1) * kStates;
     float* before = search.costs;
     for (int place = 0; place < count; ++place, before += kStates) {
-      if constexpr (kMiddles >= kLanes) {
-        relax<kMiddles>(search.levels, before, targets[place], spare);
-      } else {
-        // A vector then spans several codes, and needs the same few costs for each.
-        alignas(kCacheLine) float repeated[kCodes][kLanes];
-        for (int oldest = 0; oldest < kCodes; ++oldest) {
-          store(repeated[oldest], repeat(before + oldest * kMiddles));
-        }
-        relax<kLanes>(search.levels, repeated[0], targets[place], spare);
-      }
-      transpose<kBits>(spare, spare + kStates, before + kStates);
+      relax(search.levels, before, targets[place], before + kStates);
     }
     return before;
   }
@@ -113,7 +78,7 @@ class Viterbi {
   static int walk_back(const Search& search, const float* targets, int first, int end, int state) {
     for (int place = end - 1; place >= first; --place) {
       const int newest = state % kCodes, middle = state / kCodes;
-      const float* levels = search.levels + newest * kMiddles + middle;
+      const float* levels = search.levels + state;
       const float* before = search.costs + place * kStates + middle;
       // No cost is negative, so their bits sort as they do. That takes no branch to mispredict.
       uint64_t best = UINT64_MAX;
