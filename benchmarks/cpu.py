@@ -81,14 +81,16 @@ def linear():
 
 def compare_with_dense(w, weights):
     """`weights` has a packed `w` and its target at one token, by name."""
-    products = {n: (jax.jit(form), weight) for n, (form, weight) in enumerate(dense_forms(w))}
-    dense_names = list(products)
-    products |= {name: (jax.jit(gq.linear), q) for name, (q, _) in weights.items()}
+    forms = [(jax.jit(form), weight) for form, weight in dense_forms(w)]
+    linear = jax.jit(gq.linear)
     for tokens, rounds in ((1, 100), (16, 15)):
         x = jnp.asarray(gaussian(tokens, 8192))
-        calls = {name: functools.partial(run, x, q) for name, (run, q) in products.items()}
-        times = medians(calls, rounds)
-        dense = min(times[n] for n in dense_names)
+        # The slowest dense form slows down whichever call comes next, so only the fastest stays.
+        rivals = {n: functools.partial(form, x, weight) for n, (form, weight) in enumerate(forms)}
+        trial = medians(rivals, 15)
+        calls = {name: functools.partial(linear, x, q) for name, (q, _) in weights.items()}
+        times = medians(calls | {"dense": rivals[min(trial, key=trial.get)]}, rounds)
+        dense = times["dense"]
         print(f"  {tokens} tokens, dense {1e3 * dense:.1f} ms:")
         for name, (_, target) in weights.items():
             ratio = dense / times[name]
