@@ -7,7 +7,7 @@ STYLES = {
     "trellis": ("gizquant trellis, calibrated on text", "#7b2d8e", "o", "-"),
     "calibrated": ("gizquant, calibrated on text", "#0b5cad", "o", "-"),
     "budget": ("gizquant, calibrated, with a budget", "#009e73", "D", "-"),
-    "own samples": ("gizquant, on the model's own samples", "#0b5cad", "*", ""),
+    "own samples": ("gizquant, on the model's own samples", "#7b2d8e", "*", ""),
     "plain": ("gizquant, plain rounding", "#7fb2e5", "o", ":"),
     "llama.cpp, imatrix": ("llama.cpp with imatrix", "#d55e00", "s", "-"),
     "llama.cpp": ("llama.cpp", "#eeaa66", "s", ":"),
@@ -20,7 +20,7 @@ _NAMED = ("trellis", "calibrated", "llama.cpp, imatrix")
 
 def _is_aside(family, name):
     """Whether a format is of another kind than those that its family's line joins."""
-    return name in ("k4", "w4") or (family, name) == ("plain", "t4")
+    return name in ("k4", "w4") or (name == "t4" and family != "trellis")
 
 
 def plot(rows, path):
@@ -42,9 +42,10 @@ def plot(rows, path):
                 if family not in _NAMED and not _is_aside(family, name):
                     continue
                 panel.plot(bits, kl, color=colour, marker=marker)
-                aside = (-16, -3) if name == "k4" else (5, 3)  # w4 lies just beside it.
+                crowded_on_the_right = _is_aside(family, name) and name != "w4"
+                offset = (-16, -3) if crowded_on_the_right else (5, 3)
                 panel.annotate(
-                    name, (bits, kl), aside, textcoords="offset points", fontsize=8, color=colour
+                    name, (bits, kl), offset, textcoords="offset points", fontsize=8, color=colour
                 )
         panel.set(title=model, xlabel="true bits a weight", yscale="log")
         panel.yaxis.set(
@@ -52,7 +53,7 @@ def plot(rows, path):
             major_formatter="{x:g}",
             minor_formatter=ticker.NullFormatter(),
         )
-        panel.margins(x=0.12)
+        panel.margins(x=0.15)
         panel.grid(alpha=0.25)
     panels[0].set_ylabel("KL from the float model (lower is better)")
     figure.legend(
