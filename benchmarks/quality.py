@@ -32,11 +32,11 @@ LIBRARIES = {
 ROWS = {
     "gpt2": {
         "calibrated": {"q3": 0.085, "q4": 0.02, "k4": 0.019, "w4": 0.025},
-        "trellis": {"t3": 0.035, "t4": 0.0095},
-        "budget": {"3.25": 0.027},
+        "trellis": {"t2": None, "t3": 0.035, "t4": 0.0095},
+        "budget": {"3.25": 0.027, "4.125": None},
         "plain budget": {"4.125": None},
         "with embeddings": {"q4": None},
-        "own samples": {"t4": 0.015},
+        "own samples": {"q4": 0.033, "t4": 0.015},
         "plain": dict.fromkeys(("q3", "q4", "q5")) | {"t4": 0.05},
         **dict.fromkeys(LLAMA_CPP, dict.fromkeys(("Q3_K", "IQ4_XS", "Q4_K", "Q5_K"))),
         "our imatrix": {"k4": None},
@@ -47,6 +47,7 @@ ROWS = {
     "SmolLM2-135M": {
         "calibrated": {"q4": 0.048},
         "trellis": {"t4": 0.03},
+        "own samples": {"q4": 0.065},
         "plain": {"q4": None},
         **dict.fromkeys(LLAMA_CPP, dict.fromkeys(("IQ4_XS", "Q4_K"))),
     },
