@@ -42,8 +42,9 @@ def plot(rows, path):
                 if family not in _NAMED and not _is_aside(family, name):
                     continue
                 panel.plot(bits, kl, color=colour, marker=marker)
-                crowded_on_the_right = _is_aside(family, name) and name != "w4"
-                offset = (-16, -3) if crowded_on_the_right else (5, 3)
+                # A point off its line has others close on its right, but for w4, which is last.
+                label_on_left = _is_aside(family, name) and name != "w4"
+                offset = (-16, -3) if label_on_left else (5, 3)
                 panel.annotate(
                     name, (bits, kl), offset, textcoords="offset points", fontsize=8, color=colour
                 )
