@@ -7,7 +7,7 @@ STYLES = {
     "trellis": ("gizquant trellis, calibrated on text", "#7b2d8e", "o", "-"),
     "calibrated": ("gizquant, calibrated on text", "#0b5cad", "o", "-"),
     "budget": ("gizquant, calibrated, with a budget", "#009e73", "D", "-"),
-    "own samples": ("gizquant, on the model's own samples", "#7b2d8e", "*", ""),
+    "own samples": ("gizquant, on the model's own samples", "#0b5cad", "*", ""),
     "plain": ("gizquant, plain rounding", "#7fb2e5", "o", ":"),
     "llama.cpp, imatrix": ("llama.cpp with imatrix", "#d55e00", "s", "-"),
     "llama.cpp": ("llama.cpp", "#eeaa66", "s", ":"),
