@@ -12,7 +12,7 @@ import numpy as np
 
 import gizquant_jax
 from gizquant_jax import _trees
-from gizquant_jax._convert import finite, for_vllm, notes, recode, workers
+from gizquant_jax._convert import finite, notes, recode, workers
 from gizquant_jax._convert import plan as planning
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
@@ -25,8 +25,10 @@ from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._core import display
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.trellis import Trellis
-from gizquant_jax._io import atomic, compressed_tensors, reading, writing
+from gizquant_jax._io import atomic, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec
+from gizquant_jax._io.compressed_tensors import for_vllm
+from gizquant_jax._io.compressed_tensors import writer as compressed_tensors
 from gizquant_jax._io.reading import Source
 from gizquant_jax.errors import GizquantError
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gizquant_jax import _trees
-from gizquant_jax._convert import conventions, for_vllm, notes
+from gizquant_jax._convert import conventions, notes
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.rules import Dense, Keep, first_matches, parse_target
@@ -22,6 +22,7 @@ from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scaled import NVFP4
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry, Spec
+from gizquant_jax._io.compressed_tensors import for_vllm
 from gizquant_jax._io.writing import COMPRESSED_TENSORS
 from gizquant_jax.errors import GizquantError, error_context
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.progress import Progress
-from gizquant_jax._io import compressed_tensors, experts, writing
+from gizquant_jax._io import experts, writing
 from gizquant_jax._io.checkpoint import Checkpoint
+from gizquant_jax._io.compressed_tensors import writer as compressed_tensors
 from gizquant_jax.errors import GizquantError
 
 

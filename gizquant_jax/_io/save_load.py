@@ -14,8 +14,9 @@ from jax.sharding import Sharding
 from gizquant_jax import _trees
 from gizquant_jax._backends.dispatch import Chip
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io import atomic, checksums, compressed_tensors, manifest, reading, writing
+from gizquant_jax._io import atomic, checksums, manifest, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec, parse_json
+from gizquant_jax._io.compressed_tensors import writer as compressed_tensors
 from gizquant_jax._io.reading import Source
 from gizquant_jax._ops.definitions import reordered
 from gizquant_jax._ops.sharding import partition_specs

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from gizquant_jax._io.checkpoint import Entry
+from gizquant_jax._io.compressed_tensors import reader as compressed_tensors
 from gizquant_jax._io.safetensors import comfy, unsupported
 from gizquant_jax._io.safetensors.methods import (
     awq,
     bitsandbytes,
-    compressed_tensors,
     exl3,
     fp8,
     gpt_oss,

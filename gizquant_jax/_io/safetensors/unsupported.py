@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 import jax.numpy as jnp
 
 from gizquant_jax._io.checkpoint import ANNOUNCEMENT, Entry, Spec
-from gizquant_jax._io.safetensors.methods import compressed_tensors, modelopt
+from gizquant_jax._io.compressed_tensors import reader as compressed_tensors
+from gizquant_jax._io.safetensors.methods import modelopt
 from gizquant_jax._io.safetensors.methods.settings import Settings, disagreement
 from gizquant_jax.errors import GizquantError
 

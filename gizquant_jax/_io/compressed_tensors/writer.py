@@ -19,7 +19,8 @@ from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scaled import NVFP4
 from gizquant_jax._io import model_folder
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
-from gizquant_jax._io.compressed_layers import (
+from gizquant_jax._io.compressed_tensors.for_vllm import VLLM_GROUP_SIZES, fused_groups, model_dtype
+from gizquant_jax._io.compressed_tensors.tensors import (
     INTEGERS,
     Settings,
     check_zero_points,
@@ -30,31 +31,7 @@ from gizquant_jax._io.nvfp4_scales import matrix_scales
 from gizquant_jax._io.safetensors.methods.layers import is_for_activations
 from gizquant_jax.errors import GizquantError
 
-VLLM_GROUP_SIZES = (128, 64, 32)
-"""What its kernels for integers take, besides a scale for each row."""
-
 _HEAD = "lm_head.weight"
-_FUSED_BY_VLLM = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
-    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
-    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
-}
-
-
-def fused_groups(names: Iterable[str]) -> list[list[str]]:
-    """The names, with the weights that vLLM joins into one matrix in one list."""
-    groups = defaultdict(list)
-    for name in names:
-        parent, _, layer = name.removesuffix(".weight").rpartition(".")
-        is_fused = name.endswith(".weight") and layer in _FUSED_BY_VLLM
-        groups[(parent, _FUSED_BY_VLLM[layer]) if is_fused else name].append(name)
-    return list(groups.values())
-
-
-def model_dtype(checkpoint: Checkpoint) -> str:
-    """Loaders cast scales to this."""
-    config = checkpoint.config
-    return str(config.get("dtype") or config.get("torch_dtype") or "float32")
 
 
 def prepared(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:

@@ -1,0 +1,1 @@
+"""compressed-tensors, the container that llm-compressor writes and vLLM serves."""
