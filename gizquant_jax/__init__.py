@@ -6,7 +6,7 @@ Names are imported when first used, so that the command starts at once.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles, training
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from gizquant_jax._formats.base import Format
     from gizquant_jax._formats.custom import register_format
     from gizquant_jax._formats.quantized import Quantized
-    from gizquant_jax._io.save_load import load, save
     from gizquant_jax._ops.api import (
         decode,
         decode_int8,
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
         rotate,
     )
     from gizquant_jax._ops.sharding import partition_specs
+    from gizquant_jax._save_load import load, save
     from gizquant_jax._transforms.calibrate import calibrate
     from gizquant_jax._transforms.choose_formats import choose_formats
     from gizquant_jax._transforms.find_linears import Linear, find_linears
@@ -45,7 +45,7 @@ _HOMES = {
     "errors": ["DenseWarning", "GizquantError"],
     "formats": ["Format", "Quantized", "register_format"],
     "_transforms.fuse": ["fuse"],
-    "_io.save_load": ["load", "save"],
+    "_save_load": ["load", "save"],
     "_transforms.calibrate": ["calibrate"],
     "_transforms.find_linears": ["Linear", "find_linears"],
     "_ops.api": [

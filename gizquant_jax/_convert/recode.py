@@ -11,7 +11,7 @@ from gizquant_jax import _trees
 from gizquant_jax._convert import finite
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io.checkpoint import Entry, Spec
-from gizquant_jax._io.save_load import placed
+from gizquant_jax._io.placement import placed
 from gizquant_jax._ops import api as ops
 from gizquant_jax.errors import GizquantError, error_context
 

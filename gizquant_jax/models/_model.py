@@ -17,7 +17,7 @@ from gizquant_jax._backends.dispatch import Choice
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io import experts, reading
 from gizquant_jax._io.checkpoint import Checkpoint
-from gizquant_jax._io.save_load import placed
+from gizquant_jax._io.placement import placed
 from gizquant_jax._transforms.fuse import fuse_with_experts
 from gizquant_jax.errors import GizquantError, error_context
 from gizquant_jax.models import _chat, _decoder, _tokenizer

@@ -15,7 +15,7 @@ from gizquant_jax._convert.plan import Spec
 from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._encoding.hessian import OuterProducts
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io.save_load import placed
+from gizquant_jax._io.placement import placed
 from gizquant_jax._transforms.linears import inputs_seen
 from gizquant_jax._transforms.output_hessians import Backpropagation
 from gizquant_jax._transforms.quantize_blocks import Calibration, Target
