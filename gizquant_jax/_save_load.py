@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from gizquant_jax import _trees
-from gizquant_jax._io import atomic, checksums, manifest, reading, writing
+from gizquant_jax._io import atomic, manifest, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec, parse_json
 from gizquant_jax._io.compressed_tensors import writer as compressed_tensors
 from gizquant_jax._io.placement import placed
@@ -80,8 +80,9 @@ def save(
         tree: Its leaves are arrays, packed weights, RNG keys or Python numbers. One that stands
             twice is stored once. Functions, which Equinox keeps among its leaves, are left to
             `load(like=...)`.
-        overwrite: Whether to replace what is there. In a folder, that is the earlier model with
-            its config and tokenizer; other files stay.
+        overwrite: Whether to replace the weights that are there. A folder's config, tokenizer and
+            other files stay, unless `metadata_from` brings another model's. So do the GGUF keys or
+            the ONNX graph of a checkpoint whose tensors are all replaced.
         metadata_from: A checkpoint whose GGUF keys, ONNX graph, or config and tokenizer go along.
             It may be `path` itself.
         shard_size: The most bytes of data in each file of a folder, unless one tensor is larger.
@@ -102,6 +103,8 @@ def save(
     checkpoint = _checkpoint_of(tree)
     if metadata_from is not None:
         checkpoint = _with_metadata_of(reading.read(metadata_from, headers_only=True), checkpoint)
+    elif overwrite:
+        checkpoint = writing.with_keys_and_graph_of(output, checkpoint)
     if container:
         checkpoint, notes = compressed_tensors.prepared(checkpoint)
         for note in notes + compressed_tensors.check(checkpoint):
@@ -165,13 +168,12 @@ def load(
             _check_like(like, {name: specs[stored] for name, stored in stored_names.items()})
 
     tensors = {}
-    with checksums.in_background():
-        for name, entry in checkpoint.entries.items():
-            value = entry.read()
-            with error_context(repr(name)):
-                tensors[name] = placed(value, _sharding_of(name, specs[name], sharding))
-            if name in generators:
-                tensors[name] = jax.random.wrap_key_data(tensors[name], impl=generators[name])
+    for name, entry in checkpoint.entries.items():
+        value = entry.read()
+        with error_context(repr(name)):
+            tensors[name] = placed(value, _sharding_of(name, specs[name], sharding))
+        if name in generators:
+            tensors[name] = jax.random.wrap_key_data(tensors[name], impl=generators[name])
     leaves = {name: tensors[stored] for name, stored in stored_names.items()}
     if like is not None:
         return _fill(like, leaves)

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save, save_file
 
 import gizquant_jax as gq
 from gizquant_jax._convert import recode
@@ -53,8 +54,9 @@ def test_the_main_job(gpt2, tmp_path):
     assert len(list(output.glob("*.safetensors"))) > 2
     assert contents(output)["tokenizer.json"] == contents(gpt2)["tokenizer.json"]
     config = json.loads(contents(gpt2)["config.json"])
-    announcement = {"quantization_config": {"quant_method": "gizquant"}}
-    assert json.loads(contents(output)["config.json"]) == config | announcement
+    written = json.loads(contents(output)["config.json"])
+    assert "gizquant convert" in written.pop("transformers_weights")
+    assert written == config | {"quantization_config": {"quant_method": "gizquant"}}
     assert run("inspect", output).stdout.splitlines()[-1].startswith(f"{len(source)} tensors")
     run("convert", output, "-o", tmp_path / "dense", "-f", "dense")
     assert_same(gq.load(tmp_path / "dense"), found | {name: dense(q) for name, q in packed.items()})
@@ -263,20 +265,87 @@ def test_inspect_gives_the_size_in_the_file(suffix, format, bits, tmp_path):
     assert 0 < path.stat().st_size - found["bytes"] < 1500
 
 
-def test_an_interrupted_trellis_conversion_resumes(tmp_path, monkeypatch):
-    gq.save(source := tmp_path / "source", {name: gaussian(16, 128) for name in "abc"})
-    encoded, pack = [], recode.pack
+class Encoder:
+    """Notes which tensors are encoded, and fails once when it comes to one of them."""
 
-    def interrupted_once(name, *arguments):
-        encoded.append(name)
-        if encoded == ["a", "b", "c"]:
-            raise KeyboardInterrupt
-        return pack(name, *arguments)
+    def __init__(self, monkeypatch):
+        self.names, self.failures, self.pack = [], {}, recode.pack
+        monkeypatch.setattr(recode, "pack", self)
+        monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
 
-    monkeypatch.setattr(recode, "pack", interrupted_once)
-    monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
-    words = ["convert", str(source), "-o", str(tmp_path / "t4"), "-f", "t4"]
-    assert CliRunner().invoke(main, words).exit_code and not (tmp_path / "t4").exists()
-    assert "resuming after 2 tensors" in run(*words).stderr
-    assert encoded == ["a", "b", "c", "c"]
-    assert np.array_equal(*(dense(gq.load(tmp_path / "t4")[name]) for name in "ac"))
+    def __call__(self, name, *arguments, **statistics):
+        if name in self.failures:
+            raise self.failures.pop(name)
+        self.names.append(name)
+        return self.pack(name, *arguments, **statistics)
+
+    def fail_at(self, name, error, *words):
+        self.failures[name] = error
+        assert CliRunner().invoke(main, list(map(str, words))).exit_code and not self.failures
+        self.names.clear()
+
+
+@pytest.fixture
+def encoder(monkeypatch):
+    return Encoder(monkeypatch)
+
+
+@pytest.fixture
+def trellis_job(tmp_path):
+    save_file({name: gaussian(16, 128) for name in "abc"}, source := tmp_path / "in.safetensors")
+    return "convert", source, "-f", "t2", "-o", tmp_path / "out"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space"), MemoryError(), RuntimeError()],
+    ids=repr,
+)
+def test_finished_tensors_survive_any_failure(error, encoder, trellis_job, tmp_path):
+    encoder.fail_at("c", error, *trellis_job)
+    encoder.fail_at("c", error, *trellis_job)
+    encoder.fail_at("a", error, *trellis_job, "--rule", "a=t3")
+    assert not (tmp_path / "out").exists()
+    assert "resuming after 2 tensors" in run(*trellis_job).stderr and encoder.names == ["c"]
+    assert np.array_equal(*(dense(gq.load(tmp_path / "out")[name]) for name in "ac"))
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-9], lambda data: data[:-300] + bytes(300)],
+    ids=["empty", "cut off", "zeroed"],
+)
+def test_a_damaged_work_file_is_made_again(damage, encoder, trellis_job, tmp_path):
+    encoder.fail_at("c", KeyboardInterrupt(), *trellis_job)
+    file = min(tmp_path.glob(".*/work-*/*.safetensors"))
+    file.write_bytes(damage(file.read_bytes()))
+    assert "resuming after 1 tensors" in run(*trellis_job).stderr and len(encoder.names) == 2
+    a, b, c = map(dense, gq.load(tmp_path / "out").values())
+    assert np.array_equal(a, c) and np.array_equal(b, c)
+
+
+def negate_unnoticed(path):
+    """Change a file's tensors, but neither its size nor its time."""
+    before = path.stat()
+    path.write_bytes(save({name: -array for name, array in load_file(path).items()}))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+
+
+def test_a_changed_source_starts_again(encoder, trellis_job, tmp_path):
+    encoder.fail_at("c", KeyboardInterrupt(), *trellis_job)
+    negate_unnoticed(tmp_path / "in.safetensors")
+    assert "resuming" not in run(*trellis_job).stderr and encoder.names == ["a", "b", "c"]
+
+
+@pytest.mark.slow
+def test_a_changed_source_is_calibrated_again(encoder, gpt2, text, tmp_path):
+    source = shutil.copytree(gpt2, tmp_path / "in")
+    words = "convert", source, "--calibrate", text, "--windows", "2", "-o"
+    encoder.fail_at("h.1.mlp.c_fc.weight", OSError(errno.ENOSPC, "Full"), *words, tmp_path / "out")
+    assert list(tmp_path.glob(".*/work-*/*.safetensors"))
+    negate_unnoticed(source / "model.safetensors")
+    run(*words, tmp_path / "out")
+    run(*words, tmp_path / "fresh")
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")

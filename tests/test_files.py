@@ -14,7 +14,6 @@ import safetensors
 from safetensors.numpy import save_file
 
 import gizquant_jax as gq
-from gizquant_jax._io import reading
 from gizquant_jax._io.checkpoint import Entry
 from gizquant_jax._io.safetensors import importers
 from tests import oracle
@@ -287,23 +286,3 @@ def test_odd_paths_get_our_own_error(tmp_path, monkeypatch):
     (tmp_path / INDEX).write_text('{"weight_map": {"a": "loop"}}')
     with pytest.raises(gq.GizquantError, match="loop is missing"):
         gq.load(tmp_path)
-
-
-def test_only_a_packed_folder_announces_our_format(tmp_path):
-    write_layer(tmp_path, {"weight": FLOATS}, config := {"model_type": "gpt2"})
-    gq.save(packed := tmp_path / "packed", {"w": weight("q4")}, metadata_from=tmp_path)
-    announced = json.loads((packed / "config.json").read_text())
-    assert announced == config | {"quantization_config": {"quant_method": "gizquant"}}
-    assert reading.read(packed).config == config
-    gq.save(packed, {"w": FLOATS}, metadata_from=packed, overwrite=True)
-    assert json.loads((packed / "config.json").read_text()) == config
-
-
-@pytest.mark.peers
-def test_transformers_says_that_it_cannot_read_a_packed_folder(gpt2, tmp_path, monkeypatch):
-    transformers = pytest.importorskip("transformers")
-    gq.save(tmp_path / "m", {"w": weight("q4")}, metadata_from=gpt2)
-    said = []
-    monkeypatch.setattr(transformers.quantizers.auto.logger, "warning", said.append)
-    transformers.AutoModel.from_pretrained(tmp_path / "m")
-    assert any("Unknown quantization type, got gizquant" in message for message in said)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._core import display
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.trellis import Trellis
-from gizquant_jax._io import atomic, reading, writing
+from gizquant_jax._io import atomic, model_folder, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec
 from gizquant_jax._io.compressed_tensors import for_vllm
 from gizquant_jax._io.compressed_tensors import writer as compressed_tensors
@@ -59,10 +60,17 @@ def convert(source: Source, output: Path, options: Options, progress: Progress) 
         atomic.check_target(output, writing.is_folder(output), overwrite=False)
     if jax.process_count() > 1 and (options.calibrate or options.budgeted):
         raise GizquantError("calibration and budgets go block by block; run them in one process")
-    checkpoint, plan = _plan(source, reading.read(source), output, options, progress)
+    original = reading.read(source)
+    checkpoint, plan = _plan(source, original, output, options, progress)
+    sources = (*original.files, *original.sidecar_files)
+    if output.is_dir() and writing.is_folder(output):
+        model_folder.check_no_leftovers(output, [file.name for file in checkpoint.sidecar_files])
     importance = _read_importance(options.imatrix, plan, progress)
-    store = ResumeStore(atomic.staging_dir(output), _fingerprint(checkpoint, options, importance))
-    job = _Job(source, output, options, progress, checkpoint, plan, importance, store)
+    is_slow = options.calibrate or options.budgeted or any(map(_is_slow, plan.specs.values()))
+    uses_store = is_slow or jax.process_count() > 1
+    fingerprint = _fingerprint(sources, options, importance) if uses_store else None
+    store = ResumeStore(atomic.staging_dir(output), fingerprint)
+    job = _Job(source, sources, output, options, progress, checkpoint, plan, importance, store)
     if jax.process_index() == 0:
         return job.run_as_leader()
     job.run_as_worker()
@@ -111,18 +119,22 @@ def _read_importance(
     return importance
 
 
-def _source_files(checkpoint: Checkpoint) -> tuple[Path, ...]:
-    return (*checkpoint.files, *checkpoint.sidecar_files)
+def _is_slow(spec: Spec) -> bool:
+    """Whether encoding a tensor takes far longer than writing it a second time, into the store."""
+    return _trees.is_packed(spec) and isinstance(spec.scheme, Trellis)
+
+
+def _content_hash(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def _fingerprint(
-    checkpoint: Checkpoint, options: Options, importance: Mapping[str, np.ndarray]
+    sources: Sequence[Path], options: Options, importance: Mapping[str, np.ndarray]
 ) -> object:
     """All that decides the converted tensors. A run resumes only from one with the same."""
-    files = [
-        (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns)
-        for file in _source_files(checkpoint)
-    ]
+    # Two fine-tunes have files of the same size, and copying or unpacking can keep a file's time.
+    files = [(file.name, _content_hash(file)) for file in sources]
     deciding_options = dataclasses.replace(options, overwrite=False, shard_size=0, imatrix=None)
     versions = gizquant_jax.__version__, jax.__version__, jax.default_backend()
     importance_bytes = sorted((name, values.tobytes()) for name, values in importance.items())
@@ -134,6 +146,7 @@ class _Job:
     """A planned conversion, as one of the processes that share it sees it."""
 
     source: Source
+    source_files: Sequence[Path]
     output: Path
     options: Options
     progress: Progress
@@ -165,15 +178,14 @@ class _Job:
         statistics = self.statistics.get(name, {})
         spec = specs[name]
         result = recode.recode(name, self.checkpoint.entries[name], spec, **statistics)
-        if _trees.is_packed(spec) and isinstance(spec.scheme, Trellis):
-            self.store.put(name, result)  # It took far longer than writing it twice will.
+        if _is_slow(spec):
+            self.store.put(name, result)
         return result
 
     def run_as_worker(self) -> None:
         """Put this process's share into the store, for the leader to write."""
         is_folder = writing.is_folder(self.output)
-        sources = _source_files(self.checkpoint)
-        atomic.check_target(self.output, is_folder, self.options.overwrite, sources)
+        atomic.check_target(self.output, is_folder, self.options.overwrite, self.source_files)
 
         def work() -> None:
             convert_tensor = functools.partial(self._convert_tensor, self.plan.specs)
@@ -188,11 +200,13 @@ class _Job:
         for note in self.plan.notes:
             self.progress.note(note)
         options, is_folder = self.options, writing.is_folder(self.output)
-        sources = _source_files(self.checkpoint)
+        sources = self.source_files
         source_bytes = sum(file.stat().st_size for file in sources)
         with (
-            atomic.staged(self.output, is_folder, options.overwrite, sources) as path,
-            self.store.as_leader(num_workers=jax.process_count() - 1),
+            atomic.staged(
+                self.output, is_folder, options.overwrite, sources, whole_model=True
+            ) as path,
+            self.store.as_leader(jax.process_count() - 1, self.progress),
         ):
             with _naming(self.source):
                 needs_model = options.calibrate or options.budgeted

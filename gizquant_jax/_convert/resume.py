@@ -1,14 +1,15 @@
-"""Finished tensors on disk, from which a killed run resumes and through which processes share."""
+"""Finished tensors on disk, from which a failed run resumes and through which processes share."""
 
 import hashlib
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
+from gizquant_jax._convert.progress import Progress
 from gizquant_jax._convert.recode import Result
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax._io.safetensors import shards as safetensors_shards
@@ -16,6 +17,7 @@ from gizquant_jax.errors import GizquantError
 
 _POLL_SECONDS = 0.05
 _TENSOR_NAME = "value"
+_SUFFIX = ".safetensors"
 
 
 def _digest(value: object) -> str:
@@ -31,15 +33,24 @@ class ResumeStore:
 
     def __init__(self, staging_dir: Path, fingerprint: object) -> None:
         self.folder = staging_dir / f"work-{_digest(fingerprint)}"
+        self._status_folder = self.folder / "status"
+        self._verified: set[str] = set()
 
     def _path(self, name: str) -> Path:
-        return self.folder / f"{_digest(name)}.safetensors"
+        return self.folder / f"{_digest(name)}{_SUFFIX}"
 
     def _status_files(self) -> list[Path]:
-        return list(self.folder.glob("status-*"))
+        return list(self._status_folder.glob("status-*"))
 
     def __contains__(self, name: str) -> bool:
-        return self._path(name).exists()
+        """A damaged file, such as a power cut leaves, counts as missing and is made again."""
+        if name not in self._verified:
+            try:
+                self.get(name)
+            except (FileNotFoundError, GizquantError):
+                return False
+            self._verified.add(name)
+        return True
 
     def put(self, name: str, result: Result) -> None:
         sums = {"error": repr(result.error), "energy": repr(result.energy)}
@@ -47,6 +58,7 @@ class ResumeStore:
         draft = self._path(name).with_suffix(".draft")
         safetensors_shards.write(draft, checkpoint)
         draft.replace(self._path(name))
+        self._verified.add(name)
 
     def get(self, name: str) -> Result:
         checkpoint = safetensors_shards.read(self._path(name))
@@ -77,36 +89,51 @@ class ResumeStore:
             time.sleep(_POLL_SECONDS)
 
     @contextmanager
-    def as_leader(self, num_workers: int) -> Iterator[None]:
-        """Create the folder, and on exit wait for every worker's status file."""
-        for folder in self.folder.parent.glob("work-*"):
-            if folder != self.folder:  # Left by a run with other inputs or options.
-                shutil.rmtree(folder)
-        self.folder.mkdir(exist_ok=True)
+    def as_leader(self, num_workers: int, progress: Progress) -> Iterator[None]:
+        """Create the folder, and on exit wait for every worker's status file.
+
+        The work of runs with other inputs or options stays too, until an output is whole.
+        """
+        self._status_folder.mkdir(parents=True, exist_ok=True)
         for status_file in self._status_files():
             status_file.unlink()
         try:
             yield
             self._wait_until(lambda: len(self._status_files()) == num_workers)
+        except BaseException:
+            if any(self.folder.glob(f"*{_SUFFIX}")):
+                progress.note(f"the finished work stays in {self.folder.parent}, to resume from")
+            raise
         finally:
-            if num_workers:
-                # Renaming is atomic, so a worker cannot recreate its status file afterwards.
-                self.folder.rename(self.folder.with_name("work-closed"))
+            self._remove_all_but_tensors()
+
+    def _remove_all_but_tensors(self) -> None:
+        closed = self.folder / "closed"
+        shutil.rmtree(closed, ignore_errors=True)
+        # Renaming is atomic, so a worker cannot recreate its status file afterwards.
+        self._status_folder.rename(closed)
+        for path in self.folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.suffix != _SUFFIX:
+                path.unlink(missing_ok=True)
+        with suppress(OSError):  # Unless it is empty, it stays.
+            self.folder.rmdir()
 
     def as_worker(self, process_id: int, work: Callable[[], None]) -> None:
-        """Wait for the folder, run `work`, and report until the leader takes the folder away."""
-        while not self.folder.exists():
+        """Wait for the leader, run `work`, and report until the status folder is taken away."""
+        while not self._status_folder.exists():
             time.sleep(_POLL_SECONDS)
         message = ""
         try:
             work()
         except (GizquantError, OSError) as error:
             message = str(error)
-        draft = self.folder / f"draft-{process_id}"
+        draft = self._status_folder / f"draft-{process_id}"
         try:
             while True:  # Again and again, since a leader that starts late clears old status files.
                 draft.write_text(message, encoding="utf-8")
-                draft.replace(self.folder / f"status-{process_id}")
+                draft.replace(self._status_folder / f"status-{process_id}")
                 time.sleep(_POLL_SECONDS)
         except FileNotFoundError:
             if message:

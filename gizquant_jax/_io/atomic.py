@@ -82,8 +82,10 @@ def _inherit_permissions(new: Path, replaced: Path) -> None:
     shutil.copymode(replaced, new)
 
 
-def _publish_folder(stage: Path, destination: Path, previous: Path) -> None:
+def _publish_folder(stage: Path, destination: Path, previous: Path, whole_model: bool) -> None:
     """Swap the folders. `_finish_swap` then brings back the user's other files."""
+    if destination.exists():
+        model_folder.prepare_to_replace(destination, stage, whole_model)
     for file in stage.iterdir():
         if (destination / file.name).is_dir():
             raise GizquantError(f"{destination / file.name} is a folder; choose another output")
@@ -113,6 +115,8 @@ def _publish_file(stage: Path, destination: Path, overwrite: bool, sources: Sequ
     companions = [file for file in stage.parent.iterdir() if file != stage]
     for file in companions:
         check_target(destination.parent / file.name, False, overwrite, sources)
+    if config := model_folder.restate_config_beside(destination, stage):
+        companions.append(config)
     for file in (*companions, stage):
         _inherit_permissions(file, destination.parent / file.name)
         file.replace(destination.parent / file.name)
@@ -133,11 +137,18 @@ def _locked(lock_file: Path, output: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def staged(
-    path: Path, folder: bool, overwrite: bool, sources: Sequence[Path] = ()
+    path: Path,
+    folder: bool,
+    overwrite: bool,
+    sources: Sequence[Path] = (),
+    *,
+    whole_model: bool = False,
 ) -> Iterator[Path]:
     """A path to write in place of `path`, which it replaces at the end. Files beside it go along.
 
-    After an interruption, the rest of the staging folder stays for the next run to resume from.
+    Weights that bring no config or tokenizer keep those of the folder that they go into, unless
+    they are declared a `whole_model`. After any failure, what else was put into the staging folder
+    stays there, for the next run to resume from.
     """
     destination = _destination(path)
     staging = staging_dir(path)
@@ -150,7 +161,7 @@ def staged(
     if folder and Path.cwd().is_relative_to(destination):
         raise GizquantError(f"{path} holds the working directory; name a new folder in it")
     staging.mkdir(parents=True, exist_ok=True)
-    resumable = False
+    published = False
     with _locked(staging / "lock", path):
         try:
             _finish_swap(destination, previous)
@@ -160,16 +171,15 @@ def staged(
             yield stage
             _flush(new)
             if folder:
-                _publish_folder(stage, destination, previous)
+                _publish_folder(stage, destination, previous, whole_model)
             else:
                 _publish_file(stage, destination, overwrite, sources)
-        except KeyboardInterrupt:
-            resumable = any(child.name not in ("lock", "new") for child in staging.iterdir())
-            raise
+            published = True
         except OSError as error:
             if error.filename is None:  # As when the disk is full.
                 raise OSError(error.errno, error.strerror or str(error), str(path)) from None
             raise
         finally:
             _finish_swap(destination, previous)
-            shutil.rmtree(new if resumable else staging, ignore_errors=True)
+            has_work = any(child.name not in ("lock", "new") for child in staging.iterdir())
+            shutil.rmtree(new if has_work and not published else staging, ignore_errors=True)

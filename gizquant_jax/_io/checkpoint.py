@@ -1,5 +1,6 @@
 """A checkpoint of any container, with each tensor read only when it is asked for."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -13,6 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._io.file_names import CHOSEN_WEIGHTS
 from gizquant_jax._trees import KeyPath
 from gizquant_jax.errors import GizquantError
 
@@ -128,11 +130,17 @@ class Checkpoint:
     @property
     def config(self) -> dict[str, Any]:
         """The model's config.json, or nothing. How the weights are quantized is left to them."""
-        config = read_config(self.sidecar_files)
-        for section in sections_of(config).values():
-            for key in announcing_keys(section):
-                del section[key]
-        return config
+        return without_storage_keys(read_config(self.sidecar_files))
+
+
+def without_storage_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a config that says neither which file has the weights nor how they are packed."""
+    config = copy.deepcopy(config)
+    config.pop(CHOSEN_WEIGHTS, None)
+    for section in sections_of(config).values():
+        for key in announcing_keys(section):
+            del section[key]
+    return config
 
 
 def sections_of(config: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -4,13 +4,10 @@ A writer puts `to_text({name: record(type_name, data)})` under the metadata key 
 takes that key out of the metadata, gives it to `parse`, and wraps each entry with `verified`.
 """
 
-import contextlib
-import contextvars
 import dataclasses
 import json
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -23,12 +20,6 @@ _PAGE_WORDS = 512
 _PAGE_BYTES = 8 * _PAGE_WORDS
 # Odd, so that no change of one word is lost, and distinct, so that the words' order counts.
 _MULTIPLIERS = np.cumprod(np.full(_PAGE_WORDS, 0x9E3779B97F4A7C15, np.uint64))
-
-_MIN_BACKGROUND_BYTES = 1 << 20
-_MAX_PENDING = 2
-_defer: contextvars.ContextVar[Callable[[Callable[[], None]], None] | None] = (
-    contextvars.ContextVar("defer", default=None)
-)
 
 
 def checksum(data: np.ndarray | bytes) -> int:
@@ -72,46 +63,13 @@ def verified(entry: Entry, type_name: str, expected: str | None, subject: str) -
     if expected is None or expected.rpartition(":")[0] != type_name:
         return entry
 
-    def verify(data: np.ndarray) -> None:
+    def read() -> np.ndarray:
+        data = entry.read()
         if record(type_name, data) != expected:
             raise GizquantError(
                 f"{subject} does not match its checksum. The file is damaged; download or write "
                 f"it again. If you edited it on purpose, remove its metadata key {KEY}"
             )
-
-    def read() -> np.ndarray:
-        data = entry.read()
-        defer = _defer.get()
-        if defer and data.nbytes >= _MIN_BACKGROUND_BYTES:
-            defer(lambda: verify(data))
-        else:
-            verify(data)
         return data
 
     return dataclasses.replace(entry, read=read)
-
-
-@contextlib.contextmanager
-def in_background() -> Iterator[None]:
-    """Verify large tensors in another thread while the next are read, and raise by the end.
-
-    Until the block has ended, what was read in it may be damaged.
-    """
-    pending: list[Future[None]] = []
-
-    def defer(verify: Callable[[], None]) -> None:
-        while pending and pending[0].done():
-            pending.pop(0).result()
-        if len(pending) < _MAX_PENDING:
-            pending.append(pool.submit(verify))
-        else:  # No core is free for the thread, and each waiting tensor holds memory.
-            verify()
-
-    with ThreadPoolExecutor(1) as pool:
-        token = _defer.set(defer)
-        try:
-            yield
-        finally:
-            _defer.reset(token)
-        for future in pending:
-            future.result()

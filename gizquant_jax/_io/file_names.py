@@ -14,6 +14,18 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CHOSEN_WEIGHTS = "transformers_weights"
 """The key by which a config names its weights' file."""
+NOT_FOR_TRANSFORMERS = (
+    "none, since gizquant-jax packed these weights. Load them with it, or decode them with "
+    "`gizquant convert FOLDER -o OUTPUT --format dense`"
+)
+"""That key's value in a packed folder. transformers raises an error that quotes it.
+
+Of an unknown `quant_method` it only warns, and then fills the layers with random weights.
+"""
+
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_BASE_WEIGHTS = ("*.safetensors", "*.gguf", "*.onnx", "pytorch_model*.bin")
 
 # An index may be stale. Each owner's own order decides: transformers', then diffusers'.
 _DEFAULT_WEIGHTS = (
@@ -43,8 +55,14 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 def sidecars(names: Iterable[str]) -> list[str]:
     """The config, tokenizer and licence files among some names."""
     patterns = (*CONFIG_FILES, *TOKENIZER_FILES, *LICENCE_FILES)
-    weights = (".safetensors", ".gguf", ".onnx", ".index.json")
-    return sorted(name for name in names if matches(name, patterns) and not name.endswith(weights))
+    # An adapter's config is of no use without its weights, and transformers would look for those.
+    others = ("*.safetensors", "*.gguf", "*.onnx", "*.index.json", ADAPTER_CONFIG)
+    return sorted(name for name in names if matches(name, patterns) and not matches(name, others))
+
+
+def has_adapter(names: Collection[str]) -> bool:
+    """Whether these files include a PEFT adapter, which transformers applies to the model."""
+    return ADAPTER_CONFIG in names and any(name in names for name in _ADAPTER_WEIGHTS)
 
 
 def has_sidecars(name: str) -> bool:
@@ -75,7 +93,14 @@ def _is_stale_index(index: re.Match[str], names: Collection[str]) -> bool:
 
 def choose_weights(folder: str, names: Collection[str], config: Mapping[str, Any]) -> str:
     """The file that holds or lists a folder's weights. `folder` is only for errors."""
-    if (chosen := config.get(CHOSEN_WEIGHTS)) is not None:
+    base_names = (name for name in names if name not in _ADAPTER_WEIGHTS)
+    if has_adapter(names) and any(matches(name, _BASE_WEIGHTS) for name in base_names):
+        raise GizquantError(
+            f"{folder} has a PEFT adapter ({ADAPTER_CONFIG}) beside its model, and adapters are "
+            "not applied; merge it with PEFT's `merge_and_unload` first or, for the model without "
+            "it, name the weights' file or index"
+        )
+    if (chosen := config.get(CHOSEN_WEIGHTS)) not in (None, NOT_FOR_TRANSFORMERS):
         if not isinstance(chosen, str) or chosen not in names:
             raise GizquantError(
                 f"{folder} lacks {chosen!r}, which its config names as {CHOSEN_WEIGHTS}; "

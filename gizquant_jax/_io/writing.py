@@ -1,5 +1,6 @@
 """From the name of an output to its container."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from gizquant_jax._core.numbers import ceil_div
 from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io import model_folder
+from gizquant_jax._io import model_folder, reading
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
 from gizquant_jax._io.safetensors import comfy
 from gizquant_jax._io.safetensors import shards as safetensors_shards
@@ -62,6 +63,31 @@ def check(container: Container, entries: Mapping[str, Entry]) -> None:
                     f"ONNX cannot hold {name!r} in {weight.format}; use int4 or its relatives, "
                     "or dense:float16, or write safetensors"
                 )
+
+
+def with_keys_and_graph_of(path: Path, checkpoint: Checkpoint) -> Checkpoint:
+    """Bare weights, with the GGUF keys or the ONNX graph of the same model that they overwrite.
+
+    Those lie in the weights' own file, so they would be lost with it.
+    """
+    try:
+        earlier = reading.read(path)
+    except GizquantError:  # There is no checkpoint, or only a damaged one.
+        return checkpoint
+    shapes = {name: entry.spec.shape for name, entry in checkpoint.entries.items()}
+    shapes |= {alias: shapes[name] for alias, name in checkpoint.ties.items()}
+    is_same_model = all(
+        shapes.get(name) == entry.spec.shape for name, entry in earlier.entries.items()
+    )
+    if not is_same_model or not (earlier.gguf_keys or earlier.graph is not None):
+        return checkpoint
+    return dataclasses.replace(
+        checkpoint,
+        container=earlier.container,
+        sidecar_files=earlier.sidecar_files,
+        gguf_keys=earlier.gguf_keys,
+        graph=earlier.graph,
+    )
 
 
 def stored_bytes(container: Container, name: str, entry: Entry) -> int:
