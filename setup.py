@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import runpy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from setuptools.command.build_ext import build_ext
 
 sources = runpy.run_path("gizquant_jax/_backends/native/sources.py")
 xla_headers = Path(importlib.util.find_spec("jaxlib").origin).with_name("include")
+# jaxlib's own minimum. Some Pythons ask for 10.9, whose C++ library lacks parts of C++17.
+oldest_system = ["-mmacosx-version-min=11.0"] if sys.platform == "darwin" else []
 
 
 class BuildInParallel(build_ext):
@@ -33,7 +36,8 @@ kernels = Extension(
     sources=[path.as_posix() for path in sources["UNITS"]],
     depends=[path.as_posix() for path in sources["HEADERS"]],
     define_macros=[("GIZQUANT_SOURCE_DIGEST", str(sources["digest"]()))],
-    extra_compile_args=[*sources["FLAGS"], "-isystem", str(xla_headers)],
+    extra_compile_args=[*sources["FLAGS"], *oldest_system, "-isystem", str(xla_headers)],
+    extra_link_args=oldest_system,
     language="c++",
     optional=True,  # Without a compiler, XLA does the work.
     py_limited_api=True,  # It uses nothing of Python, so one build serves every version.

@@ -1,4 +1,6 @@
-"""What `activations="int8"` does to the operands of a product."""
+"""What a product does to its activations: keeping them in range, and rounding them to INT8."""
+
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,10 +12,29 @@ from gizquant_jax._formats.rotated_codebook import Codebook
 _WIDEST_INT8_CODEBOOK = 4
 """Rounding a finer codebook to INT8 would add noticeably to its error."""
 
+_SMALLEST_NORMAL = 2.0**-126
+_EXTREME, _TOWARDS_ONE = 2.0**64, 2.0**40
+"""A token beyond the first, either way, is moved by the second. `cpp/activations.cc` does alike."""
+
+
+def within_range(product: Callable[[Array], Array], x: Array) -> Array:
+    """`product(x)`, for a float32 product that is linear in each token of `x`.
+
+    A product may sum levels in the hundreds before it applies their scales, so its sums can leave
+    float32's range although its result would not. An extreme token is therefore multiplied by a
+    power of two, which its result is then divided by. Other tokens keep every bit of their result.
+    """
+    if float(jnp.finfo(x.dtype).max) < _EXTREME:
+        return product(x)
+    largest = jnp.abs(x).max(axis=-1, keepdims=True, initial=0)
+    factor = jnp.where(largest < 1 / _EXTREME, jnp.float32(_TOWARDS_ONE), 1)
+    factor = jnp.where(largest > _EXTREME, 1 / _TOWARDS_ONE, factor)
+    return product(x * factor.astype(x.dtype)) / factor
+
 
 def activation_scale(largest: Array) -> Array:
     """The scale of a row of activations with this largest magnitude."""
-    return jnp.maximum(largest / 127, 1e-30)
+    return jnp.maximum(largest / 127, _SMALLEST_NORMAL)
 
 
 def activation_codes(rotated: Array, scale: Array) -> Array:

@@ -115,18 +115,23 @@ def test_fuse_hands_its_options_to_products_at_any_depth():
         gq.fuse(apply, activations="int4")
 
 
-def test_without_the_library_xla_serves_and_the_plan_says_why(monkeypatch):
+def test_without_the_library_xla_serves_and_one_warning_says_why(monkeypatch):
+    q, x = weight("q4", 16, 128), gaussian(11, 128)
     monkeypatch.setattr(library, "_FILE", "no such file")
-    monkeypatch.setattr(library, "load", library.load.__wrapped__)
-    plan = gq.plan(weight("q4"))
+    monkeypatch.setattr(library, "load", functools.cache(library.load.__wrapped__))
+    with pytest.warns(UserWarning, match="slower path.*not built") as caught:
+        plan = gq.plan(q)
+        assert distance(gq.linear(x, q), x @ dense(q).T) < 2e-6
+    assert len(caught) == 1
     assert plan.implementation == "xla" and "C++17 compiler" in plan.reason
     with pytest.raises(gq.GizquantError, match="not built"):
-        gq.plan(weight("q4"), "native")
+        gq.plan(q, "native")
 
 
 def test_a_library_from_other_sources_is_not_used(monkeypatch):
     monkeypatch.setattr(library.sources, "digest", lambda: 1)
-    assert "built from other sources" in library.load.__wrapped__().unsupported_reason
+    with pytest.warns(UserWarning, match="built from other sources"):
+        assert "built from other sources" in library.load.__wrapped__().unsupported_reason
 
 
 @pytest.mark.parametrize("format", ["q2", "q3", "q4"])

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax._backends.native import sources
+from gizquant_jax._backends.native.cpu_quota import cpu_quota
 
 _HANDLERS = ("linear", "encode", "viterbi", "trellis_linear")
 _FILE = "gizquant_jax/_backends/native/_kernels*.so"
@@ -44,7 +46,7 @@ class Call(NamedTuple):
 
 @functools.cache
 def load() -> Library:
-    """Register the handlers with XLA, if the library was built."""
+    """Register the handlers with XLA, or else warn. Either happens once."""
     # Python started in a clone imports the clone, while `pip install .` put the library elsewhere.
     roots = [Path(__file__).parents[3], *map(Path, sys.path)]
     unsupported_reason = "the native library was not built; reinstall with a C++17 compiler at hand"
@@ -55,6 +57,11 @@ def load() -> Library:
             unsupported_reason = (
                 f"the native library {path} does not load ({error}); reinstall to rebuild it"
             )
+    warnings.warn(
+        f"XLA's slower path serves packed weights on this CPU, because {unsupported_reason}, or "
+        "set GIZQUANT_IMPLEMENTATION=xla to do without it",
+        stacklevel=1,
+    )
     return Library(unsupported_reason=unsupported_reason)
 
 
@@ -65,6 +72,8 @@ def _register(library: ctypes.CDLL) -> Library:
     for handler in _HANDLERS:
         capsule = jax.ffi.pycapsule(library[f"gizquant_{handler}"])
         jax.ffi.register_ffi_target(f"gizquant_{handler}", capsule, platform="cpu")
+    if threads := cpu_quota():
+        library.gizquant_limit_threads(ctypes.c_int64(threads))
     name_of = library.gizquant_instruction_set
     name_of.argtypes, name_of.restype = [ctypes.c_size_t], ctypes.c_char_p
     names = itertools.takewhile(bool, map(name_of, itertools.count()))

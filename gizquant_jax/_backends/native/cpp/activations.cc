@@ -71,7 +71,7 @@ float largest_magnitude(const float* values, int64_t count) {
 }
 
 float int8_scale(const float* values, int64_t count) {
-  return std::max(largest_magnitude(values, count) / 127, 1e-30f);
+  return std::max(largest_magnitude(values, count) / 127, FLT_MIN);
 }
 
 float nearest_whole(float value) { return value + kRoundingShift - kRoundingShift; }
@@ -150,6 +150,15 @@ ActivationBuffers::ActivationBuffers(const Weight& weight, Route route, int64_t 
 
 Activations ActivationBuffers::for_tokens(int64_t tokens) const {
   return {tokens, values_.get(), words_.get(), scales_.get(), integer_sums_.get(), sums_.get()};
+}
+
+float bring_into_range(float* row, int64_t count) {
+  constexpr float kExtreme = 0x1p64f, kTowardsOne = 0x1p40f;
+  const float largest = largest_magnitude(row, count);
+  if (largest >= 1 / kExtreme && largest <= kExtreme) return 1;
+  const float factor = largest < 1 ? kTowardsOne : 1 / kTowardsOne;
+  for (int64_t input = 0; input < count; ++input) row[input] *= factor;
+  return factor;
 }
 
 void prepare_token(const Product& product, const Rotation& rotation, Rounding rounding,

@@ -30,6 +30,10 @@ class ActivationBuffers {
   Aligned<int32_t> integer_sums_;
 };
 
+// Multiplies a token that is near either end of float32's range by a power of two, so that no sum
+// overflows or underflows before it is scaled. Returns that factor, which is 1 for other tokens.
+float bring_into_range(float* row, int64_t count);
+
 // Fills in one token of `product.x`. `row` has its inputs, and is overwritten.
 void prepare_token(const Product& product, const Rotation& rotation, Rounding rounding,
                    int64_t token, float* row);

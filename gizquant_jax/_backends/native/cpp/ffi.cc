@@ -1,6 +1,7 @@
-// What the library exports: XLA's handlers, and two facts that Python asks for.
+// What the library exports: XLA's handlers, and what Python needs when it loads them.
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
 #include <string_view>
 
@@ -15,6 +16,8 @@ namespace gizquant {
 namespace {
 
 namespace ffi = xla::ffi;
+
+std::atomic<int64_t> thread_limit{INT64_MAX};
 
 DType dtype_of(ffi::DataType type) {
   switch (type) {
@@ -67,7 +70,7 @@ template <void (*kFunction)(const Kernels&, const ThreadPool&, const Call&)>
 ffi::Error handle(ffi::ThreadPool xla_pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   std::string_view instruction_set, ffi::Span<const int64_t> options) {
   try {
-    ThreadPool pool{std::max<int64_t>(xla_pool.num_threads(), 1),
+    ThreadPool pool{std::clamp<int64_t>(xla_pool.num_threads(), 1, thread_limit),
                     [&](std::function<void()> task) { xla_pool.Schedule(std::move(task)); }};
     kFunction(kernels_named(instruction_set), pool, read_call(operands, results, options));
     return ffi::Error::Success();
@@ -113,6 +116,11 @@ GIZQUANT_EXPORT XLA_FFI_Error* gizquant_trellis_linear(XLA_FFI_CallFrame* frame)
 // The instruction sets that this CPU runs, slowest first, and then null.
 GIZQUANT_EXPORT const char* gizquant_instruction_set(size_t index) {
   return index < available_kernels().size() ? available_kernels()[index].name : nullptr;
+}
+
+// No call then uses more threads than this, however many XLA's pool has.
+GIZQUANT_EXPORT void gizquant_limit_threads(int64_t threads) {
+  thread_limit = std::max<int64_t>(threads, 1);
 }
 
 // Tells which sources this was built from.

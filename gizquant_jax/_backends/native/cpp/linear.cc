@@ -138,16 +138,22 @@ void multiply_matrix(const Kernels& kernels, const ThreadPool& pool, const Linea
     const float* x = operands.x.matrix<const float>(0) + (run.first_token + first) * columns;
     float* y = operands.y.matrix<float>(0) + (run.first_token + first) * rows;
     const Product product{weight, route, buffers.for_tokens(count), gain, y};
+    float range_factors[kMostTokensAtOnce];
     // A few tokens are ready before a helper would wake.
     parallel_for(pool, std::min(workers, count / 8), count, [&](int64_t token, int64_t worker) {
       float* row = workspaces[worker].row();
       std::copy_n(x + token * columns, columns, row);
+      range_factors[token] = bring_into_range(row, columns);
       prepare_token(product, rotation, rounding, token, row);
     });
     parallel_for(pool, workers, edges.size() - 1, [&](int64_t tile, int64_t worker) {
       kernels.multiply_tile(kernels, product, edges[tile], edges[tile + 1] - edges[tile],
                             workspaces[worker].scratch());
     });
+    for (int64_t token = 0; token < count; ++token, y += rows) {
+      if (range_factors[token] == 1) continue;
+      for (int64_t row = 0; row < rows; ++row) y[row] /= range_factors[token];
+    }
   }
 }
 

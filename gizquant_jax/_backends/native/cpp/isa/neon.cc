@@ -6,6 +6,10 @@
 
 #include <arm_neon.h>
 
+#if defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace gizquant::neon {
 
 constexpr int kLanes = 4, kPanelVectors = 4, kFloatTokens = 5;
@@ -87,21 +91,37 @@ GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, W
 
 }  // namespace gizquant::neon
 
-// Apple's compiler takes the dot product for granted. On Linux, GCC can add it to some functions.
-#if defined(__ARM_FEATURE_DOTPROD)
-#define BEGIN_DOT_PRODUCT
-#define END_DOT_PRODUCT
-#define CPU_HAS_DOT_PRODUCT true
-#elif defined(__linux__) && !defined(__clang__)
-#include <sys/auxv.h>
-#define BEGIN_DOT_PRODUCT GIZQUANT_BEGIN_TARGET("arch=armv8.2-a+dotprod")
-#define END_DOT_PRODUCT GIZQUANT_END_TARGET
-#define CPU_HAS_DOT_PRODUCT (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+namespace gizquant::neon::dot_product {
+
+#if defined(__ARM_FEATURE_DOTPROD)  // The whole build may use it, as on Apple's CPUs.
+
+bool is_supported() { return true; }
+
+GIZQUANT_INLINE Ints sdot(Ints sums, int8x16_t a, int8x16_t b) { return vdotq_s32(sums, a, b); }
+
+#else
+
+#if defined(__linux__)
+bool is_supported() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#else
+bool is_supported() { return false; }
 #endif
 
-#if defined(CPU_HAS_DOT_PRODUCT)
-BEGIN_DOT_PRODUCT
-namespace gizquant::neon::dot_product {
+// No target attribute adds the dot product to every `-march` or `-mcpu` in both GCC and Clang, and
+// without one the assembler refuses the mnemonic. So the instruction is written as its encoding,
+// with a symbol for the number of each register.
+GIZQUANT_INLINE Ints sdot(Ints sums, int8x16_t a, int8x16_t b) {
+  asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,"
+      "16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+      ".set .Lv\\n, \\n\n"
+      ".endr\n"
+      ".inst 0x4E809400 | .L%0 | (.L%1 << 5) | (.L%2 << 16)"
+      : "+w"(sums)
+      : "w"(a), "w"(b));
+  return sums;
+}
+
+#endif
 
 struct ByteWeights {
   static constexpr int kTokens = 4, kBias = 0;
@@ -110,26 +130,23 @@ struct ByteWeights {
   GIZQUANT_INLINE explicit ByteWeights(Words quads) : weights(as<int8x16_t>(quads)) {}
 
   GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
-    return vdotq_s32(sums, weights, as<int8x16_t>(inputs));
+    return sdot(sums, weights, as<int8x16_t>(inputs));
   }
 };
 
 #include "../simd/byte_products.h"
 
 }  // namespace gizquant::neon::dot_product
-END_DOT_PRODUCT
-#endif
 
 void gizquant::add_neon_kernels(std::vector<Kernels>& found) {
   Kernels kernels{"neon", neon::multiply_tile<>, neon::encode_rows, neon::multiply_bytes};
   kernels.stream_bytes = neon::stream_bytes<>;
   kernels.streams_grid = true;
   found.push_back(kernels);
-#if defined(CPU_HAS_DOT_PRODUCT)
+  if (!neon::dot_product::is_supported()) return;
   kernels.name = "neon_dotprod";
   kernels.multiply_bytes = neon::dot_product::multiply_bytes;
-  if (CPU_HAS_DOT_PRODUCT) found.push_back(kernels);
-#endif
+  found.push_back(kernels);
 }
 
 #else
