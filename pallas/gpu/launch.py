@@ -23,6 +23,18 @@ PIECE_BYTES = 16
 WGMMA_ROWS = 64
 """The rows of the left operand that one `wgmma` instruction takes."""
 
+_MAX_OUTER_PROGRAMS = 65_535
+"""CUDA's limit on the y and z axes of a launch grid. Its x axis takes `2 ** 31 - 1` programs."""
+
+
+def _within_cuda_limits(grid: dict[str, int]) -> dict[str, int]:
+    """Mosaic maps the last axis to x, so one that is too long for y or z moves there.
+
+    Kernels find their axes by name. No grid has two such axes, since the results of `2 ** 32`
+    programs would not fit in any GPU's memory.
+    """
+    return dict(sorted(grid.items(), key=lambda axis: axis[1] > _MAX_OUTER_PROGRAMS))
+
 
 def call(
     kernel: Callable[..., None],
@@ -45,6 +57,7 @@ def call(
         with jax.enable_x64(False):
             kernel(*refs)
 
+    grid = _within_cuda_limits(grid)
     return plgpu.kernel(
         with_32_bit_indices,
         kernel_name=name,

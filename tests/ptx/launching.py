@@ -105,7 +105,6 @@ class _Scheduler:
 def run(kernel, launch, buffers, garbage):
     """Execute a parsed kernel. It writes to the `Buffer`s."""
     require(launch.threads % WARP == 0 and launch.threads <= 1024, "a block of an unusual size")
-    require(max(launch.grid[1:]) < 1 << 16, "the grid is too large")
     operations = [
         None if instruction.opcode in _CONTROL else decode(instruction.opcode)
         for instruction in kernel.instructions

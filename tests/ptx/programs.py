@@ -89,7 +89,9 @@ def _dump_of(module, chip):
 
 def _compiled(call, chip):
     dump = _dump_of(_alone(call), chip)
-    fits = host.launch_of(dump).shared_bytes <= chips.GPUS[chip].shared_bytes
+    launch = host.launch_of(dump)
+    require(max(launch.grid[1:]) < 1 << 16, f"CUDA refuses the grid {launch.grid}")
+    fits = launch.shared_bytes <= chips.GPUS[chip].shared_bytes
     require(fits, f"more shared memory than the {chip} has")
     return CompiledKernel(dump)
 

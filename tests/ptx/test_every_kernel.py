@@ -8,9 +8,10 @@ import gizquant_jax as gq
 from benchmarks import chips
 from gizquant_jax._backends import dispatch
 from gizquant_jax._ops import selftest
+from gizquant_jax.pallas.gpu import launch
 from tests import ptx
 from tests.helpers import EVERY, FAMILIES, distance, gaussian
-from tests.ptx import launching, memory
+from tests.ptx import host, launching, memory
 from tests.ptx.cases import CHIP_OF_EACH_FAMILY, case_of, outcome_of, weight_of
 
 pytestmark = pytest.mark.compiler
@@ -38,7 +39,7 @@ def parameters(cases, gpus):
 
 def one_of_each_family():
     """The main product of each family, and each other kernel once."""
-    formats = [*FAMILIES, "w6"]  # Unlike w4 it has no shortcut, and once failed on an older jax.
+    formats = [*FAMILIES, "w6"]  # Unlike w4 it has no grid table, and once failed on an older jax.
     cases = [case for case in selftest.cases(formats) if case.kernel not in OTHER_ROUTES]
     first = {case.kernel: case for case in reversed(cases)}
     return [case for case in cases if case.kernel == "linear, long" or case is first[case.kernel]]
@@ -66,15 +67,28 @@ def test_the_long_shapes_are_split_and_fill_a_stage_again(kernel, chip, monkeypa
         refills.append(pieces.get(shared.written_at).all())
         start_copy(shared, pieces, warps)
 
-    def watch_launch(kernel, launch, *rest):
-        grids.append(launch.grid)
-        run(kernel, launch, *rest)
+    def watch_launch(kernel, settings, *rest):
+        grids.append(settings.grid)
+        run(kernel, settings, *rest)
 
     monkeypatch.setattr(memory.SharedMemory, "start_copy", watch_copy)
     monkeypatch.setattr(launching, "run", watch_launch)
     assert outcome_of(case_of("int4", kernel), chip).passed
     assert any(refills)
     assert max(max(grids)) > 2
+
+
+def test_a_kernel_finds_its_axes_in_a_reordered_grid(monkeypatch):
+    monkeypatch.setattr(launch, "_MAX_OUTER_PROGRAMS", 2)
+    q, grids = weight_of("int4", (200, 500)), []
+
+    def note_grid(dump):
+        grids.append(host.launch_of(dump).grid)
+        return dump
+
+    decoded = ptx.execute(gq.decode, q, chip="a100", edit=note_grid)
+    assert [tuple(grid) for grid in grids] == [(4, 2, 1)]
+    assert distance(decoded, gq.decode(q, implementation="xla")) < 1e-6
 
 
 def test_hopper_can_run_the_mma_kernel():

@@ -10,6 +10,7 @@ from jax import P, ShapeDtypeStruct
 import gizquant_jax as gq
 from benchmarks import chips
 from tests import ptx
+from tests.ptx import host
 from tests.ptx.cases import CHIP_OF_EACH_FAMILY
 
 pytestmark = pytest.mark.compiler
@@ -67,6 +68,34 @@ def test_all_experts_take_one_product_launch(count, chip):
     names = [kernel.name for kernel in ptx.kernels(gq.ragged_linear, *args, chip=chip)]
     assert names == ["gizquant_rotate"] * (count > 16) + ["gizquant_matmul_q4"]
     assert_fits(chip, gq.ragged_linear, *args)
+
+
+def weight(outputs, inputs, stack=()):
+    return chips.abstract_weight("q4", outputs, inputs, "a100", stack)
+
+
+def many_experts(function, width):
+    return function, tokens(70_000, width), weight(16, 128, (70_000,)), np.ones(70_000, "int32")
+
+
+def ragged_backward(y, q, sizes):
+    product = functools.partial(gq.ragged_linear, q=q, group_sizes=sizes)
+    return jax.linear_transpose(product, tokens(len(y), 128))(y)
+
+
+LONG_GRIDS = {
+    "decode, rows": lambda: (gq.decode, weight(4_300_000, 128)),
+    "relayout, inputs": lambda: (functools.partial(gq.relayout, layout="tpu"), weight(16, 1 << 26)),
+    "transposed, inputs": lambda: (lambda y, q: y @ q, tokens(1, 16), weight(16, 1 << 24)),
+    "ragged, experts": lambda: many_experts(gq.ragged_linear, 128),
+    "ragged and transposed, experts": lambda: many_experts(ragged_backward, 16),
+}
+
+
+@pytest.mark.parametrize("case", LONG_GRIDS)
+def test_an_axis_of_over_65535_programs_is_launched_along_x(case):
+    kernels = ptx.kernels(*LONG_GRIDS[case](), chip="a100")
+    assert max(host.launch_of(kernel.dump).grid[0] for kernel in kernels) > 65_535
 
 
 @pytest.mark.parametrize("chip", CHIP_OF_EACH_FAMILY)
