@@ -2,8 +2,9 @@
 
 from gizquant_jax._formats import floats, ggml, registry
 from gizquant_jax._formats.affine import Affine
-from gizquant_jax._formats.base import Format, ScaleSpec
+from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.custom import register_format as register_format
+from gizquant_jax._formats.decoding import ScaleSpec
 from gizquant_jax._formats.floats import Float8, Half
 from gizquant_jax._formats.ggml import GGML
 from gizquant_jax._formats.integer import Integer

@@ -4,8 +4,8 @@ A *pair* is a uint32 that holds an even input's bfloat16 in its low half and the
 its high half, which is how both kinds of matrix unit take their operands. `packing` defines
 blocks, slabs, planes and runs.
 
-A kernel takes only the shortcut that a format declares in `scheme.shortcut`. Without one, it runs
-the format's `levels`, `factors` and `apply_factors` in float32.
+A kernel chooses its instructions by matching on the format's `Decoding`. Where it has none for that
+record, it runs the format's `levels`, `factors` and `apply_factors` in float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,10 +22,10 @@ from gizquant_jax._core.narrow_floats import E4M3, widen
 from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE
 from gizquant_jax._core.token_groups import Groups, per_token
 from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.levels import FloatLevels, TableLevels
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
-from gizquant_jax._formats.w4 import ROW_SCALES, Int8Grid
-from gizquant_jax.rotation import hadamard, regular_hadamard, signed_hadamard
+from gizquant_jax._formats.scalar import ScalarFormat, as_scalar, known_factors
+from gizquant_jax._formats.w4 import ROW_SCALES
 
 Ref: TypeAlias = Any
 """A Pallas reference to memory, or a view of one. The two have no public type in common."""
@@ -37,7 +37,7 @@ BOTH_HALVES = 0x10001
 """Multiplying by this copies 16 bits into both halves of a pair."""
 
 GROUP_SCALES = "groups"
-"""The leaf of E4M3 scales in a format with `Shortcut.INT8_GRID_TABLE`."""
+"""The leaf of E4M3 scales in a format that `has_grid_table`."""
 
 FLOAT32_TERMS = 3
 """A bfloat16 has 8 significant bits, so a sum of three holds a float32."""
@@ -52,41 +52,21 @@ _PAIR_SIGNS = 0x8000 * BOTH_HALVES
 
 def unsupported(scheme: Format) -> str | None:
     """Why no kernel takes this format, if none does."""
-    if not isinstance(scheme, ScalarFormat):
+    rotation = scheme.decoding.rotation
+    if not scheme.decoding.is_scalar:
         return f"the kernels need a code for each weight, and {scheme.name} is no ScalarFormat"
     if scheme.group_size % 16:
         return f"the kernels need groups of a multiple of 16 inputs, not {scheme.group_size}"
     if scheme.input_multiple > MAX_UNROLLED_INPUTS:
         return f"the kernels need groups and rotations that divide {MAX_UNROLLED_INPUTS} inputs"
-    if scheme.rotation is not None and not _is_known_hadamard(scheme.rotation):
+    if rotation and rotation.kind == "other":
         return "the kernels rotate only by `hadamard`, `signed_hadamard` or `regular_hadamard`"
     for name, spec in scheme.scale_specs.items():
         if (dtype := jnp.dtype(spec.dtype).name) not in _SCALE_DTYPES:
             return f"the kernels load no {dtype}, which is the type of {name}"
-    if scheme.bits > _MAX_TABLE_BITS and scheme.table(scheme.codebook_spec) is not None:
+    if scheme.bits > _MAX_TABLE_BITS and as_scalar(scheme).table(scheme.codebook_spec) is not None:
         return f"the kernels look up codes of at most {_MAX_TABLE_BITS} bits, not {scheme.bits}"
     return None
-
-
-def _is_known_hadamard(matrix: np.ndarray) -> bool:
-    """The kernels multiply by signs alone, and on a GPU by the factors of a Kronecker product."""
-    size = len(matrix)
-    known = [hadamard(size), signed_hadamard()]
-    if size in (4, 16, 64, 256):
-        known.append(regular_hadamard(size))
-    return any(np.array_equal(matrix, candidate) for candidate in known)
-
-
-def scalar_format(q: Quantized) -> ScalarFormat:
-    """The format of a weight that has passed `unsupported`."""
-    assert isinstance(q.scheme, ScalarFormat)
-    return q.scheme
-
-
-def as_int8_grid(scheme: Format) -> Int8Grid:
-    """The format, on a path that only INT8 grids take."""
-    assert isinstance(scheme, Int8Grid)
-    return scheme
 
 
 def without_row_scales(q: Quantized) -> Quantized:
@@ -144,25 +124,37 @@ class Block(NamedTuple):
 
 def level_table(q: Quantized) -> Array:
     """The float32 level of every code."""
-    scheme = scalar_format(q)
+    scheme = as_scalar(q.scheme)
     codes = jnp.arange(1 << scheme.bits, dtype=jnp.uint32)
     return scheme.levels(q.codebook, codes << (32 - scheme.bits))
 
 
 def has_grid_table(scheme: ScalarFormat) -> bool:
     """Whether `grid_table` serves this format."""
-    return scheme.shortcut is Shortcut.INT8_GRID_TABLE
+    factors = scheme.decoding.factors
+    if factors is None or factors.multipliers != GROUP_SCALES:
+        return False
+    return scheme.bits == 4 and scheme.scale_specs[GROUP_SCALES].dtype == E4M3
 
 
 def grid_table(q: Quantized) -> Array:
     """A W4 weight's INT8 number for each E4M3 scale and each code: float32 `[256, 16]`."""
     scales = widen(jnp.arange(256, dtype=jnp.uint32) << 24, E4M3)
-    return as_int8_grid(q.scheme).grid(level_table(q), scales[:, None])
+    return known_factors(q.scheme).grid(level_table(q), scales[:, None])
+
+
+def has_bfloat16_table(scheme: ScalarFormat) -> bool:
+    """Whether a kernel may round the format's table to bfloat16.
+
+    On an INT8 grid it may not, since a level would then round to another INT8 number.
+    """
+    return isinstance(scheme.decoding.levels, TableLevels) and not scheme.decoding.on_int8_grid
 
 
 def has_mirrored_table(scheme: ScalarFormat) -> bool:
     """Whether a kernel may look up a magnitude, and take a code's top bit as its sign."""
-    return scheme.shortcut is Shortcut.TABLE and scheme.mirrored
+    levels = scheme.decoding.levels
+    return isinstance(levels, TableLevels) and levels.mirrored
 
 
 def loadable_scales(q: Quantized) -> dict[str, Array]:
@@ -200,13 +192,13 @@ def sign_pairs(block: Block, run: int) -> Array:
 
 
 def float_pairs(block: Block, run: int) -> Array:
-    """A run's levels as pairs, under `Shortcut.BFLOAT16` or `Shortcut.FULL_RANGE_E4M3`.
+    """A run's levels as pairs, if they are bfloat16 or full-range E4M3.
 
     E4M3's subnormals come out up to 2 ** -7 too large. A block's largest level is 448, so that is
     far below the rounding of the activations.
     """
     slab, shift = packing.planes(block.scheme.bits)[0].locate(run)
-    if block.scheme.shortcut is Shortcut.BFLOAT16:
+    if block.scheme.decoding.levels == FloatLevels("bfloat16"):
         return block.slabs[slab]
     # E4M3 has 3 bits of mantissa and a bias of 7, where bfloat16 has 7 bits and a bias of 127.
     magnitudes = packing.move(block.slabs[slab], shift, 4, 0x07F0 * BOTH_HALVES)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gizquant_jax as gq
+from gizquant_jax._core.matrix_view import View
 from gizquant_jax._ops import coding
 from tests.helpers import (
     CODEBOOKS,
@@ -243,3 +244,21 @@ def test_temporaries_do_not_grow_with_the_rows(format):
     for tokens in (1, 16):
         by_xla = temporaries(lambda x, q: gq.linear(x, q, "xla"), gaussian(tokens, 2048), q)
         assert by_xla < 4 * q.size / 10
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda q: q.astype("float32"),
+        lambda q: q.reshape(-1),
+        lambda q: q[0],
+        lambda q: q * 2,
+        lambda q: jnp.ones(128) + q,
+        lambda q: np.ones(128) * q,
+    ],
+)
+def test_using_a_weight_as_an_array_names_the_remedy(use):
+    q = gq.formats.parse_format("q4").abstract(View((16, 128), (1,)), "float32")
+    with pytest.raises(gq.GizquantError, match=r"is no array.*fuse"):
+        use(q)
+    assert not hasattr(q, "astype")

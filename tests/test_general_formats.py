@@ -13,6 +13,7 @@ import gizquant_jax as gq
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats import affine, unpacked
 from gizquant_jax._formats.base import ScaleSpec
+from gizquant_jax._formats.levels import CustomLevels
 from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scalar import ScalarFormat
 from tests import oracle
@@ -194,12 +195,12 @@ class Cubes(gq.formats.Integer):
         return level * scale + 1
 
 
-def test_a_subclass_that_decodes_otherwise_takes_no_shortcut():
+def test_a_subclass_that_decodes_otherwise_takes_no_fast_path():
     q, x = random_weight(Cubes(), 20, 200), gaussian(1, 200)
-    assert (q.scheme.affine_form, q.scheme.shortcut) == (None, None)
+    assert (q.scheme.decoding.levels, q.scheme.decoding.factors) == (CustomLevels(), None)
     assert distance(gq.linear(x, q), x @ dense(q).T) < 1e-5
     renamed = type("Renamed", (gq.formats.Integer,), {"name": "renamed"})
-    assert renamed().affine_form == gq.formats.Integer().affine_form
+    assert renamed().decoding == gq.formats.Integer().decoding
     with pytest.raises(gq.GizquantError, match="derive it from Format"):
         type("Repacked", (gq.formats.Integer,), {"pack": None})
 

@@ -44,16 +44,16 @@ TRELLISES = formats_of(RingFormat)
 
 
 def representatives():
-    """A few formats that between them have every class and every shortcut. 4 bits go first."""
+    """A few formats that between them have every class and kind of levels. 4 bits go first."""
     chosen = []
     covered = set()
     schemes = sorted(
         map(gq.formats.parse_format, WITH_KERNELS), key=lambda scheme: scheme.bits != 4
     )
-    # Formats that bring both a new class and a new shortcut keep the list short.
+    # Formats that bring both a new class and new levels keep the list short.
     for news in (2, 1):
         for scheme in schemes:
-            traits = {type(scheme), scheme.shortcut}
+            traits = {type(scheme), scheme.decoding.levels}
             if len(traits - covered) >= news:
                 chosen.append(scheme.name)
                 covered |= traits
@@ -160,11 +160,10 @@ def test_the_options_that_checkpoints_bring(format):
 
 @dataclasses.dataclass(frozen=True)
 class Cubic(ScalarFormat):
-    """It has no shortcut, but looks like plain integers with a scale for each block."""
+    """It has levels of its own, but looks like plain integers with a scale for each block."""
 
     name = "cubic"
     bits = 4
-    scaled = True
     weight_type = F8Weight
 
     @property
@@ -187,7 +186,7 @@ class OffsetTable(Cubic):
     """It looks like q4, but bfloat16 would lose its levels altogether."""
 
     name = "offset_table"
-    scaled = False
+    scaled = True  # A false claim, which no kernel may believe.
     mirrored = True
 
     def table(self, codebook):
@@ -203,7 +202,7 @@ class OffsetTable(Cubic):
 @pytest.mark.interpreter
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("scheme", [Cubic(), OffsetTable()], ids=lambda scheme: scheme.name)
-def test_a_format_without_a_shortcut_takes_the_exact_path(scheme, backend):
+def test_a_format_with_its_own_steps_takes_the_exact_path(scheme, backend):
     rng = np.random.default_rng(0)
     codes = rng.integers(16, size=(256, 32))
     scales = rng.uniform(0.5, 2, (2, 32)).astype(jnp.bfloat16)

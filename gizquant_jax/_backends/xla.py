@@ -14,9 +14,10 @@ from jax.typing import DTypeLike
 
 from gizquant_jax import rotation, tiles
 from gizquant_jax._core.narrow_floats import E4M3, widen
-from gizquant_jax._formats.base import Format, ScaleReader
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.decoding import ScaleReader
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
-from gizquant_jax._formats.w4 import Int8Grid
+from gizquant_jax._formats.scalar import as_scalar
 
 _CHUNK_MULTIPLE = 128
 """Rows lie along vector lanes, of which a TPU has this many."""
@@ -98,8 +99,8 @@ class Chunk(NamedTuple):
         return q.scheme.decode_block(self.words, self.factors, q.codebook)
 
     def int8_grid(self, q: Quantized) -> Array:
-        assert isinstance(q.scheme, Int8Grid)
-        return q.scheme.decode_grid(self.words, self.factors, q.codebook).astype(jnp.int8)
+        numbers = as_scalar(q.scheme).decode_grid(self.words, self.factors, q.codebook)
+        return numbers.astype(jnp.int8)
 
 
 def scan_row_chunks(

@@ -8,8 +8,9 @@ from jax import Array, lax
 from gizquant_jax._backends.xla import scale_reader
 from gizquant_jax._core import lookup, packing
 from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE, RUNS, SLAB
+from gizquant_jax._formats.levels import TableLevels
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
-from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.scalar import as_scalar
 
 _MOST_TOKENS = 3
 _MOST_UNROLLED_INPUTS = 256
@@ -21,7 +22,7 @@ def suits(q: Quantized, tokens: int) -> bool:
     scheme = q.scheme
     codebook_bytes = 0 if q.codebook is None else q.codebook.size * q.codebook.dtype.itemsize
     return (
-        isinstance(scheme, ScalarFormat)
+        scheme.decoding.is_scalar
         and tokens <= _MOST_TOKENS
         and q.layout != TILE_LAYOUT
         and codebook_bytes <= _MOST_CODEBOOK_BYTES
@@ -47,8 +48,7 @@ def _matvec(x: Array, q: Quantized) -> Array:
 
     That much unrolls into one loop over the outputs, which vectorizes and is shared among cores.
     """
-    scheme, (rows, columns) = q.scheme, q.padded
-    assert isinstance(scheme, ScalarFormat)
+    scheme, decoding, (rows, columns) = as_scalar(q.scheme), q.scheme.decoding, q.padded
     superblocks = columns // scheme.superblock_size
     blocks = scheme.superblock_size // BLOCK_SIZE
     # No reshape may follow this slicing: XLA would then stop folding the shifts' constants.
@@ -58,7 +58,8 @@ def _matvec(x: Array, q: Quantized) -> Array:
     factors_of_group = functools.cache(lambda group: scheme.factors(read, group))
     table = scheme.table(q.codebook)
     has_small_table = table is not None and scheme.bits <= 4 and table.dtype == jnp.bfloat16
-    four_at_once = scheme.mirrored and has_small_table
+    is_mirrored = isinstance(decoding.levels, TableLevels) and decoding.levels.mirrored
+    four_at_once = is_mirrored and has_small_table
 
     @functools.cache
     def four_levels(block: int, run: int) -> list[Array]:
@@ -75,7 +76,7 @@ def _matvec(x: Array, q: Quantized) -> Array:
 
     def term(block: int, run: int, half: int) -> Array:
         value = level(block, run, half)
-        if not scheme.scaled:
+        if not decoding.scaled:
             group = (BLOCK_SIZE * block + RUN_SIZE * run) // scheme.group_size
             value = scheme.apply_factors(value, *factors_of_group(group))
         return value * x[:, block * RUNS + run, :, half]
@@ -85,7 +86,7 @@ def _matvec(x: Array, q: Quantized) -> Array:
         # Two chains of additions hide each other's latency.
         even, odd = ([term(block, run, half) for run in runs] for half in range(2))
         partial = sum(even[1:], even[0]) + sum(odd[1:], odd[0])
-        if scheme.scaled:
+        if decoding.scaled:
             partial *= factors_of_group(0)[0]
         # Without these fences, XLA hands the additions to its reduction library and writes every
         # term to memory. jax 0.10 needs the select and later versions the barrier.

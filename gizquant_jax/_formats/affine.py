@@ -1,8 +1,7 @@
 """affine: integers in groups, in the variants that ONNX has no type for."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,15 +9,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gizquant_jax import rotation
-from gizquant_jax._core import packing
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import AffineForm, ScaleReader, ScaleSpec
+from gizquant_jax._formats.decoding import NIBBLE_BITS, ScaleSpec
 from gizquant_jax._formats.integer import GroupedIntegers, Integer
 from gizquant_jax._formats.scalar import check_block_size, check_choice
 from gizquant_jax.errors import GizquantError
-
-_NIBBLE_BITS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,31 +80,6 @@ class Affine(GroupedIntegers):
             specs["zero_points"] = ScaleSpec(jnp.uint8, specs["scales"].values_per_superblock // 2)
         return specs
 
-    @property
-    def affine_form(self) -> AffineForm:
-        if self.zero_points == "offset":
-            form = AffineForm(scales="scales", offsets="offsets")
-        else:
-            form = super().affine_form._replace(packed_zero_points=self.zero_points == "packed")
-        return form._replace(rotation="regular" if self.rotation_size else None)
-
-    def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
-        if self.zero_points != "packed":
-            return super().factors(read, group)
-        byte, half = divmod(group, 2)
-        zero_point = (read("zero_points", byte) >> (_NIBBLE_BITS * half)) & 0xF
-        return read("scales", group), packing.as_signed(zero_point).astype(jnp.float32)
-
-    def apply_factors(self, level: Array, *factors: Array) -> Array:
-        if self.zero_points == "offset":
-            return level * factors[0] + factors[1]
-        return super().apply_factors(level, *factors)
-
-    def _unscaled(self, values: Array, factors: Sequence[Array]) -> Array:
-        if self.zero_points == "offset":
-            return scale_search.divide(values - factors[1], factors[0])
-        return super()._unscaled(values, factors)
-
     def _fit_groups(self, groups: Array, error_weights: Array | None) -> dict[str, Array]:
         if self.zero_points != "offset":
             return super()._fit_groups(groups, error_weights)
@@ -132,7 +103,7 @@ class Affine(GroupedIntegers):
 
 def _can_pack(bits: int, block_size: int | None) -> bool:
     """Whether zero points fit in half a byte, and each 128 inputs have an even number of them."""
-    return bits <= _NIBBLE_BITS and block_size is not None and 64 % block_size == 0
+    return bits <= NIBBLE_BITS and block_size is not None and 64 % block_size == 0
 
 
 def pack_zero_points(zero_points: ArrayLike) -> Array:
@@ -140,7 +111,7 @@ def pack_zero_points(zero_points: ArrayLike) -> Array:
     zero_points = jnp.asarray(zero_points, jnp.uint8)
     padding = [(0, 0)] * (zero_points.ndim - 1) + [(0, zero_points.shape[-1] % 2)]
     zero_points = jnp.pad(zero_points, padding)
-    return zero_points[..., 0::2] | (zero_points[..., 1::2] << _NIBBLE_BITS)
+    return zero_points[..., 0::2] | (zero_points[..., 1::2] << NIBBLE_BITS)
 
 
 def integers(
@@ -151,7 +122,7 @@ def integers(
     Without zero points, the middle code is zero.
     """
     # In such small blocks, whole bytes would take over a tenth more than a file's packed ones.
-    bytes_are_wasteful = block_size is not None and bits * block_size <= 32 and bits < _NIBBLE_BITS
+    bytes_are_wasteful = block_size is not None and bits * block_size <= 32 and bits < NIBBLE_BITS
     if zero_points and bytes_are_wasteful and _can_pack(bits, block_size):
         return Affine(bits, block_size, "packed", scale_dtype)
     kind = "integer" if zero_points else None

@@ -1,9 +1,10 @@
 """What every format has to say about itself, in terms of whole blocks."""
 
 import abc
+import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,59 +15,12 @@ from gizquant_jax import tiles
 from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
-from gizquant_jax._formats.ggml_types import SubScales
+from gizquant_jax._formats.decoding import Decoding, Factors, Rotation, ScaleReader, ScaleSpec
+from gizquant_jax._formats.levels import BlockLevels, Levels, TrellisLevels
 from gizquant_jax._formats.quantized import TILE_LAYOUT, GroupedWeight, Layout, Quantized
 from gizquant_jax.errors import GizquantError
 
-
-class ScaleSpec(NamedTuple):
-    """A scale array: a leaf `[values, rows]` of scales, offsets or zero points.
-
-    Args:
-        dtype: The type in which it is held.
-        values_per_superblock: For each row. 0 means that one value serves the whole row.
-
-    Example:
-        >>> gq.formats.parse_format("int4").scale_specs["scales"].values_per_superblock
-        4
-    """
-
-    dtype: DTypeLike
-    values_per_superblock: int = 1
-
-
-class ScaleReader(Protocol):
-    def __call__(self, name: str, index: Any = 0, /) -> Array:
-        """Value `index` of a scale array in the superblock at hand, as float32 or uint32."""
-
-
-class AffineForm(NamedTuple):
-    """A promise that each weight is `level * scale + offset`, and the leaves that hold those.
-
-    It is all that the native kernels need to know about a format.
-    """
-
-    rotation: Literal["signed", "regular"] | None = None
-    """Which Hadamard matrix `Format.rotation` is."""
-    scales: str | None = None
-    offsets: str | None = None
-    zero_points: str | None = None
-    """In place of offsets: they are subtracted from the level before it is scaled."""
-    centre: int = 0
-    """The zero point where none is held. Levels less this should fit in an int8."""
-    multipliers: str | None = None
-    """A level is first multiplied by these, and rounded to INT8."""
-    sub_scales: SubScales | None = None
-    """GGUF's, in the leaf "subs". With them, offsets are subtracted."""
-    half_float: Literal["bfloat16", "float16"] | None = None
-    """The type of 16-bit codes, which are their own levels."""
-    row_scales: str | None = None
-    """A second scale, for each row, which multiplies all the rest."""
-    e8m0_scales: bool = False
-    """Whether the scales are bytes that hold E8M0."""
-    packed_zero_points: bool = False
-    """Whether a byte holds two zero points, the even group's in its low half."""
-
+AffineForm = Any
 
 TENSOR_SCALE = "tensor_scale"
 """The leaf, float32 `[..., 1, rows]`, that repeats `Format.tensor_scale` for each row."""
@@ -112,9 +66,29 @@ class Format(abc.ABC):
         return None
 
     @property
+    def level_kind(self) -> Levels:
+        """How a code stands for a level."""
+        return BlockLevels()
+
+    @property
+    def factor_form(self) -> Factors | None:
+        """What the scale arrays do to a level, if a `Factors` can say it."""
+        return None
+
+    @functools.cached_property
+    def decoding(self) -> Decoding:
+        """All that a backend needs to know to decode this format."""
+        rotation = None if self.rotation is None else Rotation.of(self.rotation)
+        levels, trellis = self.level_kind, cast(Any, self)
+        if hasattr(self, "hash"):
+            levels = TrellisLevels(trellis.window, trellis.hash)
+        two_sided = hasattr(self, "output_rotation")
+        return Decoding(levels, self.factor_form, self.group_size, rotation, two_sided)
+
+    @property
     def scaled(self) -> bool:
-        """Whether the only factor is a multiplier for each row of each block of 128."""
-        return False
+        """Whether the only factor is a scale for each rotated block of 128, as in q4 and f8."""
+        return self.decoding.scaled
 
     @property
     def smallest_magnitude(self) -> float:
@@ -160,11 +134,6 @@ class Format(abc.ABC):
     @property
     def codebook_spec(self) -> ShapeDtypeStruct | None:
         """The `codebook` leaf, if there is one."""
-        return None
-
-    @property
-    def affine_form(self) -> AffineForm | None:
-        """What decoding comes to, if the native kernels may rely on it."""
         return None
 
     def with_codebook(self, codebook: ArrayLike | None) -> "tuple[Format, Array | None]":
@@ -227,7 +196,6 @@ class Format(abc.ABC):
             for name, spec in self.scale_specs.items()
         )
 
-    @abc.abstractmethod
     def quantize_block(
         self, targets: Array, factors: Sequence[Array], codebook: Any, threshold: Array | None
     ) -> tuple[Array, Array]:
@@ -236,7 +204,10 @@ class Format(abc.ABC):
         Both have the shape of `targets`, and each code has `bits` bits: a vector's index is spread
         over its inputs. Factors are `[..., 1]`. `threshold` is None to round to nearest, or else
         uniform noise in the shape of `targets`, for stochastic rounding.
+
+        A format that has no encoder, or that searches whole tiles, does not need this.
         """
+        raise NotImplementedError(f"{self.name} has no `quantize_block`")
 
     def pack(self, codes: Array) -> Array:
         """The uint32 words `[columns * bits / 32, rows]` of codes `[columns, rows]`."""

@@ -2,19 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from gizquant_jax import rotation
-from gizquant_jax._core.narrow_floats import E4M3, E4M3_MAX, narrow, widen
+from gizquant_jax._core.narrow_floats import E4M3, E4M3_MAX, narrow
 from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import AffineForm, ScaleSpec
+from gizquant_jax._formats.decoding import SCALES, Factors, ScaleSpec
+from gizquant_jax._formats.levels import FloatLevels
 from gizquant_jax._formats.quantized import Quantized, weight_class
-from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
+from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax.errors import GizquantError
 
 BF16, F16, F8 = 16, 17, 18
@@ -50,10 +50,9 @@ class Float8(ScalarFormat):
     name = "f8"
     id = F8
     bits = 8
-    scaled = True
     weight_type = F8Weight
-    affine_form = AffineForm("signed", scales="scales")
-    shortcut = Shortcut.FULL_RANGE_E4M3
+    level_kind = FloatLevels("float8_e4m3fn", full_range=True)
+    factor_form = SCALES
 
     @property
     def rotation(self) -> np.ndarray:
@@ -79,9 +78,6 @@ class Float8(ScalarFormat):
         levels = jnp.clip(scale_search.divide(values, factors[0]), -E4M3_MAX, E4M3_MAX)
         return narrow(levels, E4M3, threshold)
 
-    def computed_levels(self, msb_aligned_codes: Array) -> Array:
-        return widen(msb_aligned_codes, E4M3)
-
 
 @dataclasses.dataclass(frozen=True)
 class Half(ScalarFormat):
@@ -102,6 +98,7 @@ class Half(ScalarFormat):
 
     bits = 16
     weight_type = HalfWeight
+    factor_form = Factors()
 
     def __post_init__(self) -> None:
         if self.kind not in ("bf16", "f16"):
@@ -116,24 +113,12 @@ class Half(ScalarFormat):
         return BF16 if self.kind == "bf16" else F16
 
     @property
-    def _float_name(self) -> Literal["bfloat16", "float16"]:
-        return "bfloat16" if self.kind == "bf16" else "float16"
-
-    @property
-    def _float_type(self) -> np.dtype:
-        return jnp.dtype(self._float_name)
-
-    @property
-    def affine_form(self) -> AffineForm:
-        return AffineForm("signed", half_float=self._float_name)
-
-    @property
-    def shortcut(self) -> Shortcut:
-        return Shortcut.BFLOAT16 if self.kind == "bf16" else Shortcut.FLOAT16
+    def level_kind(self) -> FloatLevels:
+        return FloatLevels("bfloat16" if self.kind == "bf16" else "float16")
 
     @property
     def smallest_magnitude(self) -> float:
-        return float(jnp.finfo(self._float_type).tiny)
+        return float(jnp.finfo(self.level_kind.dtype).tiny)
 
     @property
     def rotation(self) -> np.ndarray:
@@ -142,13 +127,4 @@ class Half(ScalarFormat):
     def nearest_codes(
         self, values: Array, factors: Sequence[Array], codebook: None, threshold: Array | None
     ) -> Array:
-        return narrow(values, self._float_type, threshold)
-
-    def computed_levels(self, msb_aligned_codes: Array) -> Array:
-        return widen(msb_aligned_codes, self._float_type)
-
-    def apply_factors(self, level: Array, *factors: Array) -> Array:
-        return level
-
-    def is_finite(self, q: Quantized) -> Array:
-        return jnp.isfinite(lax.bitcast_convert_type(q.codes, self._float_type)).all()
+        return narrow(values, jnp.dtype(self.level_kind.dtype), threshold)

@@ -12,11 +12,13 @@ from jax import Array, lax
 from gizquant_jax._core import byte_packing, lookup, packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats import ggml_search, scale_search
-from gizquant_jax._formats.base import AffineForm, Format, ScaleReader, ScaleSpec
-from gizquant_jax._formats.ggml_types import TYPES, BitFields, BlockType, BytePlane, SubScales
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.decoding import Factors, ScaleSpec
+from gizquant_jax._formats.ggml_types import TYPES, BlockType, BytePlane, SubScales
 from gizquant_jax._formats.ggml_vectors import VECTOR_TYPES, GGMLVectors
 from gizquant_jax._formats.ggml_weight import GGMLWeight
-from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
+from gizquant_jax._formats.levels import IntegerLevels, TableLevels
+from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax.errors import GizquantError
 
 K4, K6 = 20, 22
@@ -111,15 +113,15 @@ class GGML(ScalarFormat):
         return specs
 
     @property
-    def affine_form(self) -> AffineForm:
-        offsets = "mins" if self.has_mins else None
-        return AffineForm(scales="scales", offsets=offsets, sub_scales=self.block.sub_scales)
+    def level_kind(self) -> IntegerLevels | TableLevels:
+        if self.block.levels:
+            return TableLevels(self.block.levels, self.mirrored)
+        return IntegerLevels("unsigned" if self.has_mins else "signed")
 
     @property
-    def shortcut(self) -> Shortcut:
-        if self.block.levels:
-            return Shortcut.TABLE
-        return Shortcut.UNSIGNED_INTEGERS if self.has_mins else Shortcut.SIGNED_INTEGERS
+    def factor_form(self) -> Factors:
+        offsets = "mins" if self.has_mins else None
+        return Factors(scales="scales", offsets=offsets, sub_scales=self.block.sub_scales)
 
     def fallback(self, inputs: int) -> Format | None:
         if inputs % self.block.inputs == 0:
@@ -136,25 +138,6 @@ class GGML(ScalarFormat):
             f"{', '.join(map(str, view.input_axes))} of {list(view.shape)} has {view.inputs}; "
             f"use {or_relative}q{max(self.bits, 2)}, which takes any width"
         )
-
-    def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
-        sub_scales = self.block.sub_scales
-        if sub_scales is None:
-            return super().factors(read, group)
-        scale = read("scales") * _read_sub_scale(sub_scales, sub_scales.scales[group], read)
-        if not sub_scales.mins:
-            return (scale,)
-        return scale, -(read("mins") * _read_sub_scale(sub_scales, sub_scales.mins[group], read))
-
-    def table(self, codebook: None) -> Array | None:
-        return jnp.array(self.block.levels, jnp.bfloat16) if self.block.levels else None
-
-    def computed_levels(self, msb_aligned_codes: Array) -> Array:
-        level = packing.unsigned_level if self.has_mins else packing.signed_level
-        return level(msb_aligned_codes, self.bits)
-
-    def apply_factors(self, level: Array, *factors: Array) -> Array:
-        return level * factors[0] + factors[1] if self.has_mins else level * factors[0]
 
     @property
     def _level_limits(self) -> tuple[int, int]:
@@ -302,17 +285,6 @@ class GGML(ScalarFormat):
         if field == "subs" and self.block.sub_scales:
             return self.block.sub_scales.nbytes
         return np.dtype(np.float16).itemsize
-
-
-def _read_sub_scale(sub_scales: SubScales, fields: BitFields, read: ScaleReader) -> Array:
-    parts, bits_read = [], 0
-    for position, width in fields:
-        word, shift = divmod(position, sub_scales.word_bits)
-        field = (read("subs", word) >> shift) & ((1 << width) - 1)
-        parts.append(field << bits_read)
-        bits_read += width
-    unsigned = functools.reduce(jnp.bitwise_or, parts) ^ sub_scales.flip
-    return (packing.as_signed(unsigned) - sub_scales.zero).astype(jnp.float32)
 
 
 def _with_sub_scales(

@@ -1,6 +1,13 @@
 """The byte layout of each GGUF block type that has float16 scales and a code for each weight."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from gizquant_jax._core.packing import as_signed
 
 
 class BytePlane(NamedTuple):
@@ -39,6 +46,17 @@ class SubScales(NamedTuple):
         """The least and the greatest sub-scale."""
         bits = sum(width for _, width in self.scales[0])
         return -self.zero, (1 << bits) - 1 - self.zero
+
+    def value(self, fields: BitFields, read: Callable[[str, int], Array]) -> Array:
+        """One sub-scale as a float32. `read("subs", index)` gives a word of the block."""
+        parts, bits_read = [], 0
+        for position, width in fields:
+            word, shift = divmod(position, self.word_bits)
+            field = (read("subs", word) >> shift) & ((1 << width) - 1)
+            parts.append(field << bits_read)
+            bits_read += width
+        unsigned = functools.reduce(jnp.bitwise_or, parts) ^ self.flip
+        return (as_signed(unsigned) - self.zero).astype(jnp.float32)
 
 
 class BlockType(NamedTuple):

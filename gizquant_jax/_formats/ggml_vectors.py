@@ -8,7 +8,7 @@ Arrays here are uint32 `[blocks, values, rows]`.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,8 @@ from jax import Array, lax
 
 from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import Format, ScaleReader, ScaleSpec
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.decoding import ScaleReader, ScaleSpec
 from gizquant_jax._formats.ggml_weight import GGMLWeight
 from gizquant_jax.errors import GizquantError
 
@@ -196,10 +197,6 @@ class GGMLVectors(Format):
     def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
         """The scale, and then the words of "subs" as they are."""
         return read("scales"), *(read("subs", word) for word in range(self._sub_words))
-
-    def quantize_block(self, *_: Any) -> NoReturn:
-        self.check_encodes()
-        raise AssertionError("unreachable")
 
     def decode_block(self, words: Array, factors: Sequence[Array], codebook: None) -> Array:
         scales, *subs = (factor[:, None] for factor in factors)

@@ -5,6 +5,7 @@ each input. Both are applied to the activations, so the kernels see only the pla
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -15,7 +16,8 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import Format, ScaleSpec
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.decoding import Decoding, ScaleSpec
 from gizquant_jax._formats.quantized import GroupedWeight, Quantized, weight_class
 from gizquant_jax.errors import GizquantError
 
@@ -66,6 +68,10 @@ class InputMapped(Format):
     def bits(self) -> int:  # type: ignore[override]
         return self.stored.bits
 
+    @functools.cached_property
+    def decoding(self) -> Decoding:
+        return dataclasses.replace(super().decoding, maps_inputs=True)
+
     @property
     def group_size(self) -> int:
         return self.stored.group_size
@@ -101,11 +107,6 @@ class InputMapped(Format):
             f"the order or scales of a {self.name} weight's inputs come only from a checkpoint; "
             "to encode, leave out the options `permuted` and `prescaled`"
         )
-
-    def quantize_block(
-        self, targets: Array, factors: Sequence[Array], codebook: Any, threshold: Array | None
-    ) -> NoReturn:
-        self.check_encodes()
 
     def decode_block(self, words: Array, factors: Sequence[Array], codebook: Any) -> NoReturn:
         raise TypeError("only the stored weight has blocks; see `without_input_map`")

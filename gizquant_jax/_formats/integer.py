@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,9 +9,10 @@ from jax import Array
 from gizquant_jax._core import packing
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import AffineForm, ScaleReader, ScaleSpec
+from gizquant_jax._formats.decoding import Factors, ScaleSpec
+from gizquant_jax._formats.levels import IntegerLevels
 from gizquant_jax._formats.quantized import Quantized, weight_class
-from gizquant_jax._formats.scalar import ScalarFormat, Shortcut, check_block_size, check_choice
+from gizquant_jax._formats.scalar import ScalarFormat, check_block_size, check_choice
 from gizquant_jax.errors import GizquantError
 
 
@@ -67,36 +67,26 @@ class GroupedIntegers(ScalarFormat):
         return specs
 
     @property
-    def affine_form(self) -> AffineForm:
-        zero_points = "zero_points" if self.zero_points else None
-        return AffineForm(scales="scales", zero_points=zero_points, centre=self.default_zero_point)
+    def level_kind(self) -> IntegerLevels:
+        return IntegerLevels("signed" if self.signed else "unsigned")
 
     @property
-    def shortcut(self) -> Shortcut:
-        return Shortcut.SIGNED_INTEGERS if self.signed else Shortcut.UNSIGNED_INTEGERS
-
-    def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
-        factors = super().factors(read, group)
-        if self.zero_points != "integer":
-            return factors
-        scale, zero_point = factors
-        return scale, packing.as_signed(zero_point).astype(jnp.float32)
-
-    def _zero_point(self, factors: Sequence[Array]) -> Array | int:
-        return factors[1] if self.zero_points else self.default_zero_point
-
-    def computed_levels(self, msb_aligned_codes: Array) -> Array:
-        level = packing.signed_level if self.signed else packing.unsigned_level
-        return level(msb_aligned_codes, self.bits)
-
-    def apply_factors(self, level: Array, *factors: Array) -> Array:
-        if self.signed and not self.zero_points:
-            return level * factors[0]
-        return (level - self._zero_point(factors)) * factors[0]
+    def factor_form(self) -> Factors:
+        if self.zero_points == "offset":
+            return Factors(scales="scales", offsets="offsets")
+        return Factors(
+            scales="scales",
+            zero_points="zero_points" if self.zero_points else None,
+            centre=self.default_zero_point,
+            packed_zero_points=self.zero_points == "packed",
+        )
 
     def _unscaled(self, values: Array, factors: Sequence[Array]) -> Array:
         """The inverse of `apply_factors`."""
-        return scale_search.divide(values, factors[0]) + self._zero_point(factors)
+        if self.zero_points == "offset":
+            return scale_search.divide(values - factors[1], factors[0])
+        zero_point = factors[1] if self.zero_points else self.default_zero_point
+        return scale_search.divide(values, factors[0]) + zero_point
 
     def nearest_codes(
         self, values: Array, factors: Sequence[Array], codebook: None, threshold: Array | None

@@ -41,6 +41,10 @@ class _NotAnArrayError(GizquantError, TypeError):
     """A `TypeError` too, which is what libraries expect of something that is no array."""
 
 
+class _NoArrayAttributeError(GizquantError, AttributeError):
+    """An `AttributeError` too, so that `hasattr` still answers."""
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def weight_class(cls: type[_Weight]) -> type[_Weight]:
     """Make a subclass of `Quantized` a frozen dataclass and a pytree."""
@@ -215,11 +219,26 @@ class Quantized:
                 "with `partition_specs`"
             )
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise _NotAnArrayError(
+    def _no_array_message(self) -> str:
+        return (
             f"a packed {self.format} weight is no array; run the model that holds it through "
             "`gizquant_jax.fuse`, or use `linear` or `decode`"
         )
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise _NotAnArrayError(self._no_array_message())
+
+    __array__ = __getitem__ = __neg__ = __pow__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __iter__ = None  # Or else `__getitem__` would make it look like a sequence.
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if not name.startswith("_") and hasattr(Array, name):
+                raise _NoArrayAttributeError(f"`{name}`: {self._no_array_message()}")
+            return object.__getattribute__(self, name)  # It raises the usual error.
 
     def __repr__(self) -> str:
         try:

@@ -14,9 +14,11 @@ from gizquant_jax import rotation
 from gizquant_jax._core import jax_compat, lookup
 from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import AffineForm, Format, ScaleSpec
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.decoding import SCALES, ScaleSpec
+from gizquant_jax._formats.levels import TableLevels
 from gizquant_jax._formats.quantized import Quantized, weight_class
-from gizquant_jax._formats.scalar import ScalarFormat, Shortcut, checked_codebook
+from gizquant_jax._formats.scalar import ScalarFormat, checked_codebook
 from gizquant_jax.codebook import gaussian
 from gizquant_jax.errors import GizquantError
 
@@ -58,10 +60,8 @@ class Codebook(ScalarFormat):
     bits: int
     mirrored: bool = True
 
-    scaled = True
     weight_type = CodebookWeight
-    affine_form = AffineForm("signed", scales="scales")
-    shortcut = Shortcut.TABLE
+    factor_form = SCALES
 
     def __post_init__(self) -> None:
         if self.bits not in range(2, 9):
@@ -74,6 +74,10 @@ class Codebook(ScalarFormat):
     @property
     def id(self) -> int:
         return self.bits
+
+    @property
+    def level_kind(self) -> TableLevels:
+        return TableLevels(mirrored=self.mirrored)
 
     @property
     def rotation(self) -> np.ndarray:

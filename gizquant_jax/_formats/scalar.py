@@ -1,62 +1,41 @@
 """Formats in which each weight has a code of its own."""
 
 import abc
+import dataclasses
 import enum
+import functools
 import math
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gizquant_jax._core import jax_compat, lookup, packing
+from gizquant_jax._core.narrow_floats import E8M0_LEAST_BITS, E8M0_NAN
 from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE
-from gizquant_jax._formats.base import AffineForm, Format
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.decoding import SCALES, Decoding, Factors, ScaleReader
+from gizquant_jax._formats.levels import (
+    CustomLevels,
+    FloatLevels,
+    IntegerLevels,
+    ScalarLevels,
+    TableLevels,
+)
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.errors import GizquantError
 
+_DECODING_STEPS = (
+    *("table", "computed_levels", "levels", "every_level"),
+    *("factors", "apply_factors"),
+)
+"""The methods that a user's subclass may override to change what its codes stand for."""
 
-class Shortcut(enum.Enum):
-    """A format's promise about its levels, which lets a Pallas kernel decode them faster.
-
-    All but the last also promise that a weight is affine in its level, so that the factors may be
-    applied in bfloat16.
-    """
-
-    UNSIGNED_INTEGERS = enum.auto()
-    """A level is its code."""
-    SIGNED_INTEGERS = enum.auto()
-    """A level is its code in two's complement."""
-    TABLE = enum.auto()
-    """Levels come from `table`, and lose nothing that matters in bfloat16."""
-    BFLOAT16 = enum.auto()
-    """A code is the weight itself."""
-    FLOAT16 = enum.auto()
-    """Likewise."""
-    FULL_RANGE_E4M3 = enum.auto()
-    """A code is an E4M3 level. Each group reaches 448, so subnormals may be approximated."""
-    E4M3 = enum.auto()
-    """A code is an E4M3 level. A group may be all subnormals, so they have to be exact."""
-    E5M2 = enum.auto()
-    """Likewise."""
-    INT8_GRID_TABLE = enum.auto()
-    """W4's INT8 number follows from a 4-bit code and the E4M3 scale in the leaf "groups"."""
-
-
-_DECODING = {
-    *("table", "mirrored", "computed_levels", "levels", "every_level"),
-    *("scale_specs", "factors", "apply_factors", "grid", "from_grid", "rotation"),
-}
-"""The attributes of a format that decide what its codes stand for."""
-
-
-def _is_built_in(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] == "gizquant_jax"
-
-
-def _defining_class(cls: type, attribute: str) -> type:
-    return next(base for base in cls.__mro__ if attribute in vars(base))
+Shortcut = enum.Enum("Shortcut", "UNSIGNED_INTEGERS OTHER TABLE INT8_GRID_TABLE")
 
 
 class ScalarFormat(Format):
@@ -70,6 +49,9 @@ class ScalarFormat(Format):
     give only `nearest_codes`, besides its name, bits and scales. By default a level is its code, or
     its entry in `table`, and is multiplied by its first factor.
 
+    The built-in formats override none of these steps. They give `level_kind` and `factor_form`,
+    from which the steps follow, and for which the kernels have faster instructions.
+
     Example:
         >>> gq.formats.parse_format("int2").every_level(None).tolist()
         [0.0, 1.0, -2.0, -1.0]
@@ -79,39 +61,66 @@ class ScalarFormat(Format):
     """Whether the table holds magnitudes, and a code's top bit is its sign."""
 
     def __init_subclass__(cls) -> None:
-        """Withdraw what a format promised the kernels, if a user's subclass decodes otherwise."""
         super().__init_subclass__()
-        if _is_built_in(cls):
-            return
         for name in ("pack", "decode_block"):
-            if not _is_built_in(_defining_class(cls, name)):
+            if getattr(cls, name) is not getattr(ScalarFormat, name):
                 raise GizquantError(
                     f"{cls.__name__} overrides `{name}`, which the kernels of a ScalarFormat would "
                     "not follow; derive it from Format"
                 )
-        for promise in ("affine_form", "shortcut", "scaled"):
-            subclasses = cls.__mro__[: cls.__mro__.index(_defining_class(cls, promise))]
-            if any(_DECODING & vars(c).keys() for c in subclasses if not _is_built_in(c)):
-                setattr(cls, promise, getattr(ScalarFormat, promise))
 
     @property
-    def affine_form(self) -> AffineForm | None:
-        """By default, found for a format that only multiplies its levels by float scales."""
+    def level_kind(self) -> ScalarLevels:
+        return CustomLevels()
+
+    @property
+    def factor_form(self) -> Factors | None:
+        """By default, known only if there is a float scale for each group or for each row."""
         specs, groups = self.scale_specs, self.superblock_size // self.group_size
-        if specs.keys() != {"scales"} or self.rotation is not None or self.bits > 8:
-            return None
-        steps = ("levels", "every_level", "factors", "apply_factors")
         is_plain = (
-            all(getattr(type(self), step) is getattr(ScalarFormat, step) for step in steps)
+            specs.keys() == {"scales"}
             and jnp.issubdtype(specs["scales"].dtype, jnp.floating)
             and specs["scales"].values_per_superblock in (0, groups)
+            and self.bits <= 8
         )
-        return AffineForm(scales="scales") if is_plain else None
+        return SCALES if is_plain else None
+
+    @functools.cached_property
+    def decoding(self) -> Decoding:
+        """Where a subclass overrides a step, the record sends the kernels to that method."""
+        declared, cls = super().decoding, type(self)
+        overridden = {
+            step
+            for step in _DECODING_STEPS
+            if getattr(cls, step) is not getattr(ScalarFormat, step)
+        }
+        if not overridden:
+            return declared
+        only_scales = declared.factors == SCALES and overridden <= {"table", "computed_levels"}
+        return dataclasses.replace(
+            declared, levels=CustomLevels(), factors=SCALES if only_scales else None
+        )
 
     @property
-    def shortcut(self) -> Shortcut | None:
-        """Without one, the Pallas kernels run the three steps as they stand, in float32."""
-        return None
+    def affine_form(self) -> Any:
+        factors, rotation = self.decoding.factors, self.decoding.rotation
+        if factors is None or (rotation and rotation.kind not in ("signed", "regular")):
+            return None
+        half_float = getattr(self.decoding.levels, "dtype", None) if self.bits == 16 else None
+        form = types.SimpleNamespace(
+            **vars(factors), rotation=rotation and rotation.kind, half_float=half_float
+        )
+        form._replace = lambda **changes: types.SimpleNamespace(**vars(form) | changes)
+        return form
+
+    @property
+    def shortcut(self) -> Any:
+        levels, factors = self.decoding.levels, self.decoding.factors
+        if factors and factors.int8_grid:
+            return Shortcut.INT8_GRID_TABLE if self.bits == 4 else None
+        if isinstance(levels, TableLevels):
+            return Shortcut.TABLE
+        return Shortcut.UNSIGNED_INTEGERS if levels == IntegerLevels("unsigned") else levels
 
     @abc.abstractmethod
     def nearest_codes(
@@ -125,15 +134,26 @@ class ScalarFormat(Format):
 
     def table(self, codebook: Any) -> Array | None:
         """The levels, if codes look them up."""
+        if isinstance(kind := self.level_kind, TableLevels) and kind.values:
+            return jnp.array(kind.values, jnp.bfloat16)
         return codebook
 
     def computed_levels(self, msb_aligned_codes: Array) -> Array:
         """The float32 level of each code, in a format without a table."""
+        if isinstance(kind := self.level_kind, IntegerLevels | FloatLevels):
+            return kind.of(msb_aligned_codes, self.bits)
         return packing.unsigned_level(msb_aligned_codes, self.bits)
+
+    def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
+        form = self.factor_form
+        return (
+            form.of_group(self.scale_specs, read, group) if form else super().factors(read, group)
+        )
 
     def apply_factors(self, level: Array, *factors: Array) -> Array:
         """The value that a level stands for."""
-        return level * factors[0]
+        form = self.factor_form or SCALES
+        return form.from_grid(form.grid(level, *factors), *factors)
 
     def levels(self, codebook: Any, msb_aligned_codes: Array) -> Array:
         """The float32 level of each code, with or without a table."""
@@ -159,7 +179,27 @@ class ScalarFormat(Format):
         return codes, self.apply_factors(levels, *factors)
 
     def decode_block(self, words: Array, factors: Sequence[Array], codebook: Any) -> Array:
-        return self._decode_with(self.apply_factors, words, factors, codebook)
+        form = self.decoding.factors
+        if not (form and form.e8m0_scales):
+            return self._decode_with(self.apply_factors, words, factors, codebook)
+        # XLA takes the subnormal 2 ** -127 for zero, so that scale is applied in two steps.
+        is_least = lax.bitcast_convert_type(factors[0], jnp.uint32) == E8M0_LEAST_BITS
+        steps = jnp.where(is_least, np.float32(0.5), 1), jnp.where(is_least, 2.0**-126, factors[0])
+        return self._decode_with(
+            lambda level, first, second: level * first * second, words, steps, codebook
+        )
+
+    def decode_grid(self, words: Array, factors: Sequence[Array], codebook: Any) -> Array:
+        """Like `decode_block`, but on an INT8 grid it stops at the INT8 numbers."""
+        return self._decode_with(known_factors(self).grid, words, factors, codebook)
+
+    def is_finite(self, q: Quantized) -> Array:
+        is_finite, levels, form = super().is_finite(q), self.decoding.levels, self.factor_form
+        if isinstance(levels, FloatLevels):
+            is_finite &= jnp.isfinite(lax.bitcast_convert_type(q.codes, levels.dtype)).all()
+        if form and form.e8m0_scales:
+            is_finite &= (q.scale_arrays["scales"] != E8M0_NAN).all()
+        return is_finite
 
     def _decode_with(
         self, combine: Callable[..., Array], words: Array, factors: Sequence[Array], codebook: Any
@@ -180,6 +220,18 @@ class ScalarFormat(Format):
         constant_axes = len(packing.BLOCK_SHAPE) - digits
         factor = jnp.repeat(factor, self.group_size // constant_inputs, axis=0)
         return factor.reshape(-1, *[2] * digits, *[1] * constant_axes, rows)
+
+
+def as_scalar(scheme: Format) -> ScalarFormat:
+    """The format, on a path that only those take whose record `is_scalar`."""
+    assert isinstance(scheme, ScalarFormat)
+    return scheme
+
+
+def known_factors(scheme: Format) -> Factors:
+    """The factors of the format's record, on a path that only formats with such factors take."""
+    assert scheme.decoding.factors is not None
+    return scheme.decoding.factors
 
 
 def checked_codebook(codebook: ArrayLike, bits: int) -> Array:

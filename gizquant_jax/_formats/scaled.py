@@ -3,23 +3,23 @@
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from gizquant_jax._core import lookup, narrow_floats
-from gizquant_jax._core.narrow_floats import E4M3, E4M3_MAX, E5M2, E8M0_LEAST_BITS, E8M0_NAN
+from gizquant_jax._core.narrow_floats import E4M3, E4M3_MAX, E5M2, E8M0_NAN
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import TENSOR_SCALE, AffineForm, Format, ScaleReader, ScaleSpec
-from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.base import TENSOR_SCALE, Format
+from gizquant_jax._formats.decoding import Factors, ScaleSpec
+from gizquant_jax._formats.levels import FloatLevels, TableLevels
 from gizquant_jax._formats.scalar import (
     ScalarFormat,
-    Shortcut,
     check_block_size,
     check_choice,
     checked_codebook,
@@ -109,33 +109,12 @@ class ScaledLevels(ScalarFormat):
         return specs
 
     @property
-    def affine_form(self) -> AffineForm:
-        return AffineForm(
+    def factor_form(self) -> Factors:
+        return Factors(
             scales="scales",
             row_scales=TENSOR_SCALE if self.has_tensor_scale else None,
             e8m0_scales=self.scale_dtype == E8M0,
         )
-
-    def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
-        scale = read("scales", group if self.block_size else 0)
-        if self.scale_dtype == E8M0:
-            return (narrow_floats.widen_e8m0(scale),)
-        return (scale * read(TENSOR_SCALE) if self.has_tensor_scale else scale,)
-
-    def decode_block(self, words: Array, factors: Sequence[Array], codebook: Any) -> Array:
-        if self.scale_dtype != E8M0:
-            return super().decode_block(words, factors, codebook)
-        # XLA takes the subnormal 2 ** -127 for zero, so that scale is applied in two steps.
-        is_least = lax.bitcast_convert_type(factors[0], jnp.uint32) == E8M0_LEAST_BITS
-        steps = jnp.where(is_least, np.float32(0.5), 1), jnp.where(is_least, 2.0**-126, factors[0])
-        return self._decode_with(
-            lambda level, first, second: level * first * second, words, steps, codebook
-        )
-
-    def is_finite(self, q: Quantized) -> Array:
-        if self.scale_dtype == E8M0:
-            return super().is_finite(q) & (q.scale_arrays["scales"] != E8M0_NAN).all()
-        return super().is_finite(q)
 
     def tensor_scale(self, peak: Array) -> Array | None:
         if not self.has_tensor_scale:
@@ -224,7 +203,6 @@ class Table(ScaledLevels):
     scale_dtype: str
 
     bits = 4
-    shortcut = Shortcut.TABLE
 
     def __post_init__(self) -> None:
         check_choice("a table's kind", self.kind, (*_CODEBOOKS, "mxfp4", "nvfp4"))
@@ -246,8 +224,9 @@ class Table(ScaledLevels):
         codebook = _CODEBOOKS[self.kind] if codebook is None else codebook
         return self, checked_codebook(codebook, self.bits)
 
-    def table(self, codebook: Any) -> Array:
-        return jnp.array(E2M1_MAGNITUDES, jnp.bfloat16) if self.mirrored else codebook
+    @property
+    def level_kind(self) -> TableLevels:
+        return TableLevels(E2M1_MAGNITUDES, mirrored=True) if self.mirrored else TableLevels()
 
     @property
     def _trials(self) -> Sequence[float]:
@@ -261,7 +240,7 @@ class Table(ScaledLevels):
         return codebook[0], codebook[-1]
 
     def _nearest_levels(self, unscaled: Array, codebook: Any) -> Array:
-        table = self.table(codebook)
+        table = cast(Array, self.table(codebook))
         if self.mirrored:
             return jnp.copysign(lookup.nearest_value(jnp.abs(unscaled), table), unscaled)
         return lookup.nearest_value(unscaled, table)
@@ -269,7 +248,7 @@ class Table(ScaledLevels):
     def nearest_codes(
         self, values: Array, factors: Sequence[Array], codebook: Any, threshold: Array | None
     ) -> Array:
-        unscaled, table = scale_search.divide(values, factors[0]), self.table(codebook)
+        unscaled, table = scale_search.divide(values, factors[0]), cast(Array, self.table(codebook))
         if not self.mirrored:
             return lookup.nearest_index(unscaled, table, threshold)
         signs = jnp.where(unscaled < 0, np.uint32(len(table)), 0)
@@ -313,15 +292,8 @@ class BlockFloat(ScaledLevels):
         return E4M3 if self.element == "e4m3" else E5M2
 
     @property
-    def shortcut(self) -> Shortcut:
-        return Shortcut.E4M3 if self.element == "e4m3" else Shortcut.E5M2
-
-    def computed_levels(self, msb_aligned_codes: Array) -> Array:
-        return narrow_floats.widen(msb_aligned_codes, self.element_dtype)
-
-    def is_finite(self, q: Quantized) -> Array:
-        codes = lax.bitcast_convert_type(q.codes, self.element_dtype)
-        return super().is_finite(q) & jnp.isfinite(codes).all()
+    def level_kind(self) -> FloatLevels:
+        return FloatLevels("float8_e4m3fn" if self.element == "e4m3" else "float8_e5m2")
 
     @property
     def _trials(self) -> Sequence[float]:

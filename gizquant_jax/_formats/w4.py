@@ -1,6 +1,5 @@
 """W4 (ComfyUI's asym_w4a8_int8) and int8_tensorwise: weights that decode to an INT8 grid."""
 
-import abc
 import dataclasses
 import functools
 import itertools
@@ -8,10 +7,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from gizquant_jax import rotation
@@ -19,9 +17,11 @@ from gizquant_jax._core import lookup, packing
 from gizquant_jax._core.narrow_floats import E4M3, E4M3_MAX
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.base import AffineForm, Format, ScaleSpec
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.decoding import INT8_MAX, Factors, ScaleSpec
+from gizquant_jax._formats.levels import IntegerLevels, TableLevels
 from gizquant_jax._formats.quantized import Quantized, weight_class
-from gizquant_jax._formats.scalar import ScalarFormat, Shortcut, checked_codebook
+from gizquant_jax._formats.scalar import ScalarFormat, checked_codebook
 from gizquant_jax.codebook import gaussian
 from gizquant_jax.errors import GizquantError
 
@@ -30,8 +30,6 @@ DEFAULT_CODEBOOK = (
     *(0.052541, 0.156985, 0.265284, 0.379533, 0.502636, 0.638953, 0.794876, 0.980671),
 )
 """The table that ComfyUI's own encoder writes."""
-
-_INT8_MAX = 127
 
 
 class Int8Grid(ScalarFormat):
@@ -47,21 +45,6 @@ class Int8Grid(ScalarFormat):
     def has_offsets(self) -> bool:
         """Whether something is added afterwards, so that a product of integers is not enough."""
         return False
-
-    @abc.abstractmethod
-    def grid(self, level: Array, *factors: Array) -> Array:
-        """The INT8 number of each level, as a float32."""
-
-    def from_grid(self, number: Array, *factors: Array) -> Array:
-        """The value that an INT8 number stands for."""
-        return number * factors[0]
-
-    def apply_factors(self, level: Array, *factors: Array) -> Array:
-        return self.from_grid(self.grid(level, *factors), *factors)
-
-    def decode_grid(self, words: Array, factors: Sequence[Array], codebook: Any) -> Array:
-        """Like `decode_block`, but it stops at the INT8 numbers."""
-        return self._decode_with(self.grid, words, factors, codebook)
 
     def fallback(self, inputs: int) -> Format | None:
         if inputs % self.file_multiple == 0:
@@ -81,11 +64,6 @@ ROW_SCALES = "scale"
 """The leaf, float32 `[..., 1, rows]`, in which every `Int8Grid` has its rows' scales."""
 
 
-def multiplies_as_int8(scheme: Format) -> bool:
-    """Whether a product may take the INT8 grid as its weights, and the rows' scales afterwards."""
-    return isinstance(scheme, Int8Grid) and not scheme.has_offsets
-
-
 @weight_class
 class W4Weight(Quantized):
     """A weight in W4, or in one of its other widths."""
@@ -100,15 +78,6 @@ class W4Weight(Quantized):
     """float32 `[..., values]`. Without it, levels are whole numbers centred on 0."""
     correction: Array | None = None
     """Added to each group, in the rotated basis: `[..., groups, rows]`."""
-
-
-@jax.custom_jvp
-def _round_to_int8(values: Array) -> Array:
-    return jnp.clip(lax.round(values, lax.RoundingMethod.TO_NEAREST_EVEN), -_INT8_MAX, _INT8_MAX)
-
-
-# A straight-through gradient, so that scales can be trained.
-_round_to_int8.defjvps(lambda tangent, *_: tangent)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,14 +156,13 @@ class W4(Int8Grid):
         return ShapeDtypeStruct((1 << self.bits,), jnp.float32) if self.has_codebook else None
 
     @property
-    def affine_form(self) -> AffineForm:
-        offsets = "correction" if self.correction_dtype else None
-        return AffineForm("regular", scales=ROW_SCALES, offsets=offsets, multipliers="groups")
+    def level_kind(self) -> IntegerLevels | TableLevels:
+        return TableLevels(mirrored=self.mirrored) if self.has_codebook else IntegerLevels("biased")
 
     @property
-    def shortcut(self) -> Shortcut | None:
-        fits_table = self.bits == 4 and self.group_dtype == E4M3.name
-        return Shortcut.INT8_GRID_TABLE if fits_table else None
+    def factor_form(self) -> Factors:
+        offsets = "correction" if self.correction_dtype else None
+        return Factors(scales=ROW_SCALES, offsets=offsets, int8_grid=True, multipliers="groups")
 
     def with_codebook(self, codebook: ArrayLike | None) -> tuple[Format, Array | None]:
         if codebook is None and not self.has_codebook:
@@ -204,17 +172,6 @@ class W4(Int8Grid):
         elif codebook is None:
             codebook = gaussian(self.bits) / gaussian(self.bits)[-1]
         return dataclasses.replace(self, has_codebook=True), checked_codebook(codebook, self.bits)
-
-    def computed_levels(self, msb_aligned_codes: Array) -> Array:
-        # Codes count from the lowest level. Flipping their top bit makes them two's complement.
-        return packing.signed_level(msb_aligned_codes ^ np.uint32(1 << 31), self.bits)
-
-    def grid(self, level: Array, *factors: Array) -> Array:
-        return _round_to_int8(level * factors[0])
-
-    def from_grid(self, number: Array, *factors: Array) -> Array:
-        value = number * factors[1]
-        return value + factors[2] if self.correction_dtype else value
 
     def _sorted_levels(self, codebook: Array | None) -> Array:
         half = 1 << (self.bits - 1)
@@ -227,7 +184,7 @@ class W4(Int8Grid):
             values = values - factors[2]
         targets = scale_search.divide(values, factors[1])
         # It is the rounded INT8 numbers that count, so each group has edges of its own.
-        grid = [self.grid(level, *factors) for level in self._sorted_levels(codebook)]
+        grid = [self.factor_form.grid(level, *factors) for level in self._sorted_levels(codebook)]
         fraction = 0.5 if threshold is None else threshold
         edges = (low + fraction * (high - low) for low, high in itertools.pairwise(grid))
         return sum(((targets > edge).astype(jnp.uint32) for edge in edges), jnp.uint32(0))
@@ -254,7 +211,7 @@ class W4(Int8Grid):
         scales = scale_search.best_scale(groups, trials, rounding, error_weights)
         scales = scales.reshape(len(values), -1)
         # The row's largest group just fills the INT8 grid.
-        row_scales = scales.max(axis=1, keepdims=True) * largest_level / _INT8_MAX
+        row_scales = scales.max(axis=1, keepdims=True) * largest_level / INT8_MAX
         row_scales = fixed_leaves.get(ROW_SCALES, row_scales)
         group_scales = jnp.minimum(scale_search.divide(scales, row_scales), E4M3_MAX)
         group_scales = scale_search.stored_as(group_scales, self.group_dtype)
@@ -266,7 +223,7 @@ class W4(Int8Grid):
         levels = self._sorted_levels(codebook)
         # A row's largest value has to lie on the grid, with its group's scale within E4M3's range.
         reach = jnp.minimum(-levels[0], levels[-1])
-        steps = jnp.clip(jnp.floor(E4M3_MAX * reach), 1, _INT8_MAX)
+        steps = jnp.clip(jnp.floor(E4M3_MAX * reach), 1, INT8_MAX)
         row_scales = jnp.abs(groups).max(axis=(1, 2), keepdims=True) / steps
         targets = scale_search.divide(groups, row_scales)
         outwards = jnp.sign(targets) * jnp.minimum(jnp.ceil(jnp.abs(targets)), steps)
@@ -306,6 +263,8 @@ class Int8Tensorwise(Int8Grid):
     name = "int8_tensorwise"
     bits = 8
     weight_type = Int8Weight
+    level_kind = IntegerLevels("signed")
+    factor_form = Factors(scales=ROW_SCALES, int8_grid=True)
 
     def __post_init__(self) -> None:
         if self.rotation_size is not None:
@@ -315,27 +274,17 @@ class Int8Tensorwise(Int8Grid):
     def scale_specs(self) -> dict[str, ScaleSpec]:
         return {ROW_SCALES: ScaleSpec(jnp.float32, 0)}
 
-    @property
-    def affine_form(self) -> AffineForm:
-        return AffineForm("regular" if self.rotation_size else None, scales=ROW_SCALES)
-
-    def computed_levels(self, msb_aligned_codes: Array) -> Array:
-        return packing.signed_level(msb_aligned_codes, self.bits)
-
-    def grid(self, level: Array, *factors: Array) -> Array:
-        return level
-
     def nearest_codes(
         self, values: Array, factors: Sequence[Array], codebook: None, threshold: Array | None
     ) -> Array:
         levels = scale_search.divide(values, factors[0])
-        levels = scale_search.round_within(levels, -_INT8_MAX, _INT8_MAX, threshold)
+        levels = scale_search.round_within(levels, -INT8_MAX, INT8_MAX, threshold)
         return scale_search.as_codes(levels, self.bits)
 
     def fit_scales(
         self, values: Array, fixed_leaves: Mapping[str, Array], importance: Array | None
     ) -> dict[str, Array]:
-        row_scales = jnp.abs(values).max(axis=1, keepdims=True) / _INT8_MAX
+        row_scales = jnp.abs(values).max(axis=1, keepdims=True) / INT8_MAX
         return {ROW_SCALES: fixed_leaves.get(ROW_SCALES, row_scales)}
 
     def covering_scales(self, values: Array, codebook: None) -> dict[str, Array]:

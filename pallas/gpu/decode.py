@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from gizquant_jax._core.packing import BLOCK_SIZE, RUNS
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax.pallas import common
+from gizquant_jax._formats.scalar import as_scalar
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.gpu import copies, dequant, hadamard, per_thread, schedule
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
@@ -137,7 +137,7 @@ def _decode(
     rows, columns = result.shape
     size = hadamard.block_size(rotation)
     threads = Threads(WGMMA_ROWS, target)
-    pipeline = Pipeline(common.scalar_format(q), columns, threads, stages=2)
+    pipeline = Pipeline(as_scalar(q.scheme), columns, threads, stages=2)
     operands = pipeline.operands(q, table)
     exchanged_dtype = result.dtype if rotation is None else jnp.float32
     exchange = per_thread.exchange_buffer(threads.rows, size, exchanged_dtype)

@@ -14,14 +14,14 @@ from jax.typing import DTypeLike
 
 from gizquant_jax._core import packing
 from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE, RUNS
+from gizquant_jax._formats.decoding import round_to_int8
+from gizquant_jax._formats.levels import FloatLevels, IntegerLevels, TableLevels
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
-from gizquant_jax._formats.w4 import Int8Grid, multiplies_as_int8
+from gizquant_jax._formats.scalar import ScalarFormat, as_scalar, known_factors
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import BOTH_HALVES, Block, Ref
 from gizquant_jax.pallas.gpu.copies import COPY_BYTES
 from gizquant_jax.pallas.gpu.inline_mosaic import Threads, flip_masked
-from gizquant_jax.pallas.gpu.primal import without_custom_jvp
 
 _BFLOAT16_128 = 0x4300
 """The bits of 128.0, whose 7 bits of mantissa count in steps of 1."""
@@ -44,10 +44,10 @@ def table(q: Quantized, dtype: DTypeLike) -> Array | None:
     A matrix is for shared memory. A vector is the format's own table of a 4-bit code, which the
     kernel rearranges in registers, so that no launch has to prepare it.
     """
-    scheme = common.scalar_format(q)
+    scheme = as_scalar(q.scheme)
     if scheme.table(q.codebook) is None and not common.has_grid_table(scheme):
         return None
-    if dtype == jnp.bfloat16 and scheme.shortcut is Shortcut.TABLE and scheme.bits == 4:
+    if dtype == jnp.bfloat16 and common.has_bfloat16_table(scheme) and scheme.bits == 4:
         return scheme.table(q.codebook)
     entries = _shared_table(q, dtype)
     width = COPY_BYTES // entries.dtype.itemsize
@@ -55,11 +55,11 @@ def table(q: Quantized, dtype: DTypeLike) -> Array | None:
 
 
 def _shared_table(q: Quantized, dtype: DTypeLike) -> Array:
-    scheme = common.scalar_format(q)
+    scheme = as_scalar(q.scheme)
     if common.has_grid_table(scheme):
         return common.grid_table(q).astype(jnp.int8 if dtype == jnp.int8 else jnp.bfloat16).ravel()
     levels = common.level_table(q)
-    if dtype != jnp.bfloat16 or scheme.shortcut is not Shortcut.TABLE:
+    if dtype != jnp.bfloat16 or not common.has_bfloat16_table(scheme):
         return levels
     if scheme.bits <= _MAX_PAIR_TABLE_BITS:
         return common.to_pairs(levels[None], levels[:, None]).ravel()
@@ -68,10 +68,10 @@ def _shared_table(q: Quantized, dtype: DTypeLike) -> Array:
 
 def scales_whole_blocks(scheme: ScalarFormat) -> bool:
     """Whether the first factor multiplies all weights of a block, and so may scale its sums."""
-    form = scheme.affine_form
-    if form is None or form.offsets or form.multipliers or isinstance(scheme, Int8Grid):
+    factors = scheme.decoding.factors
+    if factors is None or factors.scales is None or factors.offsets or factors.int8_grid:
         return False
-    return list(scheme.scale_specs)[:1] == [form.scales] and scheme.group_size % BLOCK_SIZE == 0
+    return scheme.group_size % BLOCK_SIZE == 0
 
 
 class ByteTable(NamedTuple):
@@ -168,14 +168,14 @@ class Dequantizer(NamedTuple):
     def _exact_value(self, block: Block, run: int, half: int, int8_grid: bool) -> Array:
         scheme = block.scheme
         factors = block.factors(run)
+        if not scheme.decoding.on_int8_grid:
+            return scheme.apply_factors(self._level(block, run, half), *factors)
+        form = known_factors(scheme)
         if common.has_grid_table(scheme):
             number = self._look_up(block, run, half).astype(jnp.float32)
-            return number if int8_grid else common.as_int8_grid(scheme).from_grid(number, *factors)
-        level = self._level(block, run, half)
-        if isinstance(scheme, Int8Grid):  # Its rounding has a straight-through gradient.
-            step = scheme.grid if int8_grid else scheme.apply_factors
-            return without_custom_jvp(step, level, *factors)
-        return scheme.apply_factors(level, *factors)
+        else:  # The default rounding has a `custom_jvp`, which Mosaic GPU in jax 0.11 refuses.
+            number = form.grid(self._level(block, run, half), *factors, rounding=round_to_int8)
+        return number if int8_grid else form.from_grid(number, *factors)
 
     def exact_values(self, block: Block, runs: range, int8_grid: bool) -> list[Array]:
         """The float32 weights or INT8 numbers of some runs, even and odd inputs by turns."""
@@ -213,23 +213,25 @@ class Dequantizer(NamedTuple):
         if scheme.bits > 7:
             return None
         # Flipping the top bit of a number in two's complement adds that bit's value to it.
-        bias = 1 << (scheme.bits - 1) if scheme.shortcut is Shortcut.SIGNED_INTEGERS else 0
+        bias = 1 << (scheme.bits - 1) if scheme.decoding.levels == IntegerLevels("signed") else 0
         flipped_bits = (_BFLOAT16_128 + bias) * BOTH_HALVES
         pairs = [self._merge_codes(flipped_bits, block, run, None) for run in range(RUNS)]
         return self.threads.operand(pairs, jnp.bfloat16) - (128 + bias)
 
-    def _shortcut_levels(self, block: Block) -> Array | None:
-        """The levels as a bfloat16 operand, if the format's shortcut leads to them."""
-        operand = self.threads.operand
-        match block.scheme.shortcut:
-            case Shortcut.FLOAT16:
+    def _bfloat16_levels(self, block: Block) -> Array | None:
+        """The levels as a bfloat16 operand, if their kind has a fast way to one."""
+        operand, decoding = self.threads.operand, block.scheme.decoding
+        if decoding.on_int8_grid:  # Its rounding to INT8 needs float32.
+            return None
+        match decoding.levels:
+            case FloatLevels("float16"):
                 return operand(block.slabs, jnp.float16).astype(jnp.float32).astype(jnp.bfloat16)
-            case Shortcut.BFLOAT16 | Shortcut.FULL_RANGE_E4M3:
+            case FloatLevels("bfloat16") | FloatLevels("float8_e4m3fn", full_range=True):
                 pairs = [common.float_pairs(block, run) for run in range(RUNS)]
                 return operand(pairs, jnp.bfloat16)
-            case Shortcut.TABLE:
+            case TableLevels():
                 return operand(self._table_levels(block), jnp.bfloat16)
-            case Shortcut.SIGNED_INTEGERS | Shortcut.UNSIGNED_INTEGERS:
+            case IntegerLevels("signed" | "unsigned"):
                 return self._integer_levels(block)
         return None
 
@@ -243,9 +245,9 @@ class Dequantizer(NamedTuple):
     def bfloat16_weights(self, block: Block) -> Array:
         """A block as an operand: its weights, or its INT8 numbers if it `multiplies_as_int8`."""
         scheme = block.scheme
-        if multiplies_as_int8(scheme):
+        if scheme.decoding.multiplies_as_int8:
             return self.threads.operand(self.int8_numbers(block, jnp.bfloat16), jnp.bfloat16)
-        levels = self._shortcut_levels(block)
+        levels = self._bfloat16_levels(block)
         if levels is None:
             values = self.exact_values(block, range(RUNS), int8_grid=False)
             return self.threads.operand(values, jnp.float32).astype(jnp.bfloat16)
@@ -257,7 +259,7 @@ class Dequantizer(NamedTuple):
         """A bfloat16 operand, and each row's float32 scale, for `scales_whole_blocks`."""
         scheme = block.scheme
         scale, *other_factors = block.factors(0)
-        levels = self._shortcut_levels(block)
+        levels = self._bfloat16_levels(block)
         if levels is None:
             values = [self._level(block, run, half) for run in range(RUNS) for half in (0, 1)]
             values = [scheme.apply_factors(value, _ONE, *other_factors) for value in values]

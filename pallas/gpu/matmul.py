@@ -22,7 +22,6 @@ from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.trellis import RingFormat
-from gizquant_jax._formats.w4 import multiplies_as_int8
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.gpu import (
@@ -73,7 +72,7 @@ def linear(x: Array, q: Quantized, target: GpuTarget, groups: Groups = None) -> 
             y = _fused_matmul(x, q, target, groups)
         else:
             y = _decoded_matmul(x, q, target)
-    return y * common.row_scales(q, groups, len(x)) if multiplies_as_int8(q.scheme) else y
+    return y * common.row_scales(q, groups, len(x)) if q.scheme.decoding.multiplies_as_int8 else y
 
 
 def linear_int8(

@@ -18,7 +18,7 @@ from gizquant_jax import tiles
 from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.w4 import multiplies_as_int8
+from gizquant_jax._formats.scalar import as_scalar
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.gpu import copies, launch, matrix_cores, per_thread, ragged, schedule
@@ -39,7 +39,7 @@ def linear_transposed(y: Array, q: Quantized, target: GpuTarget, groups: Groups 
     """float32 `[tokens, columns]` in the original basis, for `y` of `[tokens, rows]`."""
     if not stays_fused(y, groups):
         return _decoded_product(y.astype(jnp.bfloat16), q, target)
-    if multiplies_as_int8(q.scheme):
+    if q.scheme.decoding.multiplies_as_int8:
         y = y * common.row_scales(q, groups, len(y))
     x = _fused_product(y.astype(jnp.bfloat16), q, target, groups)
     rotation = q.scheme.rotation
@@ -93,7 +93,7 @@ def _fused_kernel(
 def _fused_product(y: Array, q: Quantized, target: GpuTarget, groups: Groups) -> Array:
     """The product in the format's basis, for bfloat16 cotangents."""
     rows, columns = q.padded
-    scheme, threads = common.scalar_format(q), Threads(WGMMA_ROWS, target)
+    scheme, threads = as_scalar(q.scheme), Threads(WGMMA_ROWS, target)
     wanted = len(y) if groups is None else groups.aligned_tile(len(y))
     even_share = pl.cdiv(wanted, pl.cdiv(wanted, _MAX_PROGRAM_SUMS // scheme.input_multiple))
     tokens = tiles.round_up(even_share, 16 if len(y) > 8 else 8)

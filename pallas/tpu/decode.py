@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from gizquant_jax._core.packing import BLOCK_SIZE, RUN_SIZE
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.scalar import as_scalar
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.tpu import dequant, launch
@@ -47,7 +48,7 @@ def _decode(
 ) -> Array:
     _, columns = q.padded
     int8_grid = dtype == jnp.int8
-    pipeline = Pipeline(common.scalar_format(q), columns, LANES, chunk_inputs=1024)
+    pipeline = Pipeline(as_scalar(q.scheme), columns, LANES, chunk_inputs=1024)
     signs, factor = (None, 1.0) if rotation is None else common.sign_matrix(rotation.T)
     width = BLOCK_SIZE if signs is None else len(signs)
 

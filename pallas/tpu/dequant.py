@@ -16,8 +16,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from gizquant_jax._core import packing
 from gizquant_jax._core.packing import RUNS
+from gizquant_jax._formats.levels import FloatLevels, IntegerLevels
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.scalar import Shortcut
+from gizquant_jax._formats.scalar import ScalarFormat, as_scalar, known_factors
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
@@ -27,22 +28,27 @@ DOUBLE_RUNS = range(0, RUNS, 2)
 INT8_ORDER = np.arange(32).reshape(2, SUBLANES, 2).transpose(1, 0, 2).ravel()
 """The input at each of 32 positions, when a word's four bytes come from two double runs."""
 
-LEVEL_SHORTCUTS = (Shortcut.TABLE, Shortcut.FULL_RANGE_E4M3, Shortcut.BFLOAT16)
-"""The shortcuts that `Dequantizer.bfloat16_levels` knows."""
-
 # Up to here a table lies along the sublanes, whose gather is several times as quick as the lanes'.
 _MAX_SUBLANE_TABLE = 32
 
 
+def has_bfloat16_levels(scheme: ScalarFormat) -> bool:
+    """Whether `Dequantizer.bfloat16_levels` takes this format."""
+    match scheme.decoding.levels:
+        case FloatLevels("bfloat16") | FloatLevels("float8_e4m3fn", full_range=True):
+            return True
+    return common.has_bfloat16_table(scheme)
+
+
 def table(q: Quantized, lanes: int) -> Array | None:
     """The format's table, laid out for gathers, or None if its levels are computed."""
-    scheme = common.scalar_format(q)
+    scheme = as_scalar(q.scheme)
     if common.has_grid_table(scheme):
         return _packed_grid_table(q)
     levels = scheme.table(q.codebook)
     if levels is None:
         return None
-    if scheme.shortcut is not Shortcut.TABLE:
+    if not common.has_bfloat16_table(scheme):
         levels = common.level_table(q)
     levels = levels.astype(jnp.float32)
     if len(levels) <= _MAX_SUBLANE_TABLE:
@@ -141,7 +147,7 @@ class Dequantizer(NamedTuple):
     def _levels(self, block: Block, run: int, half: int) -> Array:
         """The exact float32 levels of the even or the odd inputs of a double run."""
         scheme = block.scheme
-        if scheme.shortcut is Shortcut.UNSIGNED_INTEGERS:
+        if scheme.decoding.levels == IntegerLevels("unsigned"):
             codes = packing.extract(block.slabs, scheme.bits, run, half)
             return lax.bitcast_convert_type(codes, jnp.int32).astype(jnp.float32)
         if not self.table_registers:
@@ -180,14 +186,14 @@ class Dequantizer(NamedTuple):
         """The exact float32 weights, or INT8 numbers, of a double run's even and odd inputs."""
         scheme = block.scheme
         if not common.has_grid_table(scheme):
-            combine = common.as_int8_grid(scheme).grid if int8_grid else scheme.apply_factors
+            combine = known_factors(scheme).grid if int8_grid else scheme.apply_factors
             return [combine(self._levels(block, run, half), *block.factors(run)) for half in (0, 1)]
         numbers = [_sign_extend_low_byte(words) for words in self._grid_bytes(block, run)]
         scale_sign = jnp.where(block.scale_byte(run) > 127, -1.0, 1.0).astype(jnp.float32)
         numbers = [scale_sign * number.astype(jnp.float32) for number in numbers]
         if int8_grid:
             return numbers
-        from_grid = common.as_int8_grid(scheme).from_grid
+        from_grid = known_factors(scheme).from_grid
         return [from_grid(number, *block.factors(run)) for number in numbers]
 
     def _pack_pairs(self, even: Array, odd: Array) -> Array:
@@ -219,7 +225,7 @@ class Dequantizer(NamedTuple):
         return pltpu.bitcast(jnp.concatenate(words), jnp.int8)
 
     def _level_pairs(self, block: Block, run: int) -> Array:
-        if block.scheme.shortcut is not Shortcut.TABLE:
+        if not common.has_bfloat16_table(block.scheme):
             return common.float_pairs(block, run)
         pairs = self._pack_pairs(self._look_up(block, run, 0), self._look_up(block, run, 1))
         if common.has_mirrored_table(block.scheme):
@@ -228,13 +234,12 @@ class Dequantizer(NamedTuple):
 
     def bfloat16_levels(self, block: Block) -> Array:
         """A block's levels as `[128, lanes]`, for a product that is scaled afterwards."""
-        assert block.scheme.shortcut in LEVEL_SHORTCUTS
         pairs = [self._level_pairs(block, run) for run in DOUBLE_RUNS]
         return pltpu.bitcast(jnp.concatenate(pairs), jnp.bfloat16)
 
     def bfloat16_weights(self, block: Block, int8_grid: bool) -> Array:
         """A block's weights, or its INT8 numbers, as `[128, lanes]`."""
-        if block.scheme.shortcut is Shortcut.BFLOAT16:
+        if block.scheme.decoding.levels == FloatLevels("bfloat16"):
             return self.bfloat16_levels(block)
         pairs = [self._pack_pairs(*self.values(block, run, int8_grid)) for run in DOUBLE_RUNS]
         return pltpu.bitcast(jnp.concatenate(pairs), jnp.bfloat16)

@@ -16,7 +16,8 @@ from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats import activations
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.w4 import ROW_SCALES, multiplies_as_int8
+from gizquant_jax._formats.scalar import as_scalar
+from gizquant_jax._formats.w4 import ROW_SCALES
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.tpu import dequant, launch, ragged
@@ -37,8 +38,10 @@ _RESIDUAL_STEPS = 254
 
 def linear(x: Array, q: Quantized, target: TpuTarget, groups: Groups = None) -> Array:
     """float32 `[tokens, rows]` for padded activations `[tokens, columns]`."""
-    scheme = common.scalar_format(q)
-    looks_up_int8 = common.has_grid_table(scheme) and multiplies_as_int8(scheme) and groups is None
+    scheme = as_scalar(q.scheme)
+    looks_up_int8 = (
+        common.has_grid_table(scheme) and scheme.decoding.multiplies_as_int8 and groups is None
+    )
     if target.has_int8_product and looks_up_int8 and 2 * len(x) <= _MAX_STEP_TOKENS:
         return _linear_by_two_int8_terms(x, q, target)
     if scheme.rotation is not None:
@@ -108,8 +111,8 @@ def _bfloat16_kernel(
     pipeline: Pipeline, few_tokens: bool, target: TpuTarget
 ) -> Callable[..., None]:
     scheme = pipeline.scheme
-    scale_products = few_tokens and scheme.scaled and scheme.shortcut in dequant.LEVEL_SHORTCUTS
-    int8_grid = multiplies_as_int8(scheme)
+    scale_products = few_tokens and scheme.decoding.scaled and dequant.has_bfloat16_levels(scheme)
+    int8_grid = scheme.decoding.multiplies_as_int8
 
     def kernel(
         x_ref: Ref, weight: WeightRefs, table_ref: Ref, out_ref: Ref, scale_buffers: ScaleBuffers
@@ -175,7 +178,7 @@ def _matmul(x: Array, q: Quantized, target: TpuTarget, groups: Groups = None) ->
     lanes = rows_of_step(rows)
     few_tokens = step_tokens <= _FEW_TOKENS
     chunk_inputs = 2048 if few_tokens else 512
-    pipeline = Pipeline(common.scalar_format(q), columns, lanes, chunk_inputs)
+    pipeline = Pipeline(as_scalar(q.scheme), columns, lanes, chunk_inputs)
     if x.dtype == jnp.int8:
         kernel, sum_dtype = _int8_kernel(pipeline, target), jnp.int32
     else:

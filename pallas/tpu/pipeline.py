@@ -20,7 +20,6 @@ from gizquant_jax._core.narrow_floats import E4M3, widen
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import ScalarFormat
-from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
@@ -65,7 +64,7 @@ class Pipeline:
 
     def _keeps_bits(self, name: str) -> bool:
         """Whether these are the E4M3 scales of an INT8 grid, which may index a table."""
-        return isinstance(self.scheme, Int8Grid) and self.scheme.scale_specs[name].dtype == E4M3
+        return self.scheme.decoding.on_int8_grid and self.scheme.scale_specs[name].dtype == E4M3
 
     def operands(self, q: Quantized) -> WeightRefs:
         return WeightRefs(q.codes, common.loadable_scales(q))

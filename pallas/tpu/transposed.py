@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._core.token_groups import Groups
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.w4 import multiplies_as_int8
+from gizquant_jax._formats.scalar import as_scalar
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.tpu import dequant, launch, matmul, ragged
@@ -35,7 +35,7 @@ _CONTRACT_LANES = (((1,), (1,)), ((), ()))
 
 def linear_transposed(y: Array, q: Quantized, target: TpuTarget, groups: Groups = None) -> Array:
     """float32 `[tokens, columns]` in the original basis, for padded cotangents `[tokens, rows]`."""
-    if multiplies_as_int8(q.scheme):
+    if q.scheme.decoding.multiplies_as_int8:
         y = y * common.row_scales(q, groups, len(y))
     sums = _transposed_matmul(y.astype(jnp.bfloat16), q, target, groups)
     rotation = q.scheme.rotation
@@ -50,7 +50,7 @@ def _only_first_lanes(weights: Array, count: Array) -> Array:
 
 
 def _kernel(pipeline: Pipeline, rows: int, target: TpuTarget) -> Callable[..., None]:
-    int8_grid = multiplies_as_int8(pipeline.scheme)
+    int8_grid = pipeline.scheme.decoding.multiplies_as_int8
 
     def kernel(
         y_ref: Ref, weight: WeightRefs, table_ref: Ref, out_ref: Ref, scale_buffers: ScaleBuffers
@@ -83,7 +83,7 @@ def _transposed_matmul(y: Array, q: Quantized, target: TpuTarget, groups: Groups
     """The sums in the format's basis, for bfloat16 cotangents."""
     rows, columns = q.padded
     lanes = matmul.rows_of_step(rows)
-    pipeline = Pipeline(common.scalar_format(q), columns, lanes, chunk_inputs=512)
+    pipeline = Pipeline(as_scalar(q.scheme), columns, lanes, chunk_inputs=512)
     step_tokens = matmul.tokens_of_step(y, groups, most=_MAX_STEP_SUMS // pipeline.step_inputs)
     whole_steps = jnp.pad(y, ((0, 0), (0, -rows % lanes)))
 
