@@ -339,3 +339,22 @@ def test_experts_split_along_an_explicit_axis_under_fuse():
         y = jax.jit(gq.fuse(apply, strict=True))(packed, x)
     assert distance(linears["w"].hessian, hessians_of(x, SIZES)) < 1e-5
     assert distance(y, oracle(x, w.swapaxes(1, 2), SIZES)) < 0.01
+
+
+@pytest.mark.parametrize(
+    "sizes", [np.int64([2**32, 3]), np.uint64([2**63, 3]), np.uint32([2**31, 3]), np.int8([127, 3])]
+)
+def test_sizes_beyond_the_tokens_are_cut_to_fit_in_any_integer_type(sizes):
+    q, x = gq.encode(gaussian(2, 128, 16), "q4", 1), gaussian(5, 128, seed=1)
+    with pytest.raises(gq.GizquantError, match="at most the 5 tokens"):
+        gq.ragged_linear(x, q, sizes)
+    with jax.enable_x64():
+        for product in (gq.ragged_linear, gq.fuse(lax.ragged_dot)):
+            assert distance(jax.jit(product)(x, q, sizes), x @ dense(q)[0]) < 1e-5
+
+
+def test_float8_activations_are_refused_with_the_remedy():
+    q, x = gq.encode(gaussian(2, 128, 16), "q4", 1), jnp.ones((5, 128), jnp.float8_e4m3fn)
+    for product in (gq.linear, lambda x, q: gq.ragged_linear(x, q, [2, 3]), lambda x, q: x @ q):
+        with pytest.raises(gq.GizquantError, match=r"float8_e4m3fn.*x\.astype\(jnp\.float32\)"):
+            product(x, q)

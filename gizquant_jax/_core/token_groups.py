@@ -43,7 +43,7 @@ class TokenGroups(NamedTuple):
     @classmethod
     def of(cls, sizes: Array, tokens: int) -> "TokenGroups":
         """For sizes `[..., experts]`. Whatever they are, no range leaves the tokens."""
-        sizes = jnp.clip(sizes.astype(jnp.int32), 0, tokens)
+        sizes = clipped_sizes(sizes, tokens)
         ends = _running_totals(sizes)
         return cls(jnp.minimum(jnp.stack([ends - sizes, ends], axis=-1), tokens))
 
@@ -139,6 +139,12 @@ class TokenGroups(NamedTuple):
         zeros = jnp.zeros((tokens + self.typical_size(tokens) - 1, outputs), jnp.float32)
         y = self.scan(write, jax_compat.varying_like(zeros, weights), x)
         return self.only_routed(y[:tokens])
+
+
+def clipped_sizes(sizes: Array, tokens: int) -> Array:
+    """int32 sizes from 0 to `tokens`. A wider integer is clipped before the cast can wrap it."""
+    largest = min(jnp.iinfo(sizes.dtype).max, jnp.iinfo(jnp.int32).max)
+    return jnp.minimum(jnp.clip(sizes, 0, largest).astype(jnp.int32), tokens)
 
 
 def _running_totals(counts: Array) -> Array:

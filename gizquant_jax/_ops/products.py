@@ -21,7 +21,7 @@ from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import auto_sharding, input_map, primitive
 from gizquant_jax._ops.definitions import MatmulOp, as_matrix
-from gizquant_jax._ops.operands import checked_weight, float_type, pad_last_axis
+from gizquant_jax._ops.operands import checked_weight, pad_last_axis, product_type
 from gizquant_jax.errors import GizquantError
 
 _DEFAULT_PRECISIONS = (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT)
@@ -128,14 +128,7 @@ def linear(
             f"x of shape {x.shape} must end in {inputs}, the input axes {q.input_axes} of a weight "
             f"of shape {q.shape}. If those are the wrong axes, encode it with other `input_axes`"
         )
-    check_real(x)
-    dtype = float_type(jnp.result_type(x, q.dtype) if dtype is None else dtype, "the product")
-    return _linear(x, q, operation, dtype)
-
-
-def check_real(x: Array) -> None:
-    if jnp.iscomplexobj(x):
-        raise GizquantError("a packed weight takes no complex `x`; multiply each part by itself")
+    return _linear(x, q, operation, product_type(x, q, dtype))
 
 
 @jax.jit(static_argnums=(2, 3))
@@ -192,13 +185,13 @@ def matmul(left: ArrayLike | Quantized, right: ArrayLike | Quantized) -> Array:
             f"`@` cannot join the shapes {x.shape} and {q.shape}; it takes a packed matrix, "
             "as in `x @ q.T`, and `linear` takes any weight"
         )
-    check_real(x)
     sums_over_outputs = q.view.input_axes == (1,)
-    return _matmul(x, q, dataclasses.replace(matmul_op(q), transposed=sums_over_outputs))
+    operation = dataclasses.replace(matmul_op(q), transposed=sums_over_outputs)
+    return _matmul(x, q, operation, product_type(x, q))
 
 
-@jax.jit(static_argnums=2)
-def _matmul(x: Array, q: Quantized, operation: MatmulOp) -> Array:
+@jax.jit(static_argnums=(2, 3))
+def _matmul(x: Array, q: Quantized, operation: MatmulOp, dtype: np.dtype) -> Array:
     tokens = jnp.atleast_2d(x)
     batch = jnp.broadcast_shapes(tokens.shape[:-2], q.stack)
     x_sizes, q_sizes = (
@@ -216,5 +209,5 @@ def _matmul(x: Array, q: Quantized, operation: MatmulOp) -> Array:
     y = product(
         without_broadcast_axes(tokens, tokens.ndim - 2),
         jax.tree.map(lambda leaf: without_broadcast_axes(leaf, len(q.stack)), q),
-    ).astype(jnp.result_type(x, q.dtype))
+    ).astype(dtype)
     return y[..., 0, :] if x.ndim == 1 else y

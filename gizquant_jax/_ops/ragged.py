@@ -17,7 +17,7 @@ from gizquant_jax._core.token_groups import TokenGroups
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops import products, sharding
 from gizquant_jax._ops.definitions import EXPERT, Kernels, MatmulOp, labels_of
-from gizquant_jax._ops.operands import float_type
+from gizquant_jax._ops.operands import product_type
 from gizquant_jax.errors import GizquantError
 
 
@@ -58,20 +58,23 @@ def _ragged_op(operation: MatmulOp) -> RaggedMatmulOp:
     return RaggedMatmulOp(**vars(operation))
 
 
-def _check_sizes(sizes: Array, experts: int, tokens: int) -> None:
+def _checked_sizes(given: ArrayLike, experts: int, tokens: int) -> Array:
+    # Known sizes are checked in NumPy, since JAX would wrap 64-bit integers to 32 bits.
+    is_traced = any(map(jax_compat.is_traced, jax.tree.leaves(given)))
+    sizes = jnp.asarray(given) if is_traced else np.asarray(given)
     if sizes.shape != (experts,) or not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise GizquantError(
             f"group_sizes is {sizes.dtype}{list(sizes.shape)}; give one integer for each of the "
             f"{experts} experts"
         )
-    if jax_compat.is_traced(sizes) or not isinstance(tokens, int):
-        return
-    known = np.asarray(sizes, np.int64)
-    if (known < 0).any() or known.sum() > tokens:
-        raise GizquantError(
-            f"group_sizes must be counts that add up to at most the {tokens} tokens of x, but they "
-            f"add up to {known.sum()} and the smallest is {known.min()}"
-        )
+    if not is_traced and isinstance(tokens, int):
+        counts = sizes.tolist()
+        if min(counts, default=0) < 0 or sum(counts) > tokens:
+            raise GizquantError(
+                f"group_sizes must be counts that add up to at most the {tokens} tokens of x, but "
+                f"they add up to {sum(counts)} and the smallest is {min(counts)}"
+            )
+    return jnp.asarray(given)
 
 
 def ragged_linear(
@@ -111,7 +114,7 @@ def ragged_linear(
         (8, 64)
     """
     operation = _ragged_op(products.matmul_op(q, implementation, activations, precision))
-    x, sizes = jnp.asarray(x), jnp.asarray(group_sizes)
+    x = jnp.asarray(x)
     if len(q.stack) != 1:
         raise GizquantError(
             f"a weight of shape {q.shape} has {len(q.stack)} stack axes, where only the experts' "
@@ -123,10 +126,8 @@ def ragged_linear(
             f"{q.input_axes} of a weight of shape {q.shape}. If those are the wrong axes, encode "
             "it with other `input_axes`"
         )
-    products.check_real(x)
-    _check_sizes(sizes, q.stack[0], x.shape[0])
-    dtype = float_type(jnp.result_type(x, q.dtype) if dtype is None else dtype, "the product")
-    return _ragged_linear(x, q, sizes, operation, dtype)
+    sizes = _checked_sizes(group_sizes, q.stack[0], x.shape[0])
+    return _ragged_linear(x, q, sizes, operation, product_type(x, q, dtype))
 
 
 @jax.jit(static_argnums=(3, 4))

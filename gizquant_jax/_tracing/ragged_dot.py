@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gizquant_jax._backends.dispatch import Chip, Implementation
-from gizquant_jax._core.token_groups import TokenGroups
+from gizquant_jax._core.token_groups import TokenGroups, clipped_sizes
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing.dot_general import DimPairs
 from gizquant_jax._tracing.explicit_axes import is_sharded, replicated, reshape
@@ -65,7 +65,7 @@ class RaggedDot(Product):
         outer, (_, *after_ragged) = self._free_dims
         batch, sequences = self._shape_of(self.batch.x), self._shape_of(outer)
         experts = self.weight.shape[self.expert_dim]
-        given = replicated(self.group_sizes).astype(jnp.int32)
+        given = clipped_sizes(replicated(self.group_sizes), self.x.shape[self.ragged_dim])
         group_sizes = jnp.broadcast_to(given, (*batch, *sequences, experts))
         group_sizes = group_sizes.reshape(math.prod(batch), math.prod(sequences), experts)
         return group_sizes.swapaxes(0, 1) * math.prod(self._shape_of(after_ragged))
