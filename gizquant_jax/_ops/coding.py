@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from gizquant_jax import _trees, tiles
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Chip, Choice, Implementation
-from gizquant_jax._core import jax_compat
+from gizquant_jax._core import blas, jax_compat
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import TENSOR_SCALE, Format
 from gizquant_jax._formats.input_map import without_input_map
@@ -112,7 +112,8 @@ def encode(
         plain=hessian is None and key is None,
     )
     operands = lax.stop_gradient((w, codebook, hessian, output_hessian, peak))
-    q = _encode(*operands, key, operation, view)
+    run = _encode if hessian is None else blas.single_threaded(_encode)
+    q = run(*operands, key, operation, view)
     if not jax_compat.is_traced(q.codes) and w.size:
         _check_range(scheme, *jax.device_get(_extent(lax.stop_gradient(w), q)))
     return q.replace(**refuse_gradient("encode", q.scale_arrays, w, codebook))

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gizquant_jax._core import blas
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._encoding.hessian import OuterProducts
 from gizquant_jax._transforms.taps import Block, run_tapped
@@ -69,6 +70,7 @@ def gather_statistics(
     return Statistics(hessian_sum.mean(), {name: cross_sums[name].mean() for name in names})
 
 
+@blas.single_threaded
 @jax.jit(static_argnums=1)
 def corrected_weight(weight: Array, view: View, hessian: Array, cross_moment: Array) -> Array:
     """The weight in float32, moved by the regression of what its outputs lack on its inputs."""
