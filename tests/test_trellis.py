@@ -121,6 +121,36 @@ def test_uneven_matrices_have_no_more_than_the_usual_error():
     assert max(errors[:2]) < 0.0055 and max(errors) < 0.015, errors
 
 
+def outlier_columns(count, factor):
+    """A weight whose outlier columns meet activations that are as much smaller."""
+    sizes = np.ones(256, np.float32)
+    sizes[np.random.default_rng(count).choice(256, count, replace=False)] = factor
+    return gaussian(256, 256) * sizes, gaussian(256, 256, seed=1) / sizes
+
+
+def low_rank(rank, noise):
+    w = gaussian(256, rank, seed=1) @ gaussian(rank, 256, seed=2) / np.float32(np.sqrt(rank))
+    return w + noise * gaussian(256, 256), np.eye(256)
+
+
+@pytest.mark.parametrize("bits", [4, slow(2), slow(3), slow(5), slow(6)])
+def test_uneven_weights_multiply_as_well_as_in_the_codebook_of_their_width(bits):
+    blocks = np.repeat(np.float32([1e-6, 1]), 128)
+    cases = {
+        "a large column": outlier_columns(1, 300),
+        "a huge column": outlier_columns(1, 1e6),
+        "several large columns": outlier_columns(6, 50),
+        "small columns": outlier_columns(3, 1e-3),
+        "small blocks": (gaussian(256, 256) * blocks, gaussian(256, 256, seed=1) / blocks),
+        "rank 1": low_rank(1, 0.1),
+        "rank 3": low_rank(3, 0),
+        "a large mean": (1 + gaussian(256, 256) / 10, np.eye(256)),
+    }
+    for kind, (w, x) in cases.items():
+        trellis, codebook = (dense(gq.encode(w, f"{family}{bits}")) for family in "tq")
+        assert distance(x @ trellis.T, x @ w.T) < 1.1 * distance(x @ codebook.T, x @ w.T), kind
+
+
 def correlated_inputs(tokens, inputs):
     mixing = gaussian(inputs, inputs, seed=3) * np.logspace(0, -2, inputs, dtype="f4")[:, None]
     return gaussian(tokens, inputs, seed=4) @ mixing

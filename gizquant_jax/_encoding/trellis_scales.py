@@ -12,6 +12,7 @@ from gizquant_jax import rotation
 from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.numbers import ceil_div
+from gizquant_jax._encoding import trellis_signs
 from gizquant_jax._formats.scale_search import divide
 from gizquant_jax._formats.trellis import Trellis
 
@@ -20,6 +21,8 @@ _IMPORTANCE_POWER = -1 / 6
 _OVERLOAD_POWER = 4
 """A block's error grows about as this power of its variance, once its scale is too small."""
 _BALANCING_ROUNDS = 4
+_COLUMN_RANGE = 8
+"""A column so many times the median's size has as much energy as the 63 others in its block."""
 _LARGEST_MAGNITUDE = 2.0**120
 """A row beyond it gets NaN for a scale, since the reciprocal of a true one could vanish."""
 
@@ -63,9 +66,13 @@ class Chunks:
 
 def rotated(rows: Array, row_scales: Array, column_scales: Array, scheme: Trellis) -> Array:
     """What the levels should be: `[columns, rows]`."""
-    unscaled = divide(rows, row_scales.astype(jnp.float32)[:, None])
-    unscaled = divide(unscaled, column_scales.astype(jnp.float32)[None])
+    unscaled = _unscaled(rows, row_scales, column_scales)
     return rotation.transform(rotation.transform(unscaled, scheme.rotation).T, scheme.rotation)
+
+
+def _unscaled(rows: Array, row_scales: Array, column_scales: Array) -> Array:
+    rows = divide(rows, column_scales.astype(jnp.float32)[None])
+    return divide(rows, row_scales.astype(jnp.float32)[:, None])
 
 
 def _row_sizes(rows: Array) -> Array:
@@ -100,27 +107,59 @@ def _for_importance(hessian: Array | None, size: int) -> Array:
     return jnp.pad(factors, (0, size - len(factors)))
 
 
+def _for_outlier_columns(chunks: Chunks) -> Array:
+    """Factors that bring each column within `_COLUMN_RANGE` of the median column's size.
+
+    The rotation spreads a column's error over its block, so one huge column would drown the others.
+    Columns within the range get 1. Scaling those too would lower the squared error, but it moves
+    error onto large weights, which tend to meet large activations: gpt2's KL rises by a sixth.
+    """
+    sizes = _row_sizes(chunks.map(lambda rows: _row_sizes(rows.T)).T)
+    median = jnp.sort(sizes)[(len(sizes) + (sizes == 0).sum()) // 2]  # Of those that are not zero.
+    within_range = sizes.clip(median / _COLUMN_RANGE, median * _COLUMN_RANGE)
+    return jnp.where(sizes == 0, 0, sizes / within_range)
+
+
+def _with_even_signs(chunks: Chunks, row_factors: Array, column_scales: Array) -> Scales:
+    """Scales that give each row the size of its factor, with `trellis_signs` along both axes."""
+    size, columns = chunks.scheme.rotation_size, len(column_scales)
+
+    def add_chunk(column_grams: Array, chunk: tuple[Array, Array]) -> tuple[Array, Any]:
+        index, factors = chunk
+        rows = chunks.rows(index)
+        row_scales = _row_sizes(divide(rows, column_scales[None])) * factors
+        unscaled = _unscaled(rows, row_scales, column_scales)
+        row_grams = trellis_signs.gram_blocks(unscaled, size)
+        return column_grams + trellis_signs.gram_blocks(unscaled.T, size), (row_scales, row_grams)
+
+    zeros = jnp.zeros_like(column_scales, shape=(columns // size, size, size))
+    each_chunk = jnp.arange(chunks.shape[0]), row_factors.reshape(chunks.shape)
+    column_grams, (row_scales, row_grams) = lax.scan(add_chunk, zeros, each_chunk)
+    flips = trellis_signs.flips(jnp.concatenate([column_grams, lax.collapse(row_grams, 0, 2)]))
+    column_flips, row_flips = flips[:columns], flips[columns:].reshape(chunks.shape)
+    return Scales(row_scales * row_flips, column_scales * column_flips)
+
+
 def fit(chunks: Chunks, hessian: Array | None, output_hessian: Array | None) -> Scales:
-    """float32 scales for which the rotated matrix has a variance of 1. They carry random signs.
+    """float32 scales for which the rotated matrix has a variance of 1. They carry the signs.
 
     The hessians are damped.
     """
     scheme, (count, height) = chunks.scheme, chunks.shape
     size, (_, columns) = scheme.rotation_size, scheme.padded(chunks.view)
-    # A column's own size does not count. Giving large weights more error lowers the squared error,
-    # but they tend to meet large activations: it raises gpt2's KL by a sixth.
-    column_scales = _for_importance(hessian, columns) * np.resize(rotation.signs(), columns)
+    column_signs = np.resize(rotation.signs(), columns)
+    column_factors = _for_importance(hessian, columns) * column_signs * _for_outlier_columns(chunks)
     row_signs = np.resize(rotation.signs()[:size][::-1], count * height)
     row_factors = _for_importance(output_hessian, count * height) * row_signs
+    row_scales, column_scales = _with_even_signs(chunks, row_factors, column_factors)
 
-    def measure(rows: Array, factors: Array) -> tuple[Array, Array]:
-        row_scales = _row_sizes(divide(rows, column_scales[None])) * factors
+    def block_variances(rows: Array, row_scales: Array) -> Array:
         values = rotated(rows, row_scales, column_scales, scheme)
         # The variance of a Gaussian with the same fourth moment, so that heavy tails get room.
         fourth_moments = (values**4).reshape(-1, size, height // size, size).mean(axis=(1, 3))
-        return row_scales, jnp.sqrt(fourth_moments.T / 3)
+        return jnp.sqrt(fourth_moments.T / 3)
 
-    row_scales, variances = chunks.map(measure, row_factors.reshape(chunks.shape))
+    variances = chunks.map(block_variances, row_scales)
     of_rows, of_columns = _balanced(variances.reshape(-1, columns // size))
     return Scales(
         row_scales * jnp.repeat(jnp.sqrt(of_rows), size).reshape(chunks.shape),
