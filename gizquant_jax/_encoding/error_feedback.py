@@ -38,7 +38,7 @@ class _Schedule(NamedTuple):
     feedback_matrix: Array
     """Entry `[k, j]` is how much of input `j`'s error moves the target of the later input `k`."""
     error_weights: Array
-    """What a squared miss of each input's target adds to the loss."""
+    """The weight in the loss of each input's squared distance from its target."""
 
 
 def _flat_order(superblock_order: Array, input_order: Array) -> Array:
@@ -142,7 +142,7 @@ def _round_rows(
         feedback_rows = superblock(schedule.feedback_matrix)
         inner_feedback = superblock(feedback_rows, axis=1)
         correction = dot(feedback_rows, errors)
-        # The scales are fitted to where the values would come to rest if none were rounded.
+        # The scales are fitted to the values that would minimize the loss without any rounding.
         unrounded = superblock(w) + lax.linalg.triangular_solve(
             inner_feedback, correction, left_side=True, lower=True, unit_diagonal=True
         )
@@ -170,16 +170,16 @@ def _round_rows(
 
 
 class Feedback(NamedTuple):
-    """What all rows of a matrix need of its hessian."""
+    """The factors of a hessian, which are computed once and serve all rows of the matrix."""
 
     schedule: _Schedule
     loss_hessian: Array
-    """In the format's basis, and not damped."""
+    """The undamped hessian in the format's basis. It judges whether feedback helped a row."""
 
 
 def prepare(hessian: Array, scheme: Format) -> Feedback:
     hessian, columns = ldl.normalized(hessian), tiles.round_up(len(hessian), scheme.input_multiple)
-    # The small ridge lets plain squared error decide where the hessian is blind.
+    # Along directions that the hessian ignores, the small ridge makes plain squared error decide.
     loss_hessian = _in_basis(hessian + 1e-6 * jnp.eye(len(hessian)), scheme, columns)
     return Feedback(_schedule(_damped(hessian, scheme, columns), scheme), loss_hessian)
 

@@ -7,36 +7,42 @@ from jax import Array, lax
 
 from gizquant_jax._formats.scale_search import divide
 
-_DAMPING = 0.002
-"""Added to the hessian's diagonal, whose mean is 1."""
-_RELATIVE_DAMPING = 0.1
-"""Added too, as a share of each diagonal entry: a sample overstates correlations."""
+DAMPING = 0.002
+"""The ridge that is added to a hessian's diagonal, whose mean is 1."""
+RELATIVE_DAMPING = 0.1
+"""Each diagonal entry also grows by this share of itself, as a sample overstates correlations."""
 
 dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def normalized(hessian: Array) -> Array:
-    """With a diagonal whose mean is 1, which the damping takes for granted."""
+    """The hessian, scaled so that its diagonal has the mean of 1 that `damped` assumes."""
     return divide(hessian, jnp.diagonal(hessian).mean())
 
 
-def damped(hessian: Array, relative_damping: float = _RELATIVE_DAMPING) -> Array:
-    """A hessian that is positive definite, and that trusts the sample less where it says little."""
-    return hessian + jnp.diag(relative_damping * jnp.diagonal(hessian) + _DAMPING)
+def damped(hessian: Array, relative_damping: float = RELATIVE_DAMPING) -> Array:
+    """The hessian with a larger diagonal, which makes it positive definite and weakens feedback."""
+    return hessian + jnp.diag(relative_damping * jnp.diagonal(hessian) + DAMPING)
 
 
 def with_ridge(padded_hessian: Array) -> Array:
-    """Padding is never multiplied, so it takes errors almost for free."""
-    return padded_hessian + _DAMPING / 10 * jnp.eye(len(padded_hessian))
+    """The hessian with a tiny ridge, which makes the zero rows of its padding factorable.
+
+    Padded inputs never meet an activation, so the ridge is small: errors there cost nothing.
+    """
+    return padded_hessian + DAMPING / 10 * jnp.eye(len(padded_hessian))
 
 
 def block_order(hessian: Array, size: int) -> Array:
-    """The blocks that matter most come first, while most is left to absorb their errors."""
+    """The blocks of `size` inputs, by falling sum of their diagonal entries.
+
+    Important blocks are rounded first, when most inputs are still free to absorb their errors.
+    """
     return jnp.argsort(-jnp.diagonal(hessian).reshape(-1, size).sum(axis=1))
 
 
 def spread(order: Array, size: int) -> Array:
-    """From an order of blocks to that of their members."""
+    """The order of all inputs, given the order of their blocks of `size`."""
     return (order[:, None] * size + jnp.arange(size)[None]).ravel()
 
 
@@ -65,6 +71,6 @@ def block_ldl(upper: Array, size: int) -> tuple[Array, Array]:
 
 
 def feedback_matrix(hessian: Array, order: Array, size: int) -> Array:
-    """That of `block_ldl`, or zeros for a matrix that is no hessian and so has no such factors."""
+    """The feedback matrix of `block_ldl`, or zeros if the hessian is not positive definite."""
     matrix, _ = block_ldl(upper_cholesky(hessian, order), size)
     return jnp.where(jnp.isfinite(matrix).all(), matrix, 0).astype(jnp.float32)

@@ -11,10 +11,10 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import TENSOR_SCALE, Format
 
 Leaves = dict[str, Array]
-"""Those of a weight, with outputs as the last axis of all but a codebook."""
+"""A weight's leaves by name. Outputs are the last axis of each, except of a codebook."""
 
 ROW_MULTIPLE = 8
-"""The rows of a chunk fill a CPU's vectors."""
+"""A chunk has a multiple of this many rows, so that they fill a CPU's SIMD vectors."""
 
 
 def join_row_chunks(

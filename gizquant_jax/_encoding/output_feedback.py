@@ -20,24 +20,24 @@ from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats.base import Format
 
 RELATIVE_DAMPING = 0.3
-"""As for the inputs, but more: a sample of gradients says less than one of activations."""
+"""This is larger than for inputs, since sampled gradients are noisier than activations."""
 _SCALAR_BATCHES = 16
-"""Each takes a pass of its own over the inputs, which costs a scalar format most of its time."""
+"""A scalar format takes few batches of rows, since each needs a slow loop over all inputs."""
 
 
 class Schedule(NamedTuple):
     """The order in which rows are encoded. They are padded to whole batches."""
 
     unit_order: Array
-    """Of *units*: runs of rows that stay together."""
+    """The order of the *units*, which are runs of rows that must stay together."""
     feedback_matrix: Array
     """`[batches, rows of a batch, rows]`: how much of each row's error moves a later target."""
 
     @classmethod
     def of(cls, hessian: Array, unit_size: int, batches: int) -> "Schedule":
-        """For a damped hessian in the basis in which the rows are encoded.
+        """The schedule for a damped output hessian, given in the basis of the encoded rows.
 
-        There are about so many `batches`. No error is fed back within one.
+        The rows fall into about `batches` batches. No error is fed back within a batch.
         """
         height = tiles.round_up(ceil_div(len(hessian), batches), tiles.ROWS)
         hessian = ldl.with_ridge(jnp.pad(hessian, (0, -len(hessian) % height)))
@@ -75,7 +75,7 @@ def damped(hessian: Array) -> Array:
 def round_rows(
     w: Array, hessian: Array, scheme: Format, view: View, encode: Callable[[Array, View], Leaves]
 ) -> Leaves:
-    """The leaves but for a codebook, in a format whose rows `encode` codes independently."""
+    """All leaves except the codebook, for a format in which `encode` codes each row by itself."""
     rows, columns = scheme.padded(view)
 
     def encode_batch(targets: Array) -> tuple[Leaves, Array]:

@@ -29,9 +29,9 @@ _DEVIATIONS = {2: 145, 3: 135, 4: 131, 5: 125, 6: 117}
 _ERROR_OVER_THE_BOUND = 1.25
 """About how far each width's squared error lies above `4 ** -bits`."""
 _MOST_SHRINKAGE_UNDONE = 0.01
-"""Undoing it adds its square to the error, which at 2 and 3 bits would show."""
+"""Enlarging the targets by `s` adds `s ** 2` to the relative error, so `_gain` stops here."""
 _ROW_BATCHES = 32
-"""For the feedback across outputs."""
+"""Feedback across outputs encodes the rows in about this many batches."""
 _LARGEST_LEVEL = 512
 _STEPS_IN_A_LEVEL = 4
 """Targets are rounded to such steps, so that the search's arithmetic is exact."""
@@ -61,21 +61,22 @@ def _in_basis(hessian: Array, scales: Array, scheme: Trellis) -> Array:
 
 
 def _widening(feedback_matrices: Sequence[Array], bits: int) -> Array:
-    """By how much the errors that are fed back along some axes widen the targets."""
+    """The factor by which fed-back errors raise the standard deviation of the targets."""
     gains = [1 + jnp.square(matrix).sum(axis=-1).mean() for matrix in feedback_matrices]
     return jnp.sqrt(1 + _ERROR_OVER_THE_BOUND * 4.0**-bits * (math.prod(gains) - 1))
 
 
 def _gain(bits: int) -> float:
-    """By how much to enlarge the targets, since the nearest codes shrink a matrix.
+    """The factor by which to enlarge the targets, so that the decoded matrix is not too small.
 
-    They do so by their relative squared error. Unlike noise, that adds up over a model's layers.
+    The nearest codes shrink a matrix by their relative squared error. Noise averages out over a
+    model's layers, but this bias adds up.
     """
     return 1 + min(_ERROR_OVER_THE_BOUND * 4.0**-bits, _MOST_SHRINKAGE_UNDONE)
 
 
 def search_by_xla(budget: int) -> Search:
-    """XLA's search, with as many rings at a time as suit a chip that encodes `budget` weights."""
+    """The search in XLA, in batches of rings that fit a chip's `budget` of weights in memory."""
 
     def search(targets: Array, levels: Array, bits: int) -> Array:
         rings = len(targets)

@@ -24,7 +24,7 @@ _BALANCING_ROUNDS = 4
 _COLUMN_RANGE = 8
 """A column so many times the median's size has as much energy as the 63 others in its block."""
 _LARGEST_MAGNITUDE = 2.0**120
-"""A row beyond it gets NaN for a scale, since the reciprocal of a true one could vanish."""
+"""A row with a larger weight gets a NaN scale, since its scale's reciprocal could underflow."""
 
 
 class Scales(NamedTuple):
@@ -65,7 +65,7 @@ class Chunks:
 
 
 def rotated(rows: Array, row_scales: Array, column_scales: Array, scheme: Trellis) -> Array:
-    """What the levels should be: `[columns, rows]`."""
+    """The targets for the levels, `[columns, rows]`: the rows, unscaled and rotated."""
     unscaled = _unscaled(rows, row_scales, column_scales)
     return rotation.transform(rotation.transform(unscaled, scheme.rotation).T, scheme.rotation)
 
@@ -83,9 +83,10 @@ def _row_sizes(rows: Array) -> Array:
 
 
 def _balanced(variances: Array) -> tuple[Array, Array]:
-    """The factors for rows and columns of blocks whose product serves their variances best.
+    """A factor for each row and each column of `variances`, whose products approximate them.
 
-    A scale that is too small costs far more than one that is too large, so they lean upwards.
+    A scale that is too small clips, which costs far more than a scale that is too large. So the
+    fit takes a power mean, which favours the larger variances.
     """
 
     def fit(variances: Array, other: Array) -> Array:
