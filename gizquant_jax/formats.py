@@ -2,8 +2,6 @@
 
 from gizquant_jax._formats import floats, ggml, registry
 from gizquant_jax._formats.affine import Affine
-from gizquant_jax._formats.base import Format
-from gizquant_jax._formats.custom import register_format as register_format
 from gizquant_jax._formats.decoding import ScaleSpec
 from gizquant_jax._formats.floats import Float8, Half
 from gizquant_jax._formats.ggml import GGML
@@ -14,7 +12,6 @@ from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax._formats.scaled import BlockFloat, Table
 from gizquant_jax._formats.trellis import Trellis
 from gizquant_jax._formats.w4 import W4, Int8Tensorwise
-from gizquant_jax._ops.operators import Quantized
 
 __all__ = [
     "BF16",
@@ -29,11 +26,9 @@ __all__ = [
     "BlockFloat",
     "Codebook",
     "Float8",
-    "Format",
     "Half",
     "Int8Tensorwise",
     "Integer",
-    "Quantized",
     "ScalarFormat",
     "ScaleSpec",
     "Table",

@@ -31,6 +31,8 @@ GROUP = BLOCK_SIZE
 ROTATED = 256
 """The inputs that W4's regular rotation takes at once."""
 
+REGULAR_SIZES = (4, 16, 64, 256, 1024, 4096)
+
 _LOW_BIT_OF_EACH_BASE_4_DIGIT = 0x5555
 
 
@@ -201,7 +203,7 @@ def regular_hadamard(size: int = ROTATED) -> np.ndarray:
         >>> gq.rotation.regular_hadamard(4)[0].tolist()
         [0.5, 0.5, 0.5, -0.5]
     """
-    if size not in (4, 16, 64, 256, 1024, 4096):
+    if size not in REGULAR_SIZES:
         raise GizquantError(f"a regular rotation takes a power of 4 from 4 to 4096, not {size!r}")
     index = np.arange(size)
     matrix = (regular_sign(index[:, None] ^ index) / np.sqrt(size)).astype(np.float32)
@@ -210,7 +212,7 @@ def regular_hadamard(size: int = ROTATED) -> np.ndarray:
 
 
 def regular_rotation(size: int = ROTATED) -> np.ndarray:
-    """The regular rotation as signs and then Sylvester's matrix. It goes with `host_weights`.
+    """The regular rotation as signs and then Sylvester's matrix.
 
     Args:
         size: A power of 4.

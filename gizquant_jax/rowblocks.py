@@ -11,15 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gizquant_jax import rotation, tiles
+from gizquant_jax import tiles
 from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.floats import Float8, Half
-from gizquant_jax._formats.ggml import GGML
+from gizquant_jax._formats.ggml import GGML, K4
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
 from gizquant_jax._formats.registry import FormatLike, is_k, parse_format
-from gizquant_jax._formats.rotated_codebook import Codebook
-from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.scalar import as_scalar
 from gizquant_jax._formats.unpacked import from_rows
 from gizquant_jax._ops import api as ops
 from gizquant_jax.codebook import gaussian
@@ -102,69 +100,58 @@ def packed(rows: ArrayLike, format: FormatLike, codebook: ArrayLike | None = Non
     rows = jnp.atleast_2d(rows)
     _check_row_count(rows.size // max(rows.shape[-1], 1))
     scheme = parse_format(format)
-    if not isinstance(scheme, Codebook | Float8 | Half):
+    if scheme.id is None or is_k(scheme):
         raise GizquantError(f"`packed` takes q2 to q8, f8, bf16 and f16, not {scheme.name}")
     q = ops.relayout(ops.encode(rows, scheme, codebook=codebook), TILE_LAYOUT)
     return Packed(_leaf_bytes(q, "codes"), _leaf_bytes(q, "scales"))
 
 
 def host_value(
-    format: FormatLike,
-    code: ArrayLike,
-    codebook: ArrayLike | None = None,
-    *,
-    by_index: bool = False,
+    format: FormatLike, code: ArrayLike, codebook: ArrayLike | None = None
 ) -> np.ndarray:
-    """What a code stands for, before any scale.
+    """What a code stands for, before any scale: `codebook[code]` in a format that has a codebook.
+
+    The code indexes the sorted values, as in gizml:quant's `hostValue`. That is not how `packed`
+    stores q2 to q8 with a symmetric codebook: there a code is a sign and a magnitude.
 
     Args:
-        format: Any format.
+        format: Any format in which each weight has a code.
         code: Unsigned integers of any shape.
-        codebook: `[2 ** bits]` sorted values, for a format that has a codebook.
-        by_index: Give `codebook[code]` exactly, as gizml:quant's `hostValue` does; a format
-            without a codebook then ignores it. By default a code is read as `packed` stores it:
-            q2 to q8 round their codebook to bfloat16, and if it is symmetric about 0, their codes
-            are a sign and a magnitude.
+        codebook: `[2 ** bits]` sorted values, by default the format's own. A format without a
+            codebook ignores it.
 
     Returns:
         float64, in the shape of `code`.
 
     Raises:
-        GizquantError: If the codebook does not fit the format or, with `by_index`, a code does
-            not fit the codebook.
+        GizquantError: If the codebook or a code does not fit the format.
 
     Example:
         >>> gq.rowblocks.host_value("q2", [0, 1, 2, 3], [-2, -1, 1, 2]).tolist()
-        [1.0, 2.0, -1.0, -2.0]
-        >>> gq.rowblocks.host_value("q2", [0, 1, 2, 3], [-2, -1, 1, 2], by_index=True).tolist()
         [-2.0, -1.0, 1.0, 2.0]
     """
-    scheme = parse_format(format)
-    if by_index and scheme.codebook_spec is None:
-        codebook = None
-    elif by_index and (codebook is not None or isinstance(scheme, Codebook)):
-        return _indexed(gaussian(scheme.bits) if codebook is None else codebook, code, scheme.bits)
-    scheme, codebook_leaf = scheme.with_codebook(codebook)
-    if not isinstance(scheme, ScalarFormat):
+    scheme, codes = parse_format(format), np.asarray(code)
+    if not scheme.decoding.is_scalar:
         raise GizquantError(f"a code of {scheme.name} has no value by itself; use `decode`")
-    msb_aligned_codes = jnp.asarray(code, jnp.uint32) << (32 - scheme.bits)
-    return np.asarray(scheme.levels(codebook_leaf, msb_aligned_codes), np.float64)
-
-
-def _indexed(codebook: ArrayLike, code: ArrayLike, bits: int) -> np.ndarray:
-    values, codes = np.asarray(codebook, np.float64), np.asarray(code)
-    count = 1 << bits
-    if values.shape != (count,):
-        raise GizquantError(f"a codebook of {bits} bits has {count} values, not {values.shape}")
+    count = 1 << scheme.bits
     if not np.issubdtype(codes.dtype, np.integer) or np.any((codes < 0) | (codes >= count)):
-        raise GizquantError(f"codes of {bits} bits are integers from 0 to {count - 1}")
-    return np.asarray(values[codes])
+        raise GizquantError(f"codes of {scheme.bits} bits are integers from 0 to {count - 1}")
+    if scheme.codebook_spec is None:
+        codebook = as_scalar(scheme).every_level(None)
+    elif codebook is None and scheme.id is not None:  # q2 to q8, before they round to bfloat16.
+        codebook = gaussian(scheme.bits)
+    elif codebook is None:
+        codebook = as_scalar(scheme).every_level(scheme.with_codebook(None)[1])
+    values = np.asarray(codebook)
+    if values.shape != (count,):
+        raise GizquantError(f"{scheme.name}'s codebook has {count} values, not {values.shape}")
+    return np.asarray(values[codes], np.float64)
 
 
 def _k_format(format: FormatLike) -> GGML:
-    if not (is_k(format) and isinstance(scheme := parse_format(format), GGML)):
+    if not is_k(format):
         raise GizquantError(f"{format!r} is neither k4 nor k6")
-    return scheme
+    return GGML("Q4_K" if parse_format(format).id == K4 else "Q6_K")
 
 
 def k_sub(format: FormatLike) -> int:
@@ -252,14 +239,13 @@ def k_value(format: FormatLike, block: KPacked, row: int, col: int, code: int) -
     return float(scheme.apply_factors(jnp.float32(code - scheme.zero_code), *factors))
 
 
-def host_weights(q: Quantized, *, for_int8_rows: bool = False) -> np.ndarray:
+def host_weights(q: Quantized) -> np.ndarray:
     """A W4 weight's INT8 grid, as floats on the host. Each output still lacks its `q.scale`.
+
+    It takes inputs as `int8_rows` gives them, as gizml:quant's `hostWeights` does.
 
     Args:
         q: A weight in w4 or one of its relatives.
-        for_int8_rows: Order the inputs as `int8_rows` gives them, which is the promise of
-            gizml:quant's `hostWeights`. By default they are ordered and signed for inputs that
-            `rotation.regular_rotation` has rotated.
 
     Returns:
         float32 `[..., outputs, inputs]`, with any inputs that were added to fill a rotation.
@@ -270,14 +256,8 @@ def host_weights(q: Quantized, *, for_int8_rows: bool = False) -> np.ndarray:
     Example:
         >>> q, x = gq.encode(jnp.ones((16, 256)), "w4"), jnp.ones(256)
         >>> codes, scale = gq.int8_rows(x)
-        >>> y = gq.rowblocks.host_weights(q, for_int8_rows=True) @ codes * scale * q.scale
+        >>> y = gq.rowblocks.host_weights(q) @ codes * scale * q.scale
         >>> round(float(y.mean()) / 256, 1)
         1.0
     """
-    grid = np.asarray(ops.decode_int8(q), np.float32)
-    if for_int8_rows or q.scheme.rotation is None:
-        return grid
-    indices = np.arange(len(q.scheme.rotation))
-    blocks = grid.reshape(*grid.shape[:-1], -1, len(indices))
-    signed = blocks * rotation.regular_sign(indices).astype(np.float32)
-    return signed[..., rotation.regular_source(indices)].reshape(grid.shape)
+    return np.asarray(ops.decode_int8(q), np.float32)

@@ -75,7 +75,7 @@ def without_row_scales(q: Quantized) -> Quantized:
 
 
 def row_scales(q: Quantized, groups: Groups, tokens: int) -> Array:
-    """Those of an INT8 grid: `[1, rows]`, or with groups `[tokens, rows]`."""
+    """The row scales of an INT8 grid: `[1, rows]`, or with groups `[tokens, rows]`."""
     return per_token(groups, q.scale_arrays[ROW_SCALES], tokens)
 
 
@@ -240,7 +240,7 @@ def bfloat16_terms(values: Array, count: int) -> list[Array]:
     terms = []
     remainder = values.astype(jnp.float32)
     for _ in range(count - 1):
-        # Masking, unlike a cast and its inverse, cannot be optimized away.
+        # The term is masked, since XLA may optimize away a cast to bfloat16 and back.
         high_bits = lax.bitcast_convert_type(remainder, jnp.uint32) & np.uint32(0xFFFF0000)
         term = lax.bitcast_convert_type(high_bits, jnp.float32)
         terms.append(term.astype(jnp.bfloat16))

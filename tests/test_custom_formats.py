@@ -85,7 +85,7 @@ def variant(fields=(), **attributes):
     [
         (Powers, "an instance"),
         (variant(name="q4"), "built in"),
-        (variant(name="float16"), "built in"),
+        (variant(name="q4_k"), "built in"),
         (variant(name="My:Format"), "a word of a-z"),
         (variant(id=4), "`id` to None"),
         (variant([("levels", tuple, (1, 2))]), "option levels"),

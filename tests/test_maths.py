@@ -61,28 +61,29 @@ def test_the_regular_rotation_is_a_kronecker_power():
     assert np.array_equal(rotation.regular_hadamard(), np.kron(np.kron(h4, h4), np.kron(h4, h4)))
 
 
-def test_host_weights_take_inputs_in_the_regular_rotation():
-    q, x = weight("w4"), gaussian(3, 256, seed=1)
-    y = x @ rotation.regular_rotation().T @ rowblocks.host_weights(q).T * np.asarray(q.scale)
-    assert distance(y, x @ dense(q).T) < 1e-5
-
-
-def test_host_weights_can_take_inputs_as_int8_rows_gives_them():
+def test_host_weights_take_inputs_as_int8_rows_gives_them():
     q, x = weight("w4"), gaussian(3, 256, seed=1)
     codes, scales = map(np.asarray, gq.int8_rows(x))
-    y = codes @ rowblocks.host_weights(q, for_int8_rows=True).T * scales * np.asarray(q.scale)
+    y = codes @ rowblocks.host_weights(q).T * scales * np.asarray(q.scale)
     assert distance(y, x @ dense(q).T) < 0.015
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
-def test_host_value_by_index_is_the_codebook_s_own_value(bits):
+def test_host_value_is_the_codebook_s_own_value(bits):
     codes = np.arange(1 << bits)
     for values in (codebook.gaussian(bits), np.sort(gaussian(1 << bits))):
-        assert np.array_equal(rowblocks.host_value(bits, codes, values, by_index=True), values)
-    assert rowblocks.host_value(bits, 0, by_index=True) == codebook.gaussian(bits)[0]
-    assert rowblocks.host_value("f8", 0x38, values, by_index=True) == 1
+        assert np.array_equal(rowblocks.host_value(bits, codes, values), values)
+    assert rowblocks.host_value(bits, 0) == codebook.gaussian(bits)[0]
+    assert rowblocks.host_value("f8", 0x38, values) == 1
     with pytest.raises(gq.GizquantError, match="integers from 0"):
-        rowblocks.host_value(bits, -1, by_index=True)
+        rowblocks.host_value(bits, -1)
+
+
+def test_host_value_gives_the_levels_of_other_formats():
+    assert rowblocks.host_value("int2", np.arange(4)).tolist() == [0, 1, -2, -1]
+    assert rowblocks.host_value("nf4", [0, 7, 15]).tolist() == [-1, 0, 1]
+    assert rowblocks.host_value("mxfp4", [7, 15]).tolist() == [6, -6]
+    assert rowblocks.host_value("bf16", 0x3F80) == 1
 
 
 def test_k_value_refuses_a_place_outside_the_row_block():

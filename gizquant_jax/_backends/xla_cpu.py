@@ -1,4 +1,4 @@
-"""XLA's product with a few tokens on a CPU, in a single pass that never writes a decoded weight."""
+"""XLA's GEMV for a few tokens on a CPU, in a single pass that never writes a decoded weight."""
 
 import functools
 

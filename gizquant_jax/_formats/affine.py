@@ -1,7 +1,6 @@
 """affine: integers in groups, in the variants that ONNX has no type for."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +9,7 @@ from jax.typing import ArrayLike
 
 from gizquant_jax import rotation
 from gizquant_jax._core.numbers import FLOAT_DTYPES
-from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.decoding import NIBBLE_BITS, ScaleSpec
+from gizquant_jax._formats.decoding import NIBBLE_BITS
 from gizquant_jax._formats.integer import GroupedIntegers, Integer
 from gizquant_jax._formats.scalar import check_block_size, check_choice
 from gizquant_jax.errors import GizquantError
@@ -70,35 +68,6 @@ class Affine(GroupedIntegers):
     @property
     def rotation(self) -> np.ndarray | None:
         return rotation.regular_hadamard(self.rotation_size) if self.rotation_size else None
-
-    @property
-    def scale_specs(self) -> dict[str, ScaleSpec]:
-        specs = super().scale_specs
-        if self.zero_points == "offset":
-            specs["offsets"] = specs["scales"]
-        elif self.zero_points == "packed":
-            specs["zero_points"] = ScaleSpec(jnp.uint8, specs["scales"].values_per_superblock // 2)
-        return specs
-
-    def _fit_groups(self, groups: Array, error_weights: Array | None) -> dict[str, Array]:
-        if self.zero_points != "offset":
-            return super()._fit_groups(groups, error_weights)
-        low = groups.min(axis=-1, keepdims=True)
-        scales, offsets = scale_search.scale_and_offset(groups, low, self.limits[1], error_weights)
-        return {"scales": scales, "offsets": offsets}
-
-    def _cover_groups(self, groups: Array) -> dict[str, Array]:
-        if self.zero_points != "offset":
-            return super()._cover_groups(groups)
-        offsets = -scale_search.rounded_up(-groups.min(axis=-1, keepdims=True), self.scale_dtype)
-        scales = scale_search.covering_scale(groups - offsets.astype(jnp.float32), *self.limits)
-        return {"scales": scale_search.rounded_up(scales, self.scale_dtype), "offsets": offsets}
-
-    def _stored(self, fitted: Mapping[str, Array], rows: int) -> dict[str, Array]:
-        stored = super()._stored(fitted, rows)
-        if self.zero_points == "packed":
-            stored["zero_points"] = pack_zero_points(stored["zero_points"])
-        return stored
 
 
 def _can_pack(bits: int, block_size: int | None) -> bool:

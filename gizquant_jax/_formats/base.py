@@ -1,4 +1,4 @@
-"""What every format has to say about itself, in terms of whole blocks."""
+"""The base class of every format."""
 
 import abc
 import functools
@@ -92,7 +92,7 @@ class Format(abc.ABC):
 
     @property
     def smallest_magnitude(self) -> float:
-        """A tensor with nothing above this loses its precision in this format."""
+        """A tensor whose largest magnitude is below this loses its precision in this format."""
         return 2.0**-112  # Below it, scales are no longer normal float32 numbers.
 
     @property
@@ -143,7 +143,7 @@ class Format(abc.ABC):
         return self, None
 
     def fallback(self, inputs: int) -> "Format | None":
-        """What other programs can read at this width: this format, a relative, or nothing."""
+        """The format that other programs read at this width: this one, a relative, or None."""
         return self
 
     def check_view(self, view: View) -> None:  # noqa: B027

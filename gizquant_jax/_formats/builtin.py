@@ -11,14 +11,12 @@ from gizquant_jax._formats.trellis import Trellis
 from gizquant_jax._formats.trellis_exl3 import EXL3
 from gizquant_jax._formats.w4 import W4, Int8Tensorwise
 
-_W4_WIDTHS = {bits: W4(bits, has_codebook=bits <= 4) for bits in (3, 4, 5, 6)}
-
 BUILT_IN: tuple[Format, ...] = (
     *(Codebook(bits) for bits in range(2, 9)),
     Float8(),
     Half("bf16"),
     Half("f16"),
-    *_W4_WIDTHS.values(),
+    *(W4(bits, has_codebook=bits <= 4) for bits in (3, 4, 5, 6)),
     Int8Tensorwise(),
     *GGUF_FORMATS.values(),
     *(Integer(bits) for bits in (2, 4, 8)),
@@ -33,10 +31,6 @@ BUILT_IN: tuple[Format, ...] = (
 ALIASES: dict[str, Format] = {
     **{str(bits): Codebook(bits) for bits in range(2, 9)},
     **{kind.lower(): scheme for kind, scheme in GGUF_FORMATS.items()},
-    **{f"w{bits}a8_int8": scheme for bits, scheme in _W4_WIDTHS.items()},
     "asym_w4a8_int8": W4(),
-    "bfloat16": Half("bf16"),
-    "float16": Half("f16"),
-    "fp16": Half("f16"),
 }
 """A format's own name wins over an alias."""

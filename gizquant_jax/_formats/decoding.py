@@ -22,7 +22,6 @@ from gizquant_jax._formats.levels import Levels, ScalarLevels
 
 INT8_MAX = 127
 NIBBLE_BITS = 4
-_POWERS_OF_4 = (4, 16, 64, 256, 1024, 4096)
 
 
 class ScaleSpec(NamedTuple):
@@ -151,15 +150,12 @@ class Rotation(NamedTuple):
         size = len(matrix)
         if np.array_equal(matrix, rotation.signed_hadamard()):
             return cls("signed", size)
-        if size in _POWERS_OF_4 and _equal(matrix, rotation.regular_hadamard(size)):
+        regular = rotation.regular_hadamard(size) if size in rotation.REGULAR_SIZES else ()
+        if matrix is regular or np.array_equal(matrix, regular):  # It may have 16 M entries.
             return cls("regular", size)
         if size.bit_count() == 1 and np.array_equal(matrix, rotation.hadamard(size)):
             return cls("sylvester", size)
         return cls("other", size)
-
-
-def _equal(matrix: np.ndarray, cached: np.ndarray) -> bool:
-    return matrix is cached or np.array_equal(matrix, cached)
 
 
 @dataclasses.dataclass(frozen=True)

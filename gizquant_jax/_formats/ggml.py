@@ -26,7 +26,7 @@ K4, K6 = 20, 22
 
 _SHORT_NAMES = {"Q4_K": "k4", "Q5_K": "k5", "Q6_K": "k6"}
 _WIDELY_SEARCHED = ("Q2_K", "Q3_K", "Q4_1")
-"""With the quick search of the other types, ggml's would beat these, given an importance matrix."""
+"""These types take `ggml_search`. With the quick search, ggml's imatrix encoder would beat ours."""
 _IQ4_PEAK_LEVELS = (-135, -127, -119, -111, 105, 113, 121, 129)
 """The levels to try for a group's peak: around either end of the table."""
 

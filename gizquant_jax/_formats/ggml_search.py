@@ -21,7 +21,7 @@ from gizquant_jax._formats.ggml_types import SubScales
 from gizquant_jax._formats.scale_search import divide, round_within
 
 _LEAST_ERROR_WEIGHT = 0.002
-"""As a share of its group's mean: an input that the sample never used still counts."""
+"""The floor on an input's importance, relative to its group's mean. Unused inputs still count."""
 _OVERSHOOTS = (-0.5, -0.15, 0.15, 0.5, 0.9)
 """How many steps the least or the greatest value may lie beyond the outermost level."""
 _PEAK_OVERSHOOTS = (-1.4, -1.0, -0.7, -0.45, -0.2, 0.0, 0.2, 0.45, 0.7, 1.0, 1.5)
@@ -46,9 +46,8 @@ def _best(
         ), None
 
     zeros = jnp.zeros_like(like)
-    return lax.scan(keep_better, (zeros + jnp.inf, zeros, zeros), jnp.array(settings, jnp.float32))[
-        0
-    ]
+    best, _ = lax.scan(keep_better, (zeros + jnp.inf, zeros, zeros), jnp.float32(settings))
+    return best
 
 
 class Groups(NamedTuple):

@@ -22,7 +22,7 @@ from gizquant_jax._formats.ggml_weight import GGMLWeight
 from gizquant_jax.errors import GizquantError
 
 _INPUTS = 256
-"""In a block."""
+"""The inputs in a block."""
 _WORDS_PER_BIT = _INPUTS // 32
 _QUADS = _INPUTS // 4
 """A word of a table holds four weights, as signed bytes."""
@@ -65,7 +65,7 @@ def _looked_up(kind: str, indices: Array, sub_scales: Array, signs: Array | None
         # In two's complement. No entry is zero, so nothing carries into the next byte.
         quads = (quads ^ (negated * 0xFF)) + negated
     multipliers = jnp.repeat(2 * sub_scales + 1, _QUADS // sub_scales.shape[1], axis=1)
-    # Fused with what follows, all of the above would be done again for each weight.
+    # Without the barrier, XLA would fuse the look-ups into each weight, and so repeat them.
     quads, multipliers = lax.optimization_barrier((quads, packing.as_signed(multipliers)))
     to_top = np.array([24, 16, 8, 0], np.uint32).reshape(1, 1, 4, 1)
     entries = packing.as_signed(quads[:, :, None] << to_top) >> 24
@@ -124,7 +124,7 @@ class VectorType(NamedTuple):
     """A weight is `scale * unit * level`."""
 
     words: int
-    """In a block, without its scale."""
+    """The 32-bit words in a block, without its scale."""
     levels: Callable[[Array], Array]
     """From a block's words to an int32 for each of its weights."""
     unit: float = 1

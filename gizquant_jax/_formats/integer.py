@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from gizquant_jax._core import packing
+from gizquant_jax._core import byte_packing, packing
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats import scale_search
-from gizquant_jax._formats.decoding import Factors, ScaleSpec
+from gizquant_jax._formats.decoding import NIBBLE_BITS, Factors, ScaleSpec
 from gizquant_jax._formats.levels import IntegerLevels
 from gizquant_jax._formats.quantized import Quantized, weight_class
 from gizquant_jax._formats.scalar import ScalarFormat, check_block_size, check_choice
@@ -29,7 +29,7 @@ class IntegerWeight(Quantized):
 
 
 class GroupedIntegers(ScalarFormat):
-    """`(code - zero point) * scale`, with both factors shared by a block of inputs or by a row."""
+    """Whole-number levels, with a scale and a zero point or offset for each block or row."""
 
     signed: bool
     block_size: int | None
@@ -60,7 +60,11 @@ class GroupedIntegers(ScalarFormat):
     def scale_specs(self) -> dict[str, ScaleSpec]:
         count = self.superblock_size // self.group_size if self.block_size else 0
         specs = {"scales": ScaleSpec(jnp.dtype(self.scale_dtype), count)}
-        if self.zero_points == "float":
+        if self.zero_points == "offset":
+            specs["offsets"] = specs["scales"]
+        elif self.zero_points == "packed":
+            specs["zero_points"] = ScaleSpec(jnp.uint8, count // 2)
+        elif self.zero_points == "float":
             specs["zero_points"] = specs["scales"]
         elif self.zero_points == "integer":
             specs["zero_points"] = ScaleSpec(jnp.int8 if self.signed else jnp.uint8, count)
@@ -109,6 +113,10 @@ class GroupedIntegers(ScalarFormat):
 
     def _cover_groups(self, groups: Array) -> dict[str, Array]:
         lowest, highest = self.limits
+        if self.zero_points == "offset":
+            offsets = -scale_search.rounded_up(-groups.min(-1, keepdims=True), self.scale_dtype)
+            scales = scale_search.covering_scale(groups - offsets.astype(jnp.float32), *self.limits)
+            return {"scales": scale_search.rounded_up(scales, self.scale_dtype), "offsets": offsets}
         zero_points: Array | int = self.default_zero_point
         if self.zero_points:
             low = jnp.minimum(groups.min(axis=-1, keepdims=True), 0)
@@ -122,15 +130,22 @@ class GroupedIntegers(ScalarFormat):
         return {"scales": scales, "zero_points": jnp.asarray(zero_points)}
 
     def _stored(self, fitted: Mapping[str, Array], rows: int) -> dict[str, Array]:
-        return {
+        stored = {
             name: scale_search.stored_as(fitted[name].reshape(rows, -1), spec.dtype)
             for name, spec in self.scale_specs.items()
         }
+        if self.zero_points == "packed":
+            stored["zero_points"] = byte_packing.pack(stored["zero_points"], NIBBLE_BITS)
+        return stored
 
     def _fit_groups(self, groups: Array, error_weights: Array | None) -> dict[str, Array]:
         if self.zero_points is None:
             return {"scales": scale_search.centred_scale(groups, self.bits, error_weights)}
         lowest, highest = self.limits
+        if self.zero_points == "offset":
+            low = groups.min(axis=-1, keepdims=True)
+            scales, offsets = scale_search.scale_and_offset(groups, low, highest, error_weights)
+            return {"scales": scales, "offsets": offsets}
         # A zero point is one of the levels, so the range always includes zero.
         low = jnp.minimum(groups.min(axis=-1, keepdims=True), 0)[None]
         high = jnp.maximum(groups.max(axis=-1, keepdims=True), 0)[None]

@@ -71,7 +71,7 @@ class Quantized:
     scheme: Format = jax.tree.static()
     """The format with all its options. `encode` accepts it in place of a name."""
     static_view: View = jax.tree.static()
-    """The view, less the sizes that the leaves tell. A shard then has the whole's structure."""
+    """The view without the sizes that follow from the leaves, so shards share one treedef."""
     dtype: np.dtype = jax.tree.static()
     """The dtype of the weight that was encoded."""
     layout: Layout = jax.tree.static()

@@ -22,8 +22,8 @@ from gizquant_jax._formats.scalar import ScalarFormat, checked_codebook
 from gizquant_jax.codebook import gaussian
 from gizquant_jax.errors import GizquantError
 
-# Where the search for a scale starts, in standard deviations of the block. A fine codebook reaches
-# further than 128 samples do, so its best scales lie lower.
+# The scales at which the search starts, in standard deviations of the block. The outermost levels
+# of a fine codebook lie beyond the largest of 128 samples, so its best scales are smaller.
 _COARSE_TRIALS = (0.86, 0.95, 1.05, 1.16)
 _FINE_TRIALS = (0.74, 0.79, 0.84, 0.89, 0.95, 1.01, 1.09)
 

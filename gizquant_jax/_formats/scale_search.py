@@ -20,7 +20,7 @@ Rounding = Callable[[Array], Array]
 """From unscaled values to their nearest levels."""
 
 _LEAST_ERROR_WEIGHT = 0.05
-"""An input that the sample never used still counts, and a group of such inputs still has a fit."""
+"""The floor on an input's error weight, so that inputs which calibration never saw are fitted."""
 
 
 def divide(values: Array, divisor: Array) -> Array:
@@ -143,7 +143,7 @@ def scale_and_offset(
 def centred_scale(groups: Array, bits: int, error_weights: Array | None) -> Array:
     """The scale for two's complement levels. Its sign puts the peak at the lowest of them."""
     half = 1 << (bits - 1)
-    # Coarse levels gain by clipping the peak. Fine ones gain by trying many alignments.
+    # With few bits, clipping the peak lowers the error. With many, trying more alignments does.
     overshoots = [-0.4, 0.0, 0.3, 0.6, 1.0] if bits <= 4 else [-2.1, -1.4, -0.7, 0.0, 0.5]
     trial_scales = peak(groups)[None] / -(half + trials(overshoots, groups))
     return best_scale(

@@ -44,7 +44,7 @@ _CODEBOOKS = {
 }
 
 _LEAST_TENSOR_SCALE = 2.0**-117
-"""Times the least E4M3, it is still a normal float32."""
+"""The product of this and the least E4M3 scale is still a normal float32."""
 
 
 class ScaledLevels(ScalarFormat):
@@ -86,7 +86,7 @@ class ScaledLevels(ScalarFormat):
 
     @property
     def has_tensor_scale(self) -> bool:
-        """E4M3 has too narrow a range to do without one."""
+        """E4M3 scales have so narrow a range that they need a second scale for the matrix."""
         return self.scale_dtype == E4M3.name
 
     @property
@@ -230,7 +230,7 @@ class Table(ScaledLevels):
 
     @property
     def _trials(self) -> Sequence[float]:
-        if self.mirrored:  # The peak does well near 6, and also near 4, below the widest gap.
+        if self.mirrored:  # A block's peak is best put near level 6, or near level 4.
             return [2 ** (step / 8) for step in range(-2, 6)]
         return (1, -1, 0.88, -0.88, 1.15, -1.15)  # The two sides of a codebook may differ.
 
@@ -297,7 +297,7 @@ class BlockFloat(ScaledLevels):
 
     @property
     def _trials(self) -> Sequence[float]:
-        # Each puts the peak exactly on one of the four highest levels.
+        # Each trial puts the peak exactly on one of the four highest levels.
         info = jnp.finfo(self.element_dtype)
         top, spacing = float(info.max), 2.0 ** (info.maxexp - 1) * float(info.eps)
         return [top / (top - steps * spacing) for steps in range(4)]

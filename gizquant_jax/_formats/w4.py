@@ -183,7 +183,7 @@ class W4(Int8Grid):
         if self.correction_dtype:
             values = values - factors[2]
         targets = scale_search.divide(values, factors[1])
-        # It is the rounded INT8 numbers that count, so each group has edges of its own.
+        # Levels are rounded to INT8 after scaling, so each group has its own decision thresholds.
         grid = [self.factor_form.grid(level, *factors) for level in self._sorted_levels(codebook)]
         fraction = 0.5 if threshold is None else threshold
         edges = (low + fraction * (high - low) for low, high in itertools.pairwise(grid))

@@ -28,12 +28,12 @@ from gizquant_jax.pallas.gpu_target import GpuTarget
 from gizquant_jax.tiles import ROWS
 
 _MAX_PROGRAM_CHUNKS = 8
-"""Enough to pay for loading the table. Programs take fewer if they would not fill the chip."""
+"""A program loads its table once for this many chunks, or for fewer if the GPU would idle."""
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 _STRIPS_AT_ONCE = 8
-"""Two for each warp, so that one's waits overlap the other's work."""
+"""Each warp takes two strips, so that it can work on one while the other's loads are in flight."""
 
 _BlockDecoder = Callable[[Dequantizer, Block], Array]
 """Gives a block as a matrix in `wgmma`'s layout."""
@@ -83,8 +83,8 @@ def operand_rows(
 def side_by_side(multiply_part: Callable[[Array], Array], starts: range) -> Array:
     """The products with each decoded part of a weight, joined along their columns.
 
-    A part is decoded only once the one before has been used. Unlike a loop's, whose result XLA
-    would first fill with zeros and then copy into, this join fuses with whatever comes next.
+    A part is decoded only once the one before has been used. The loop is unrolled because XLA
+    fuses a concatenation with what follows, but would zero a loop's result and then copy into it.
     """
     multiply_part = jax.jit(multiply_part)
     products: list[Array] = []

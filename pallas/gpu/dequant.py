@@ -27,10 +27,10 @@ _BFLOAT16_128 = 0x4300
 """The bits of 128.0, whose 7 bits of mantissa count in steps of 1."""
 
 _MAX_PAIR_TABLE_BITS = 3
-"""Up to this width, one look-up serves two codes."""
+"""Up to this code width, the table holds pairs of levels, so one look-up serves two codes."""
 
 _ONE: Any = 1.0
-"""As a Python number, it keeps the type of what it multiplies."""
+"""A scale of one. It is a Python number, so that a product with it keeps its dtype."""
 
 _ALL_BITS = 0xFFFFFFFF
 
@@ -41,8 +41,8 @@ _SPREAD_SIGNS = 0x8888
 def table(q: Quantized, dtype: DTypeLike) -> Array | None:
     """What a dequantizer looks up, when it is to give bfloat16, int8 or exact float32.
 
-    A matrix is for shared memory. A vector is the format's own table of a 4-bit code, which the
-    kernel rearranges in registers, so that no launch has to prepare it.
+    A two-dimensional result is copied to shared memory. A one-dimensional result is the format's
+    own table for 4-bit codes. The kernel rearranges that in registers, which saves a launch.
     """
     scheme = as_scalar(q.scheme)
     if scheme.table(q.codebook) is None and not common.has_grid_table(scheme):
@@ -67,7 +67,7 @@ def _shared_table(q: Quantized, dtype: DTypeLike) -> Array:
 
 
 def scales_whole_blocks(scheme: ScalarFormat) -> bool:
-    """Whether the first factor multiplies all weights of a block, and so may scale its sums."""
+    """Whether one scale serves a whole block, so that it can be applied to the block's sums."""
     factors = scheme.decoding.factors
     if factors is None or factors.scales is None or factors.offsets or factors.int8_grid:
         return False
@@ -151,7 +151,7 @@ class Dequantizer(NamedTuple):
         return merged
 
     def _look_up(self, block: Block, run: int, half: int) -> Array:
-        # Codes go straight to their place in a byte offset, which spares a shift for each.
+        # Each code is extracted already multiplied by the entries' size, which saves a shift.
         place = self.table_smem.dtype.itemsize.bit_length() - 1
         row = block.scale_byte(run) << (4 + place) if common.has_grid_table(block.scheme) else 0
         offsets = self._merge_codes(row, block, run, half, place)
@@ -208,7 +208,7 @@ class Dequantizer(NamedTuple):
         return [self.threads.gather(self.table_smem, index) for index in indices]
 
     def _integer_levels(self, block: Block) -> Array | None:
-        """Codes become bfloat16 by filling the 7 bits of 128.0's mantissa, if they fit there."""
+        """A code of up to 7 bits, put into the mantissa of 128.0, is the bfloat16 `128 + code`."""
         scheme = block.scheme
         if scheme.bits > 7:
             return None

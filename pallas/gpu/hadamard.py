@@ -95,7 +95,7 @@ class Rotator(NamedTuple):
         return _times(rotated, self.factors)
 
     def _mix_within_halves(self, halfway: list[Array], terms: int) -> list[Array]:
-        """The halves may be of two tokens. The zeros in `outer` would let a NaN cross over."""
+        """Rotate each half by itself: they may be two tokens, and `0 * NaN` would spoil both."""
         zeros = [self.threads.full(0).astype(jnp.float32)] * 2
         first = per_thread.multiply(self.threads, self.outer, halfway[:2] + zeros, terms)
         second = per_thread.multiply(self.threads, self.outer, zeros + halfway[2:], terms)

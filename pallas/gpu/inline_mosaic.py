@@ -88,7 +88,7 @@ class Threads(NamedTuple):
     def logic(self, function: Callable[..., Any], *operands: Array | int) -> Array:
         """A bitwise function of three words, in one instruction.
 
-        Left to itself, the compiler takes two wherever two of the words are constants.
+        The compiler would use two instructions wherever two of the words are constants.
         """
         words = [self.as_array(operand) for operand in operands]
         if self.target.interpret:

@@ -1,7 +1,7 @@
-"""The product. Weights are the left operand, decoded in registers; tokens are the narrow right one.
+"""Fused dequantization and matmul. The weights are the left operand, and the tokens the right one.
 
-With few tokens it is two launches: this kernel, which also rotates, and one fusion of XLA's that
-adds the splits in a fixed order, and that can take in whatever elementwise steps come next.
+A product with few tokens (a GEMV) takes two launches. This kernel rotates and multiplies. XLA then
+adds the split-K partial sums in a fixed order, fused with whatever elementwise steps come next.
 """
 
 import functools
@@ -44,12 +44,12 @@ from gizquant_jax.pallas.gpu.schedule import Schedule
 from gizquant_jax.pallas.gpu.staging import Staging
 from gizquant_jax.pallas.gpu_target import GpuTarget
 
-# A thread has 32 weights of each row of a block, and a quarter as many sums as there are tokens.
-# Up to this many tokens, it is cheaper to scale the sums.
+# For each row of a block, a thread holds 32 weights and `tokens / 4` sums. Up to this many tokens,
+# scaling the sums is cheaper than scaling the weights.
 _MAX_TOKENS_TO_SCALE_SUMS = 32
 
-# Each program's tokens decode the weight again. Beyond this many it is cheaper to decode a part of
-# it once, into memory, for XLA's own matmul.
+# The fused kernel decodes the weight again for each tile of tokens. Beyond this many tokens, it is
+# cheaper to decode the weight once, a part at a time, into memory for XLA's own matmul.
 MAX_FUSED_TOKENS = 512
 MAX_DECODED_WEIGHTS = 1 << 26
 
@@ -97,7 +97,7 @@ def linear_levels(x: Array, q: Quantized, target: GpuTarget, groups: Groups = No
 
 
 def operand_dtype(q: Quantized, x_dtype: DTypeLike) -> np.dtype:
-    """What the matrix cores take."""
+    """The type in which the matrix cores multiply this weight."""
     if isinstance(q.scheme, RingFormat):
         return jnp.dtype(jnp.float16)
     return jnp.dtype(jnp.int8 if x_dtype == jnp.int8 else jnp.bfloat16)
@@ -163,12 +163,12 @@ def _fused_kernel(
     split, token_program = lax.axis_index("splits"), lax.axis_index("tokens")
     first_chunk = lax.div(split * pipeline.chunks, plan.splits)
     end_chunk = lax.div((split + 1) * pipeline.chunks, plan.splits)
-    share = ragged.Share.load(tiling_ref, weight, end_chunk - first_chunk)
+    work = ragged.Work.load(tiling_ref, weight, end_chunk - first_chunk)
     stager = Staging.begin(target, x_ref, x_smem, rotation_ref) if plan.staged else None
 
     def fetch_activations(chunk: Array, stage: Array, copy: Copy) -> None:
         if stager is None:
-            corner = share.tile * plan.tokens, chunk * x_smem.shape[-1]
+            corner = work.tile * plan.tokens, chunk * x_smem.shape[-1]
             copy(x_ref, corner, x_smem.at[stage], swizzled=True)
 
     def consume(
@@ -188,11 +188,11 @@ def _fused_kernel(
     loaded = None if stager is None else stager.load(first_chunk)
     carry = [zeros] * pipeline.scheme.rows_in_word, loaded
     sums, _ = pipeline.run(
-        share.weight,
+        work.weight,
         scratch,
         first_row,
         first_chunk,
-        share.steps,
+        work.steps,
         consume,
         fetch_activations,
         carry,
@@ -204,13 +204,13 @@ def _fused_kernel(
 def _fused_matmul(
     x: Array, q: Quantized, target: GpuTarget, groups: Groups, rotates: bool = False
 ) -> Array:
-    """The product before any scale for each row. Few tokens may be of any float type."""
+    """The product without the rows' scales. Up to `staging.MAX_TOKENS`, `x` may be any float."""
     rows, _ = q.padded
     operand_type = operand_dtype(q, x.dtype)
     operands = weight_operands(q, operand_type, groups)
     plan = schedule.choose(q, operands, len(x), operand_type, target, groups)
     tiling = ragged.Tiling(len(x), plan.tokens, groups)
-    # A program's results lie together, since Mosaic refuses a store that splits a cache line.
+    # Each program's results are contiguous, since Mosaic refuses a store that splits a cache line.
     padded_rows = plan.grid["rows"] * plan.pipeline.threads.rows
     out_shape = (plan.splits, plan.grid["tokens"], q.scheme.rows_in_word, padded_rows, plan.tokens)
     partial_sums = launch.call(
@@ -226,7 +226,7 @@ def _fused_matmul(
         tiling.operand(),
         operands,
     )
-    # XLA fuses additions with the transposition, where a reduction would be a launch of its own.
+    # XLA fuses a chain of additions with the transposition. A reduction would take another launch.
     sums = jnp.moveaxis(functools.reduce(operator.add, partial_sums), -1, 1)
     sums = sums.reshape(-1, *sums.shape[2:])
     y = trellis.in_row_order(sums) if isinstance(q.scheme, RingFormat) else sums[:, 0]
@@ -234,7 +234,7 @@ def _fused_matmul(
 
 
 def _decoded_matmul(x: Array, q: Quantized, target: GpuTarget) -> Array:
-    """The same product through memory, a quarter of the rows at a time or less."""
+    """The product with weights decoded into memory, at most a quarter of the rows at a time."""
     rows, columns = q.padded
     parts = max(pl.cdiv(rows * columns, MAX_DECODED_WEIGHTS), 4)
     part_rows = tiles.round_up(pl.cdiv(rows, parts), WGMMA_ROWS)

@@ -38,7 +38,7 @@ _LINE_PIECES = SWIZZLE_BYTES // PIECE_BYTES
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Sums to begin with."""
+    """An accumulator of zeros."""
     return plgpu.layout_cast(jnp.zeros(shape, dtype), plgpu.Layout.WGMMA)
 
 
@@ -48,8 +48,8 @@ def multiply(
     """`sums + left @ right_smem.T`.
 
     `left` has 16 or 8 bits, in registers. `right_smem` is part of a `launch.swizzled` buffer,
-    and is free to be overwritten once all threads have returned. If `paced`, `ptxas` cannot start
-    all of `mma`'s loads at once, which after some dequantizers makes it run out of registers.
+    and is free to be overwritten once all threads have returned. `paced` puts warp barriers between
+    the loads. Without them `ptxas` starts all loads at once, and some dequantizers then spill.
     """
     if target.interpret:
         return sums + jnp.dot(left.astype(sums.dtype), right_smem[...].T.astype(sums.dtype))
@@ -57,7 +57,7 @@ def multiply(
         return _multiply_by_mma(sums, left, right_smem, paced)
 
     def accumulate(accumulator: Ref) -> None:
-        # In parts, so that the compiler can decode one while the cores multiply the one before.
+        # The product goes in parts, so that one is decoded while the cores multiply the last.
         width = SWIZZLE_BYTES // left.dtype.itemsize
         for first in range(0, left.shape[1], width):
             right = right_smem.at[:, pl.ds(first, width)].transpose((1, 0))

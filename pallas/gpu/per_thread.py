@@ -32,9 +32,10 @@ MMA_ORDER = np.arange(16).reshape(2, 4, 2).transpose(1, 0, 2).ravel()
 """The columns of `mma`'s result, listed as lanes 0 to 3 hold them."""
 
 call = functools.partial(launch.call, detect_races=False)
-"""Starts a kernel that uses `store`, whose twin rewrites the whole result in every program.
+"""Starts a kernel that uses `store`, with the interpreter's race detection off.
 
-Pallas's interpreter would take that for a race. Executing the PTX finds the real ones.
+The twin of `store` rewrites the whole result in every program, which looks like a race. The tests
+find real races by executing the PTX.
 """
 
 
@@ -145,7 +146,7 @@ def _bfloat16_terms(pair: Sequence[ir.Value], count: int) -> list[ir.Value]:
     for _ in range(count):
         term = llvm.bitcast(int32, arith.truncf(pair_type, _joined(pair)))
         terms.append(term)
-        # Asked to widen the term, LLVM would round each value a second time, by itself.
+        # Shifts and masks widen the term, since for `extf` LLVM would round each value again.
         halves = arith.shli(term, mgpu.c(16, int32)), arith.andi(term, mgpu.c(-1 << 16, int32))
         pair = [
             arith.subf(value, llvm.bitcast(value.type, half))
@@ -174,7 +175,7 @@ def multiply(
 
     def eight_columns(a: Sequence[ir.Value], quad: Sequence[ir.Value]) -> list[ir.Value]:
         sums = [mgpu.c(0, ir.F32Type.get())] * 4
-        for b in reversed(registers(quad, terms)):  # Small terms first lose the least.
+        for b in reversed(registers(quad, terms)):  # Adding small terms first is more exact.
             types = [value.type for value in sums]
             sums = assembly.emit(BFLOAT16_MMA, types, [*a, *b, *sums], touches_memory=False)
         return sums

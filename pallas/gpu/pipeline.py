@@ -70,11 +70,11 @@ class Pipeline:
 
     scheme: Format
     columns: int
-    """Of the words' matrix, like the rows and the chunks. A trellis has two for each input."""
+    """The codes in each row of words. A trellis packs two rows together, so it has two an input."""
     threads: Threads
     stages: int
     max_chunk_inputs: int = common.MAX_UNROLLED_INPUTS
-    """Unless a superblock is longer."""
+    """The longest chunk, unless a superblock is longer."""
 
     @property
     def chunk_inputs(self) -> int:
@@ -160,7 +160,7 @@ class Pipeline:
                 self._copy_chunk(weight, smem, row, chunk, stage, copy)
                 also_fetch(step, stage, copy)
 
-            if barriers is None:  # Even an empty group counts, so that every wait is the same.
+            if barriers is None:  # Empty groups are closed too, so the pending count is constant.
                 copies.close_group()
 
         lax.fori_loop(0, self.stages, lambda stage, _: fetch(stage, stage), None)
@@ -203,7 +203,7 @@ class Pipeline:
 
     def _load_blocks(self, smem: WeightRefs, stage: Array, row_indices: Array) -> Iterator[Block]:
         """A stage's blocks. Each is loaded only when it is asked for, to spare registers."""
-        scheme = cast(ScalarFormat, self.scheme)  # Of a trellis's blocks, only slabs are used.
+        scheme = cast(ScalarFormat, self.scheme)  # A trellis uses only a block's slabs.
         target = self.threads.target
         converts_e4m3 = target.capability >= (8, 9) and not target.interpret
 

@@ -1,7 +1,7 @@
 """What a program of a product takes, for one matrix or for a stack of experts.
 
-For experts, the grid's axis of tokens counts visits instead (see `token_groups`). It has room for
-as many as there can be, and a spare program copies no weights.
+For experts, the launch grid's token axis counts visits: pairs of an expert and a tile of tokens
+(see `token_groups`). The axis is sized for the worst case, and its spare programs copy no weights.
 """
 
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
         return self.groups.most_visits(self.tokens, self.tile)
 
     def operand(self) -> Array | None:
-        """What `Share.load` reads: each program's expert or -1, and its tile, `[2, programs]`."""
+        """What `Work.load` reads: each program's expert or -1, and its tile, `[2, programs]`."""
         if self.groups is None:
             return None
         visits = self.groups.visits(self.tokens, self.tile, aligned=True)
@@ -44,7 +44,7 @@ class Tiling(NamedTuple):
         return self.groups.by_token(self.groups.visits(self.tokens, self.tile, aligned=True), tiles)
 
 
-class Share(NamedTuple):
+class Work(NamedTuple):
     """Within a kernel, the program's own matrix, its tile of tokens, and how many steps to take."""
 
     weight: WeightRefs
@@ -52,7 +52,7 @@ class Share(NamedTuple):
     steps: Array
 
     @classmethod
-    def load(cls, tiling_ref: Ref, weight: WeightRefs, steps: Array) -> "Share":
+    def load(cls, tiling_ref: Ref, weight: WeightRefs, steps: Array) -> "Work":
         program = lax.axis_index("tokens")
         if tiling_ref is None:
             return cls(weight, program, steps)

@@ -23,12 +23,12 @@ _RESERVED_BYTES = 1024
 """The shared memory that a multiprocessor keeps for itself, for each program."""
 
 _MAX_RESIDENT_PROGRAMS = 2
-"""As many as a multiprocessor's registers are sure to hold, since a thread may take 255."""
+"""A thread may use 255 registers, so a multiprocessor is only sure to hold this many programs."""
 
 _MAX_SPLITS = 16
 
 _START_UP_INPUTS = 512
-"""A program could decode about this many inputs while it waits for its first."""
+"""A program's wait for its first chunk, as the number of inputs that it could decode meanwhile."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,7 @@ def choose(
         return Schedule(pipeline, program_tokens, staged, scratch_types, {"splits": 1} | programs)
 
     def speed(plan: Schedule) -> float:
-        # A second program has work while the first waits, but each share of tokens decodes again.
+        # A second resident program hides latency, but each tile of tokens decodes the weight again.
         return resident_programs(plan.scratch_types, target) / plan.grid["tokens"]
 
     best = max((schedule(*shape) for shape in _shapes(tile, rows_in_word, target)), key=speed)

@@ -26,7 +26,7 @@ from gizquant_jax.pallas.gpu.matrix_cores import BFLOAT16_MMA
 from gizquant_jax.pallas.gpu_target import GpuTarget
 
 MAX_TOKENS = 16
-"""Every program rotates all of them again, which for more would cost more than a launch."""
+"""Every program rotates all tokens again. For more than these, a separate launch is cheaper."""
 
 ROTATION_GAIN = BLOCK_SIZE**0.5
 """The rotation's entries are taken as 1 and -1, so its results are too large by this factor."""
@@ -90,7 +90,7 @@ def _rotate(pairs: list[Array], constants: list[Array]) -> list[Array]:
 class Staging:
     """Moves chunks of `x_ref`, `[tokens, columns]`, into `x_smem`, by way of registers.
 
-    Rows of `x_smem` past the last token may hold anything. They only reach sums of their own.
+    Rows of `x_smem` past the last token may hold garbage, which reaches only sums that are dropped.
     """
 
     target: GpuTarget

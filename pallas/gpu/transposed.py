@@ -1,8 +1,8 @@
 """The product that sums over the outputs, which a backward pass needs.
 
 A program takes one chunk of inputs, and goes down the rows. A thread decodes neighbouring inputs,
-where the matrix cores now want neighbouring rows, so each step's weights are transposed on a trip
-through shared memory. They are then the left operand, and tokens are the narrow right one.
+but this product needs it to hold neighbouring rows. So each step's weights are transposed through
+shared memory. They are then the left operand, and the tokens are the right one.
 """
 
 import functools
@@ -32,7 +32,7 @@ from gizquant_jax.pallas.gpu.rotate import rotate
 from gizquant_jax.pallas.gpu_target import GpuTarget
 
 _MAX_PROGRAM_SUMS = 1 << 14
-"""Tokens times inputs. That is 128 registers of each thread."""
+"""A program accumulates `tokens * inputs` sums. This many fill 128 registers of each thread."""
 
 
 def linear_transposed(y: Array, q: Quantized, target: GpuTarget, groups: Groups = None) -> Array:
@@ -62,10 +62,10 @@ def _fused_kernel(
     split, token_program, chunk = (lax.axis_index(axis) for axis in ("splits", "tokens", "chunks"))
     first_step = lax.div(split * steps, splits)
     end_step = lax.div((split + 1) * steps, splits)
-    share = ragged.Share.load(tiling_ref, weight, end_step - first_step)
+    work = ragged.Work.load(tiling_ref, weight, end_step - first_step)
 
     def fetch_cotangents(first_row: Array, stage: Array, copy: Copy) -> None:
-        copy(y_ref, (share.tile * tokens, first_row), y_smem.at[stage], swizzled=True)
+        copy(y_ref, (work.tile * tokens, first_row), y_smem.at[stage], swizzled=True)
 
     def consume(
         _: Array, stage: Array, dequantizer: Dequantizer, blocks: Iterator[Block], sums: Array
@@ -78,11 +78,11 @@ def _fused_kernel(
         return matrix_cores.multiply(target, sums, by_input, y_smem.at[stage])
 
     out_ref[split, token_program, pipeline.chunk_columns(chunk)] = pipeline.run(
-        share.weight,
+        work.weight,
         scratch,
         first_step * threads.rows,
         chunk,
-        share.steps,
+        work.steps,
         consume,
         fetch_cotangents,
         carry=matrix_cores.zeros((pipeline.chunk_inputs, tokens), jnp.float32),
@@ -125,7 +125,7 @@ def _fused_product(y: Array, q: Quantized, target: GpuTarget, groups: Groups) ->
 
 
 def _decoded_product(y: Array, q: Quantized, target: GpuTarget) -> Array:
-    """The product through memory, about a quarter of the columns at a time or less."""
+    """The product with weights decoded into memory, about a quarter of the columns at a time."""
     rows, columns = q.padded
     parts = max(pl.cdiv(rows * columns, MAX_DECODED_WEIGHTS), 4)
     part_columns = tiles.round_up(pl.cdiv(columns, parts), common.MAX_UNROLLED_INPUTS)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from gizquant_jax._core.packing import SLAB
-from gizquant_jax._formats.trellis import STRAND_SIZE, STRANDS, TILE_SIZE, Mixing, RingFormat
+from gizquant_jax._formats.trellis import STRANDS, TILE_SIZE, Mixing, RingFormat
 from gizquant_jax._formats.trellis_exl3 import HALF_FLOAT_BITS, HALF_FLOAT_MASK, OFFSET, STEP
 from gizquant_jax.pallas.common import BOTH_HALVES
 from gizquant_jax.pallas.gpu import assembly
@@ -24,6 +24,10 @@ _FLOAT16_1024 = 0x6400
 
 _SIGNED_SUM_BIAS = 512
 """With this added, a sum of four int8 numbers fits those 10 bits."""
+
+_UPPER_ROW = (0, 8, 16, 24, 2, 10, 18, 26)
+"""The place in a strand of each pair of its upper row, in the order of the inputs."""
+_LOWER_ROW = tuple(place + 4 for place in _UPPER_ROW)
 
 
 def in_operand_order(x: Array) -> Array:
@@ -38,7 +42,7 @@ def in_row_order(sums: Array) -> Array:
 
 
 def _from_previous_strand(threads: Threads, words: Array) -> Array:
-    """The words of the strand before each thread's own. The first follows the last."""
+    """The words of the strand before each thread's own. A ring's first strand gets its last."""
     if threads.target.interpret:
         return jnp.roll(words.reshape(-1, LANES), SLAB, axis=1).reshape(words.shape)
     lane = (threads.iota(1) + (LANES - SLAB)) % LANES
@@ -52,7 +56,9 @@ def _hashes(scheme: RingFormat, words: Sequence[Array], place: int) -> list[Arra
     bits, mask = scheme.bits, (1 << scheme.window) - 1
     if multiplier % (1 << bits):
         terms = [(scheme.window_at(words, place + step), multiplier) for step in (0, 1)]
-    else:  # The first window may stay one code up, if the multiplier moves as far down.
+    else:
+        # The low `bits` bits of the multiplier `m` are zero, so `(w << bits) * (m >> bits)` is
+        # `w * m`. The two windows can then share one shift.
         last, shift = divmod(-(place + 2) * bits, 32)
         both = words[-last] >> shift
         if shift + bits + scheme.window > 32:
@@ -100,9 +106,7 @@ def operands(scheme: RingFormat, threads: Threads, slabs: Sequence[Array]) -> li
         windows = [scheme.window_at(words, place + step) for step in (0, 1)]
         return [scheme.level(window).astype(jnp.float16) for window in windows]
 
-    # By the row, then in the order of the inputs.
-    places = np.arange(0, STRAND_SIZE, 2).reshape(4, 2, 2).transpose(1, 2, 0).reshape(2, -1)
     return [
         threads.operand([part for place in row for part in two_levels(place)], jnp.float16)
-        for row in places.tolist()
+        for row in (_UPPER_ROW, _LOWER_ROW)
     ]

@@ -28,7 +28,8 @@ DOUBLE_RUNS = range(0, RUNS, 2)
 INT8_ORDER = np.arange(32).reshape(2, SUBLANES, 2).transpose(1, 0, 2).ravel()
 """The input at each of 32 positions, when a word's four bytes come from two double runs."""
 
-# Up to here a table lies along the sublanes, whose gather is several times as quick as the lanes'.
+# A table of up to this many entries lies along the sublanes, where a gather is several times as
+# fast as along the lanes.
 _MAX_SUBLANE_TABLE = 32
 
 

@@ -27,12 +27,12 @@ from gizquant_jax.pallas.tpu.pipeline import ChunkConsumer, Pipeline, ScaleBuffe
 from gizquant_jax.pallas.tpu.rotate import rotate, rotate_int8
 from gizquant_jax.pallas.tpu_target import TpuTarget
 
-# Up to here, scaling each block's product takes fewer operations than scaling its weights.
+# Up to this many tokens, scaling a block's product takes fewer operations than scaling its weights.
 _FEW_TOKENS = 48
 _MAX_STEP_TOKENS = 512
 _INPUT_AXIS = 2
 
-# Rounding to INT8 leaves at most half a step. In steps this much finer, that fills an INT8 again.
+# Rounding to INT8 leaves a residual of up to half a step. Times this, the residual reaches 127.
 _RESIDUAL_STEPS = 254
 
 
@@ -60,14 +60,14 @@ def linear_int8(
         rotation = common.reordered_rotation(q.scheme, dequant.INT8_ORDER)
         codes, token_scales = rotate_int8(x, rotation, target)
         return _matmul(codes, q, target, groups), token_scales
-    # bfloat16 holds every INT8 number. Its kernel applies the rows' scales, so it is given ones.
+    # bfloat16 holds every INT8 number. The bfloat16 kernel applies row scales, so those become 1.
     codes, token_scales = rotate_int8(x, common.rotation_of(q.scheme), target)
     sums = _matmul(codes.astype(jnp.bfloat16), common.without_row_scales(q), target, groups)
     return sums, token_scales
 
 
 def _linear_by_two_int8_terms(x: Array, q: Quantized, target: TpuTarget) -> Array:
-    """W4 decodes quickest to INT8, so an activation becomes an INT8 and an INT8 residual."""
+    """W4 decodes fastest to INT8, so each activation is split into two INT8 terms."""
     rotation = common.reordered_rotation(q.scheme, dequant.INT8_ORDER)
     rotated = rotate(x, rotation, jnp.float32, target)
     coarse, token_scales = activations.int8_rows(rotated)
@@ -145,8 +145,8 @@ def _int8_kernel(pipeline: Pipeline, target: TpuTarget) -> Callable[..., None]:
         if not common.has_grid_table(pipeline.scheme):
             pipeline.run(weight, scale_buffers, accumulate, _INPUT_AXIS)
             return
-        # The table ignores a scale's sign. No encoder writes negative scales, so they get a
-        # second pass if there are any. Negating the total after each pass subtracts theirs.
+        # The table ignores a scale's sign. No encoder writes negative scales, so groups that have
+        # one are summed in a second pass. Negating the total after both passes subtracts them.
         scale_bytes = weight.scale_arrays[common.GROUP_SCALES][...]
         any_negative = scale_bytes.astype(jnp.int32).max() >> 7
 

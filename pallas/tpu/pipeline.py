@@ -89,7 +89,7 @@ class Pipeline:
     def scale_buffers(self) -> dict[str, Any]:
         """Scratch for the scales in 32 bits, since only those can be loaded a row at a time.
 
-        Those kept as bits get a buffer for each 128 lanes, from which a load also broadcasts.
+        Scales that stay as bits get one buffer for each 128 lanes, so that a load can broadcast.
         """
         buffers: dict[str, Any] = {}
         for name, block_spec in self.specs().scale_arrays.items():
@@ -183,7 +183,7 @@ class Pipeline:
 
 def _stack_slabs(first: Array, second: Array) -> Array:
     """One register with `first` in sublanes 0 to 3, and `second` in the others."""
-    # A roll lands at the top of a register. Other joins are realigned again at every use.
+    # A roll's result is aligned to a register. Mosaic would realign a concatenation at every use.
     return pltpu.roll(jnp.concatenate([second, first]), SLAB, 0)
 
 

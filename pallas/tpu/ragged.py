@@ -1,7 +1,7 @@
 """Starting a product's kernel for one matrix, or the same kernel for a stack of experts.
 
-For experts, the grid's axis of tokens counts visits instead (see `token_groups`). Two lists in
-scalar memory tell each visit's blocks, so an expert without tokens is never copied in.
+For experts, two index arrays in scalar memory give each grid step its token tile and its expert
+(see `token_groups`). An expert without tokens is therefore never copied in.
 """
 
 from collections.abc import Callable, Sequence

@@ -133,7 +133,7 @@ def rotate_int8(x: Array, rotation: np.ndarray, target: TpuTarget) -> tuple[Arra
             launch.unblocked_spec(signs),
         ],
         out_specs=[
-            # The first sweep stays on the first block of codes, so that none is written back.
+            # The first sweep keeps one block index, so that Pallas writes no codes back during it.
             pl.BlockSpec(
                 step_shape, lambda token, step: (token, jnp.maximum(step - sweep_steps, 0))
             ),

@@ -26,7 +26,7 @@ from gizquant_jax.pallas.tpu_target import TpuTarget
 
 _SPAN = SLAB * TILE_SIZE
 _MAX_STEP_SPANS = LANES // SLAB
-"""Their tiles fill the matrix unit."""
+"""The tiles of this many spans fill the matrix unit."""
 _INPUT_AXIS = 2
 
 
@@ -36,7 +36,7 @@ def _of_previous_strands(words: Array) -> Array:
 
 
 def _kernel(scheme: RingFormat, x_ref: Ref, codes_ref: Ref, out_ref: Ref) -> None:
-    """Beyond the weight's edges lie any bits. Their levels are finite, and meet zeros."""
+    """Words past the weight's edges are garbage, but give finite levels that multiply zeros."""
     clear_at_first_step(out_ref, _INPUT_AXIS)
     span_words = SLAB * scheme.bits
     spans = codes_ref.shape[0] // span_words
