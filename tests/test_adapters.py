@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 import gizquant_jax as gq
 from gizquant_jax import _trees
 from gizquant_jax.training import init_adapters, merge_adapters, with_adapters
-from tests.helpers import assert_same, distance, gaussian, temporaries
+from tests.helpers import EVERY, assert_same, distance, gaussian, temporaries, weight
 from tests.models_to_train import FRAMEWORKS, value_and_gradients
 
 X = gaussian(8, 64, seed=3)
@@ -116,10 +116,56 @@ def test_new_adapters_change_nothing_and_trained_ones_are_saved_merged_and_packe
     assert_same(loaded, adapters)
     wanted = added_by_hand(packed, adapters)
     assert distance(merge_adapters(packed, loaded, "dense")["up"], wanted["up"]) < 1e-6
-    merged = merge_adapters(packed, loaded)
-    assert jax.tree.structure(merged) == jax.tree.structure(packed)
-    assert distance(gq.decode(merged["up"]), wanted["up"]) < 0.11
     assert distance(gq.decode(merge_adapters(packed, loaded, "q8")["up"]), wanted["up"]) < 0.01
+
+
+def adapted_by(q, size):
+    """A tree of one weight, and adapters whose change has this share of the weight's norm."""
+    adapters = random_adapters(packed := {"w": q})
+    change = adapters["w.down"] @ adapters["w.up"]
+    adapters["w.up"] *= size * np.linalg.norm(gq.decode(q, "float32")) / np.linalg.norm(change)
+    return packed, adapters
+
+
+def check_merging_keeps_the_change(q, size):
+    packed, adapters = adapted_by(q, size)
+    merged = merge_adapters(packed, adapters)["w"]
+    values = gq.decode(merged, "float32") if isinstance(merged, gq.Quantized) else merged
+    change = (adapters["w.down"] @ adapters["w.up"]).T
+    assert distance(values - gq.decode(q, "float32"), change) < 0.25
+    return merged.format if isinstance(merged, gq.Quantized) else merged.dtype.name
+
+
+@pytest.mark.parametrize(
+    ("size", "format"), [(0, "q4"), (1e-5, "float32"), (3e-3, "f16"), (0.1, "q8_0"), (2, "q4")]
+)
+def test_merging_widens_as_far_as_the_change_needs(size, format):
+    q = gq.encode(gaussian(64, 256).astype(jnp.bfloat16), "q4")
+    if size:
+        assert check_merging_keeps_the_change(q, size) == format
+    else:
+        assert merge_adapters(*adapted_by(q, size))["w"] is q
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", EVERY)
+def test_merging_keeps_a_small_change_to_every_format(format):
+    check_merging_keeps_the_change(weight(format), 3e-3)
+
+
+def test_a_named_format_says_how_much_it_loses():
+    packed, adapters = adapted_by(gq.encode(gaussian(64, 256), "q4"), 3e-3)
+    with pytest.warns(UserWarning, match=r"into q4 keeps \d% of the adapters' change"):
+        merge_adapters(packed, adapters, "q4")
+    with pytest.warns(UserWarning, match=r"error is [23]\d times as large"):
+        merge_adapters(packed, adapters, "k4")
+    assert merge_adapters(packed, adapters, "f16")["w"].format == "f16"
+    assert (
+        distance(
+            jax.jit(merge_adapters)(packed, adapters)["w"], added_by_hand(packed, adapters)["w"]
+        )
+        < 1e-6
+    )
 
 
 def test_an_adapter_that_fits_nothing_is_named():

@@ -1,4 +1,4 @@
-"""QLoRA: low-rank adapters that are trained beside packed weights, and merged into them."""
+"""QLoRA: low-rank adapters that are trained beside packed weights."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -13,14 +13,12 @@ from gizquant_jax import _trees
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Implementation
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.registry import FormatLike
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing import trace
 from gizquant_jax._tracing.explicit_axes import reshape
 from gizquant_jax._tracing.lazy_weight import Adapter, LazyWeight
-from gizquant_jax._transforms.find_linears import Linear
 from gizquant_jax._transforms.fuse import Fuser
-from gizquant_jax.errors import GizquantError, error_context
+from gizquant_jax.errors import GizquantError
 
 Adapters = dict[str, Array]
 """`NAME.down` of `[*stack, inputs, rank]` and `NAME.up` of `[*stack, rank, outputs]`, by weight."""
@@ -78,9 +76,9 @@ def init_adapters(
     return adapters
 
 
-def _adapted(params: Any, adapters: Mapping[str, Array]) -> dict[str, Adapter]:
+def by_weight(params: Any, adapters: Mapping[str, Array]) -> dict[str, Adapter]:
     """Each weight's adapter with the weight's own axes, once all are seen to fit."""
-    weights, by_weight = _packed_weights(params), {}
+    weights, adapter_of = _packed_weights(params), {}
     for key in adapters:
         name, _, factor = key.rpartition(".")
         if name not in weights or factor not in _FACTORS:
@@ -96,11 +94,11 @@ def _adapted(params: Any, adapters: Mapping[str, Array]) -> dict[str, Adapter]:
                 f"{name!r} needs a `down` of {[*stack, view.inputs, 'rank']} and an `up` of "
                 f"{[*stack, 'rank', view.outputs]}, not {list(down.shape)} and {list(up.shape)}"
             )
-        by_weight[name] = Adapter(
+        adapter_of[name] = Adapter(
             reshape(down, [*stack, *view.input_shape, rank]),
             reshape(up.mT, [*stack, *view.output_shape, rank]),
         )
-    return by_weight
+    return adapter_of
 
 
 class _AdaptingFuser(Fuser):
@@ -149,7 +147,7 @@ def with_adapters(
 
     @functools.wraps(apply, assigned=("__name__",), updated=())
     def adapted(params: Any, adapters: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
-        fuser = _AdaptingFuser(_adapted(params, adapters), strict, implementation, activations)
+        fuser = _AdaptingFuser(by_weight(params, adapters), strict, implementation, activations)
         call = trace.Call(apply, (params, *args), kwargs)
         result = trace.run(fuser, call, lambda _, leaf: _trees.is_packed(leaf))
         fuser.finish()
@@ -157,52 +155,3 @@ def with_adapters(
 
     del adapted.__wrapped__  # Its signature is not that of `apply`.
     return adapted
-
-
-def merge_adapters(
-    params: Any,
-    adapters: Mapping[str, Array],
-    format: FormatLike | None = None,
-    linears: Mapping[str, Linear] | None = None,
-) -> Any:
-    """Add each adapter to its weight, and pack that again. One weight at a time is dense.
-
-    Packing rounds once more, and a change that is far smaller than a code is mostly lost. To keep
-    it, give a finer format, or hessians.
-
-    Args:
-        params: The packed tree that the adapters were trained on.
-        adapters: As `init_adapters` gives them.
-        format: For the merged weights, or "dense" to leave them as arrays. By default, their own.
-        linears: From `calibrate`, for error feedback.
-
-    Returns:
-        The same tree, which needs no adapters.
-
-    Raises:
-        GizquantError: If an adapter fits no packed weight, or a format has no encoder.
-
-    Example:
-        >>> packed = {"w": gq.encode(jnp.ones((16, 128)))}
-        >>> adapters = gq.training.init_adapters(packed, jax.random.key(0))
-        >>> gq.training.merge_adapters(packed, adapters, "q8")["w"].format
-        'q8'
-    """
-    leaves, structure = _trees.flatten(params)
-    for name, adapter in _adapted(params, adapters).items():
-        q = leaves[name]
-        weight = LazyWeight.of(name, q).replace(adapter=adapter, dtype=jnp.dtype(jnp.float32))
-        with error_context(repr(name)):
-            if format == "dense":
-                leaves[name] = weight.dense().astype(q.dtype)
-            else:
-                leaves[name] = _packed_like(q, weight.dense(), format, (linears or {}).get(name))
-    return structure.unflatten(leaves.values())
-
-
-def _packed_like(
-    q: Quantized, merged: Array, format: FormatLike | None, linear: Linear | None
-) -> Quantized:
-    linear = linear or Linear(q.input_axes, len(q.stack))
-    packed = ops.relayout(linear.encode(merged, format or q.scheme), q.layout)
-    return packed.replace(dtype=q.dtype)
