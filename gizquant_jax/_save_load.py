@@ -4,14 +4,16 @@ import dataclasses
 import functools
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from gizquant_jax import _trees
+from gizquant_jax import _params_trees, _trees
 from gizquant_jax._io import atomic, manifest, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec, parse_json
 from gizquant_jax._io.compressed_tensors import writer as compressed_tensors
@@ -24,6 +26,8 @@ Placement = Sharding | Mapping[str, Sharding] | Callable[[str, Any], Sharding | 
 _NUMBERS = (bool, int, float)
 _RNG_KEYS = f"{manifest.KEY}.rng_keys"
 """The metadata that names the generator of each tensor that holds the data of RNG keys."""
+_BRANCHES = f"{manifest.KEY}.branches"
+"""The metadata that lists the branches of a tree which its leaves' paths do not tell."""
 
 
 def _checkpoint_of(tree: Any) -> Checkpoint:
@@ -49,18 +53,52 @@ def _checkpoint_of(tree: Any) -> Checkpoint:
             )
     paths = {name: path for name, path in _trees.key_paths(tree).items() if path != name.split(".")}
     metadata = {_RNG_KEYS: json.dumps(generators)} if generators else {}
+    if branches := _trees.unusual_branches(tree):
+        metadata[_BRANCHES] = json.dumps({"branches": branches})
     return Checkpoint(entries, ties=ties, paths=paths, metadata=metadata)
 
 
 def _with_metadata_of(source: Checkpoint, contents: Checkpoint) -> Checkpoint:
-    metadata = {key: text for key, text in source.metadata.items() if key != _RNG_KEYS}
+    of_tree = (_RNG_KEYS, _BRANCHES)
+    metadata = {key: text for key, text in source.metadata.items() if key not in of_tree}
     return dataclasses.replace(
         source,
         entries=contents.entries,
         ties=contents.ties,
-        paths={},
+        paths=contents.paths,
         metadata=metadata | contents.metadata,
     )
+
+
+def _model_at(output: Path) -> Checkpoint | None:
+    """The model whose description stays when only its weights are overwritten."""
+    try:
+        return reading.read(output) if output.exists() else None
+    except GizquantError:  # What does not open has no description to keep to.
+        return None
+
+
+@contextmanager
+def _checkpoint_for(
+    output: Path, tree: Any, metadata_from: Source | None, overwrite: bool, container: str | None
+) -> Iterator[Checkpoint]:
+    if metadata_from is not None:
+        source: Checkpoint | None = reading.read(metadata_from, headers_only=True)
+    else:
+        source = _model_at(output) if overwrite else None
+    if source and _params_trees.is_params(tree) and _params_trees.describes_model(source):
+        with _params_trees.checkpoint_for(output, tree, source, bool(container)) as checkpoint:
+            yield checkpoint
+        return
+    checkpoint = _checkpoint_of(tree)
+    if source is not None:
+        with error_context(str(output)):
+            _params_trees.check_names(output, checkpoint, source)
+        if metadata_from is not None:
+            checkpoint = _with_metadata_of(source, checkpoint)
+        else:
+            checkpoint = writing.with_keys_and_graph_of(output, checkpoint)
+    yield checkpoint
 
 
 def save(
@@ -84,7 +122,8 @@ def save(
             other files stay, unless `metadata_from` brings another model's. So do the GGUF keys or
             the ONNX graph of a checkpoint whose tensors are all replaced.
         metadata_from: A checkpoint whose GGUF keys, ONNX graph, or config and tokenizer go along.
-            It may be `path` itself.
+            It may be `path` itself. If `tree` is a `Model`'s `params`, they are written as
+            `Model.save` would.
         shard_size: The most bytes of data in each file of a folder, unless one tensor is larger.
         container: "compressed-tensors" writes a folder for transformers and vLLM. It needs their
             names for the leaves, and `metadata_from` for the config.
@@ -100,21 +139,17 @@ def save(
     """
     output = reading.expanded(path)
     writing.check_container(output, container)
-    checkpoint = _checkpoint_of(tree)
-    if metadata_from is not None:
-        checkpoint = _with_metadata_of(reading.read(metadata_from, headers_only=True), checkpoint)
-    elif overwrite:
-        checkpoint = writing.with_keys_and_graph_of(output, checkpoint)
-    if container:
-        checkpoint, notes = compressed_tensors.prepared(checkpoint)
-        for note in notes + compressed_tensors.check(checkpoint):
-            warnings.warn(note, stacklevel=2)
-    write = compressed_tensors.write if container else writing.write
-    with (
-        atomic.staged(output, writing.is_folder(output), overwrite) as stage,
-        error_context(str(output)),
-    ):
-        write(stage, checkpoint, shard_size)
+    with _checkpoint_for(output, tree, metadata_from, overwrite, container) as checkpoint:
+        if container:
+            checkpoint, notes = compressed_tensors.prepared(checkpoint)
+            for note in notes + compressed_tensors.check(checkpoint):
+                warnings.warn(note, stacklevel=2)
+        write = compressed_tensors.write if container else writing.write
+        with (
+            atomic.staged(output, writing.is_folder(output), overwrite) as stage,
+            error_context(str(output)),
+        ):
+            write(stage, checkpoint, shard_size)
 
 
 def _key_spec(name: str, data: Spec, generator: Any) -> Spec:
@@ -136,7 +171,8 @@ def load(
         source: A safetensors, GGUF or ONNX file, an index of shards, a folder, or a hub id:
             `owner/name[@revision][/file or subfolder]`.
         like: A pytree whose leaves the tensors replace, be those dense, packed or only shapes.
-        nested: Whether to rebuild the dicts and lists in which the tensors were saved.
+        nested: Whether to rebuild the dicts, lists and tuples in which the tensors were saved.
+            Any other container becomes a dict.
         sharding: Places each shard straight on its device. It is one `Sharding`, a dict of them
             by name, or a function of a name and of something with the tensor's shape and dtype.
 
@@ -156,6 +192,9 @@ def load(
         {'layers': [{'bias': Array([0., 0.], dtype=float32)}]}
     """
     checkpoint = reading.read(source)
+    if _params_trees.is_params(like) or (nested and _params_trees.was_params(checkpoint)):
+        with error_context(str(source)):
+            checkpoint = _params_trees.as_params(checkpoint)
     stored_names = {name: name for name in checkpoint.entries} | checkpoint.ties
     if isinstance(sharding, Mapping) and (unknown := sorted(set(sharding) - set(stored_names))):
         raise GizquantError(f"{source} has no {unknown[0]!r}, which `sharding` names")
@@ -177,7 +216,11 @@ def load(
     leaves = {name: tensors[stored] for name, stored in stored_names.items()}
     if like is not None:
         return _fill(like, leaves)
-    return _trees.nest(leaves, checkpoint.paths) if nested else leaves
+    if not nested:
+        return leaves
+    with error_context(str(source)):
+        branches = parse_json(checkpoint.metadata.get(_BRANCHES, "{}"), _BRANCHES)
+        return _trees.nest(leaves, checkpoint.paths, branches.get("branches", []))
 
 
 def _sharding_of(name: str, spec: Spec, placement: Placement) -> Sharding | None:

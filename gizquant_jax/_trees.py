@@ -1,7 +1,8 @@
 """Naming the leaves of a pytree, with each packed weight as one leaf."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import NoneType
 from typing import Any, TypeGuard
 
 import jax
@@ -14,6 +15,8 @@ from gizquant_jax.errors import GizquantError
 
 KeyPath = list[str | int]
 """The dict keys, attribute names and list indices that lead to a leaf."""
+
+_BRANCH_TYPES: dict[str, type] = {"dict": dict, "list": list, "tuple": tuple, "none": NoneType}
 
 
 def is_packed(leaf: object) -> TypeGuard[Quantized]:
@@ -83,27 +86,61 @@ def partition(
     return [None if index in static else leaf for index, leaf in enumerate(leaves)], merge
 
 
-def nest(leaves: Mapping[str, Any], paths: Mapping[str, KeyPath]) -> Any:
-    """Dicts and lists that hold the leaves. A name without a path is split at its dots."""
+def unusual_branches(tree: Any, path: Sequence[str | int] = ()) -> list[tuple[str, KeyPath]]:
+    """The kind and path of each branch that `nest` could not tell from the leaves' paths."""
+    if is_tensor(tree) or jax.tree_util.all_leaves([tree]):
+        return []
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
+    children = {_plain_key(keys[0]): child for keys, child in pairs if keys}
+    kind = next((name for name, cls in _BRANCH_TYPES.items() if type(tree) is cls), None)
+    is_usual = children and kind == ("list" if _counts_from_zero(children) else "dict")
+    found = [] if is_usual or kind is None else [(kind, [*path])]
+    for key, child in children.items():
+        found += unusual_branches(child, [*path, key])
+    return found
+
+
+def nest(leaves: Mapping[str, Any], paths: Mapping[str, KeyPath], branches: Any = ()) -> Any:
+    """The tree that holds the leaves. A name without a path is split at its dots.
+
+    `branches` is what `unusual_branches` gave, as read from a file.
+    """
     holder: dict[str | int, Any] = {}  # Its one entry is the tree, which may be a bare leaf.
-    for name, leaf in leaves.items():
-        path: KeyPath = ["tree", *paths.get(name, [*name.split(".")])]
+
+    def place(path: KeyPath, value: Any) -> bool:
         node: Any = holder
-        for key in path[:-1]:
+        *parents, last = "tree", *path
+        for key in parents:
             node = node.setdefault(key, {}) if isinstance(node, dict) else None
-        if not isinstance(node, dict) or path[-1] in node:
+        return isinstance(node, dict) and node.setdefault(last, value) is value
+
+    try:
+        kinds = {tuple(path): _BRANCH_TYPES[kind] for kind, path in branches}
+    except (KeyError, TypeError, ValueError):
+        raise GizquantError("its list of branches is malformed; load without `nested`") from None
+    for branch in kinds:
+        place([*branch], {})
+    for name, leaf in leaves.items():
+        if not place(paths.get(name, [*name.split(".")]), leaf):
             raise GizquantError(f"{name!r} is both a tensor and a branch; load without `nested`")
-        node[path[-1]] = leaf
-    return _with_lists(holder.get("tree", {}))
+    return _with_containers(holder.get("tree", {}), (), kinds)
 
 
-def _with_lists(node: Any) -> Any:
-    """The tree, with a list for each dict whose keys count from 0."""
+def _counts_from_zero(keys: Collection[str | int]) -> bool:
+    return set(keys) == set(range(len(keys)))
+
+
+def _with_containers(node: Any, path: tuple[Any, ...], kinds: Mapping[Any, type]) -> Any:
+    """A tree of dicts with each as its kind. By default, one whose keys count from 0 is a list."""
     if not isinstance(node, dict):
         return node
-    if node and set(node) == set(range(len(node))):
-        return [_with_lists(node[index]) for index in range(len(node))]
-    return {key: _with_lists(child) for key, child in node.items()}
+    children = {key: _with_containers(child, (*path, key), kinds) for key, child in node.items()}
+    kind = kinds.get(path, list if children else dict)
+    if kind is NoneType and not children:
+        return None
+    if kind in (list, tuple) and _counts_from_zero(children):
+        return kind(children[index] for index in range(len(children)))
+    return children
 
 
 @jax.jit(donate_argnums=0)

@@ -21,7 +21,7 @@ MEMBERS = {
         "shape size stack"
     ),
     "Format": "code_dtype id name scaled",
-    "models.Model": "apply logits with_params",
+    "models.Model": "apply logits save with_params",
 }
 LAYERS = [
     "__init__ errors",
@@ -35,6 +35,7 @@ LAYERS = [
     "_tracing _io rowblocks formats",
     "_transforms onnx",
     "models training",
+    "_params_trees",
     "_convert _save_load",
     "cli",
     "__main__",

@@ -22,6 +22,22 @@ from tests.helpers import OWN, assert_same, dense, distance, gaussian, join_file
 INDEX = "model.safetensors.index.json"
 
 
+@pytest.mark.parametrize("name", ["m", "m.gguf", "m.onnx"])
+@pytest.mark.parametrize("with_metadata", [False, True])
+def test_the_tree_that_was_saved_comes_back(name, with_metadata, tmp_path):
+    leaves = (np.full(2, n, "f4") for n in range(9))
+    tree = {
+        "fc.weight": next(leaves),
+        "blk": [{"q.weight": next(leaves)}, None, {}, (next(leaves), [])],
+        "by_number": {0: next(leaves), 1: next(leaves)},
+    }
+    source = None
+    if with_metadata:
+        gq.save(source := tmp_path / f"source-{name}", ({"other": next(leaves)},))
+    gq.save(tmp_path / name, tree, metadata_from=None if name == "m.onnx" else source)
+    assert_same(gq.load(tmp_path / name, nested=True), tree)
+
+
 @pytest.mark.parametrize("format", OWN)
 def test_numpy_alone_decodes_a_file(format, tmp_path):
     gq.save(path := tmp_path / "m.safetensors", {"w": weight(format)})

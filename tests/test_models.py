@@ -3,6 +3,7 @@
 import json
 
 import gguf
+import jax
 import numpy as np
 import pytest
 
@@ -105,6 +106,20 @@ def test_a_nan_among_a_packed_weight_s_scales_is_named(llama, tmp_path):
     tensors["blk.1.attn_v.weight"].data[0, :2] = np.array([np.nan], "f2").view("u1")
     with pytest.raises(gq.GizquantError, match=r"blk\.1\.attn_v\.weight"):
         models.load(path)
+
+
+def test_a_mistaken_call_gets_its_remedy(gpt2):
+    model = models.load(gpt2)
+    packed = model.params | {"token_embd.weight": gq.encode(model.params["token_embd.weight"])}
+    for words, call in {
+        r"gq\.fuse\(model\.apply\)": lambda: model.apply(packed, np.ones((1, 4), int)),
+        "differ in length": lambda: model.logits([[1, 2], [3]]),
+        "pad them": lambda: model.apply(model.params, [[1, 2], [3]]),
+        "integers, not float": lambda: model.logits([[1.5]]),
+        "pass the model's 64": lambda: jax.jit(model.apply)(model.params, np.ones((1, 65), int)),
+    }.items():
+        with pytest.raises(gq.GizquantError, match=words):
+            call()
 
 
 def test_a_text_that_is_not_utf_8_is_named(gpt2, tmp_path):

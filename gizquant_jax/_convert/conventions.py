@@ -25,8 +25,6 @@ _KEPT_BY_LLAMA_CPP = (
     *("*sam.pos_embd*", "*sam.neck.*", "*sam.net_*", "*a.rvq.codebook*", "*mm.a.code_embd*"),
 )
 _KEPT_NAME = re.compile("|".join(map(fnmatch.translate, _KEPT_BY_LLAMA_CPP)))
-# For GPT-2 and Qwen2, llama.cpp loads NVFP4's tensor scales and then does not apply them all.
-_APPLY_TENSOR_SCALES = ("llama", "qwen3")
 
 
 def _gguf_architecture(checkpoint: Checkpoint) -> str | None:
@@ -37,12 +35,14 @@ def _gguf_architecture(checkpoint: Checkpoint) -> str | None:
 
 def check_nvfp4_for_llama_cpp(checkpoint: Checkpoint, name: str) -> None:
     """Refuse to encode a tensor whose scale llama.cpp might leave out."""
+    from gizquant_jax._io import gguf
+
     architecture = _gguf_architecture(checkpoint)
-    is_unscaled = name == nvfp4_scales.UNSCALED or (architecture and "_exps." in name)
-    if is_unscaled or architecture not in (None, *_APPLY_TENSOR_SCALES):
+    is_unscaled = architecture and not gguf.applies_tensor_scale(architecture, name)
+    if is_unscaled or name == nvfp4_scales.UNSCALED:
         raise GizquantError(
             "llama.cpp is known to apply nvfp4's tensor scale only in the linear layers of "
-            f"{' and '.join(_APPLY_TENSOR_SCALES)}; give it another format, such as k4"
+            f"{' and '.join(gguf.APPLY_TENSOR_SCALES)}; give it another format, such as k4"
         )
 
 

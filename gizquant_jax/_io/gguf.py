@@ -35,6 +35,8 @@ from gizquant_jax.errors import GizquantError, error_context
 _MAX_NAME_BYTES = 63
 _MAX_AXES = 4
 
+APPLY_TENSOR_SCALES = ("llama", "qwen3")
+
 _DESCRIPTION = f"{manifest.KEY}.description"
 _FILE_TYPE = "general.file_type"
 _DENSE_DTYPES = {
@@ -76,12 +78,16 @@ def read(path: Path) -> Checkpoint:
         )
         description = manifest.Description()
         description.add(_value(keys, _DESCRIPTION))
-        model_keys = {
-            key: value
-            for key, value in keys.items()
-            if not key.startswith("split.") and key not in (_DESCRIPTION, checksums.KEY)
+        ours = {
+            key: value for key, (_, value) in keys.items() if key.startswith(f"{manifest.KEY}.")
         }
-        return description.applied(Checkpoint(entries, "gguf", tuple(files), gguf_keys=model_keys))
+        model_keys = {
+            key: keys[key] for key in keys if not key.startswith("split.") and key not in ours
+        }
+        metadata = {key: str(ours[key]) for key in ours if key not in (_DESCRIPTION, checksums.KEY)}
+        return description.applied(
+            Checkpoint(entries, "gguf", tuple(files), metadata=metadata, gguf_keys=model_keys)
+        )
 
 
 def _check_part(keys: GGUFKeys, number: int, count: int) -> None:
@@ -162,6 +168,17 @@ def fills_blocks(weight: Quantized) -> bool:
     return weight.scheme not in TYPE_NAMES or weight.view.inputs % _block_sizes(weight)[0] == 0
 
 
+def has_block_type(weight: Quantized) -> bool:
+    """Whether a GGUF can hold the weight as it is."""
+    return weight.scheme in TYPE_NAMES and fills_blocks(weight) and weight.size > 0
+
+
+def applies_tensor_scale(architecture: str, name: str) -> bool:
+    """Whether llama.cpp applies the scale of an NVFP4 tensor. It loads more than it applies."""
+    is_linear_layer = name != nvfp4_scales.UNSCALED and "_exps." not in name
+    return is_linear_layer and architecture in APPLY_TENSOR_SCALES
+
+
 def stored_bytes(weight: Quantized) -> int:
     inputs, nbytes = _block_sizes(weight)
     return weight.size // inputs * nbytes
@@ -171,7 +188,7 @@ def check_tensor(name: str, entry: Entry) -> None:
     """Refuse a tensor that GGUF has no place for, or for which ggml would refuse the file."""
     spec = entry.spec
     if isinstance(spec, Quantized):
-        has_type = spec.scheme in TYPE_NAMES and fills_blocks(spec) and spec.size > 0
+        has_type = has_block_type(spec)
         described = f"in {spell(spec.scheme)} with {spec.view.inputs} inputs"
     else:
         has_type = spec.dtype in _DENSE_TYPES and spec.ndim > 0
@@ -234,8 +251,9 @@ def _needs_description(entry: Entry) -> bool:
 def _keys(checkpoint: Checkpoint, tensors: Mapping[str, _StoredTensor]) -> GGUFKeys:
     """The checkpoint's own keys, then those that it lacks."""
     texts = {"general.architecture": manifest.KEY}
-    if not checkpoint.gguf_keys:
-        texts |= checkpoint.metadata
+    for key, text in checkpoint.metadata.items():
+        if not checkpoint.gguf_keys or key.startswith(f"{manifest.KEY}."):
+            texts[key] = text
     described = {
         name: entry for name, entry in checkpoint.entries.items() if _needs_description(entry)
     }

@@ -16,6 +16,7 @@ GPT2 = Architecture(
     rope=False,
     fused_qkv=True,
     gated=False,
+    hf_inputs_first=True,
     gguf_biases=("attn_qkv", "attn_output", "ffn_up", "ffn_down"),
 )
 

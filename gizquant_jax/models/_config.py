@@ -11,7 +11,10 @@ from gizquant_jax.errors import GizquantError
 from gizquant_jax.models._rope import UNSCALED, Scaling, frequencies
 
 Params = Mapping[str, Any]
-"""Arrays and packed weights, by their names in GGUF."""
+"""Arrays and packed weights, by their names in GGUF and oriented as the config says."""
+
+IN_PAIRS = "_in_pairs.weight"
+"""Ends the name of a trellis weight for queries or keys whose rows had to stay in GGUF's order."""
 
 FAMILIES = {
     "gpt2": "gpt2",
@@ -56,6 +59,8 @@ class Architecture:
     """Whether each head's queries and keys are normalized."""
     gated: bool = True
     """Whether the feed-forward network is SwiGLU, rather than GELU."""
+    hf_inputs_first: bool = False
+    """Whether transformers holds the blocks' matrices as `[inputs, outputs]`."""
     gguf_biases: tuple[str, ...] = ()
     """The matrices to which llama.cpp can add a bias."""
     gguf_rope_pairs: bool = False

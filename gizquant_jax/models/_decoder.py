@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gizquant_jax.models._config import Config, Params
+from gizquant_jax.models._config import IN_PAIRS, Config, Params
 
 Cache = tuple[Array, Array]
 """One block's keys `[batch * key heads, head size, positions]`, and its values with the last two
@@ -25,8 +25,11 @@ def _norm(config: Config, params: Params, name: str, x: Array) -> Array:
 
 
 def _linear(config: Config, params: Params, name: str, x: Array) -> Array:
-    weight = params[f"{name}.weight"].astype(x.dtype)
+    in_pairs = name + IN_PAIRS in params
+    weight = params[name + (IN_PAIRS if in_pairs else ".weight")].astype(x.dtype)
     y = jnp.einsum("...i,io->...o" if config.inputs_first else "...i,oi->...o", x, weight)
+    if in_pairs:
+        y = y.reshape(*y.shape[:-1], -1, config.head_size // 2, 2).mT.reshape(y.shape)
     return y + params.get(f"{name}.bias", 0)
 
 

@@ -1,6 +1,7 @@
 """A Hugging Face decoder as the checkpoint that llama.cpp expects."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,11 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from gguf import GGUFValueType, Keys
 
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._io import gguf
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
-from gizquant_jax._ops import api as ops
-from gizquant_jax.models import _chat, _gguf_config, _gguf_vocabulary, _special_tokens, _tokenizer
+from gizquant_jax.models import (
+    _chat,
+    _gguf_config,
+    _gguf_vocabulary,
+    _orientation,
+    _special_tokens,
+    _tokenizer,
+)
 from gizquant_jax.models._config import Config
-from gizquant_jax.models._model import check_finite
+from gizquant_jax.models._finite import check_finite
 from gizquant_jax.models._special_tokens import END_ROLES, GGUF_ID_KEYS, LLAMA_CPP_END_TOKENS
 from gizquant_jax.models._tensor_names import roles_of
 from gizquant_jax.models._tokenizer import Tokenizer
@@ -21,16 +30,14 @@ _VALUE_TYPES = {bool: GGUFValueType.BOOL, float: GGUFValueType.FLOAT32, str: GGU
 
 
 def as_gguf(checkpoint: Checkpoint) -> Checkpoint:
-    """The same model with GGUF's names, orientation and keys. Its weights are read dense."""
+    """The same model with GGUF's names, orientation and keys. Other formats are read dense."""
     roles = roles_of(checkpoint)
     config = roles.config
     values = _gguf_config.values_of(config, roles.vocabulary)
     values |= _tokenizer_values(checkpoint, roles.vocabulary)
     values |= _template_values(checkpoint)
-    entries = {
-        part: _entry(config, part, name, checkpoint.entries[name])
-        for part, name in roles.names.items()
-    }
+    parts = {part: _checked(name, checkpoint.entries[name]) for part, name in roles.names.items()}
+    entries = entries_of(config, parts)
     if config.rope_scaling.gguf_type is None:
         divisors = np.array(config.rope_scaling.divisors, np.float32)
         entries[_gguf_config.ROPE_DIVISORS] = Entry.of(divisors)
@@ -98,21 +105,47 @@ def _template_values(checkpoint: Checkpoint) -> dict[str, Any]:
     return values
 
 
-def _entry(config: Config, part: str, name: str, entry: Entry) -> Entry:
+def entries_of(config: Config, parts: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The tensors in GGUF's orientation, and in types that llama.cpp runs."""
+    typed = {part: _with_gguf_type(config, part, entry) for part, entry in parts.items()}
+    return _orientation.for_gguf(config, typed)
+
+
+def stays_packed(config: Config, part: str, weight: Quantized) -> bool:
+    """Whether llama.cpp runs this part as it is packed."""
+    is_transposed = config.inputs_first and part.startswith("blk.")
+    summed_axis = 0 if is_transposed else weight.ndim - 1
+    is_matrix = _is_multiplied(part, weight.ndim) and weight.input_axes == (summed_axis,)
+    scale_is_lost = weight.format == "nvfp4" and not gguf.applies_tensor_scale(
+        config.architecture, part
+    )
+    return is_matrix and gguf.has_block_type(weight) and not scale_is_lost
+
+
+def _is_multiplied(part: str, axes: int) -> bool:
+    """llama.cpp multiplies by packed and 16-bit matrices, but takes all else only in float32."""
+    return axes >= 2 and not part.endswith(("position_embd.weight", "gate_inp.weight"))
+
+
+def _with_gguf_type(config: Config, part: str, entry: Entry) -> Entry:
     spec = entry.spec
-    transposed = part.startswith("blk.") and config.inputs_first and spec.ndim == 2
-    interleaved = config.family.gguf_rope_pairs and part.split(".")[-2] in ("attn_q", "attn_k")
-    # llama.cpp multiplies by 16-bit matrices, but adds only float32.
-    is_matrix = spec.ndim >= 2 and not part.endswith(("position_embd.weight", "gate_inp.weight"))
-    stays_narrow = is_matrix and not entry.packed and spec.dtype in (jnp.float16, jnp.bfloat16)
-    dtype = spec.dtype if stays_narrow else np.dtype(np.float32)
+    if entry.packed:
+        if not stays_packed(config, part, entry.packed_spec):
+            return _orientation.decoded(entry)
+        float32 = np.dtype(np.float32)
+        return Entry(
+            entry.packed_spec.replace(dtype=float32), lambda: entry.read().replace(dtype=float32)
+        )
+    if _is_multiplied(part, spec.ndim) and spec.dtype in (jnp.float16, jnp.bfloat16):
+        return entry
+    return Entry(
+        jax.ShapeDtypeStruct(spec.shape, np.float32), lambda: np.asarray(entry.read(), np.float32)
+    )
 
-    def read() -> np.ndarray:
-        value = entry.read()
-        check_finite(name, value)
-        value = np.asarray(ops.decode(value, dtype) if entry.packed else value, dtype)
-        if interleaved:  # The two halves of each head's rows become its even and odd rows.
-            value = value.reshape(-1, 2, config.head_size // 2, *spec.shape[1:]).swapaxes(1, 2)
-        return value.T if transposed else value.reshape(spec.shape)
 
-    return Entry(jax.ShapeDtypeStruct(spec.shape[::-1] if transposed else spec.shape, dtype), read)
+def _checked(name: str, entry: Entry) -> Entry:
+    def read() -> Any:
+        check_finite(name, tensor := entry.read())
+        return tensor
+
+    return Entry(entry.spec, read)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -14,14 +15,15 @@ from jax.typing import ArrayLike
 from gizquant_jax import _trees
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Choice
-from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io import experts, reading
-from gizquant_jax._io.checkpoint import Checkpoint
+from gizquant_jax._io import atomic, experts, reading, writing
+from gizquant_jax._io.checkpoint import Entry
 from gizquant_jax._io.placement import placed
 from gizquant_jax._transforms.fuse import fuse_with_experts
 from gizquant_jax.errors import GizquantError, error_context
-from gizquant_jax.models import _chat, _decoder, _tokenizer
+from gizquant_jax.models import _chat, _decoder, _orientation, _saving, _tokenizer
 from gizquant_jax.models._config import Config, Params
+from gizquant_jax.models._finite import check_finite
+from gizquant_jax.models._origin import Origin
 from gizquant_jax.models._tensor_names import EMBEDDINGS, roles_of
 from gizquant_jax.models._tokenizer import Tokenizer
 
@@ -59,9 +61,11 @@ class Model:
     Args:
         config: Its family and sizes, such as `config.architecture` and `config.context`.
         params: Arrays and packed weights, by their names in GGUF. `params["blk"]` lists the blocks.
+            Their axes and rows are in transformers' order, whatever the container was.
         tokenizer: Its `encode(text)` gives a list of tokens.
         chat_template: Reads the chat template. It is called only when one is needed, so that a
             broken one spoils nothing else.
+        origin: The config and tokenizer files, or the GGUF keys, that `save` writes again.
 
     Example:
         >>> model = gq.models.load("openai-community/gpt2")
@@ -75,6 +79,7 @@ class Model:
     chat_template: Callable[[], _chat.ChatTemplate] | None = dataclasses.field(
         default=None, repr=False
     )
+    origin: Origin | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     def apply(self, params: Params, tokens: Array) -> Array:
         """The model as a plain function of dense weights, to `fuse`, calibrate or differentiate.
@@ -86,11 +91,22 @@ class Model:
         Returns:
             float32 logits `[batch, tokens, vocabulary]`.
 
+        Raises:
+            GizquantError: If a weight is packed, or the tokens pass the model's context.
+
         Example:
             >>> model = gq.models.load("openai-community/gpt2")
             >>> jax.eval_shape(model.apply, model.params, jnp.zeros((1, 4), int)).shape[:2]
             (1, 4)
         """
+        if any(map(_trees.is_packed, _trees.flatten(params)[0].values())):
+            raise GizquantError(
+                "`model.apply` takes dense weights; for packed ones, call `gq.fuse(model.apply)` "
+                "or `model.logits`"
+            )
+        if not isinstance(tokens, Array):
+            tokens = jnp.asarray(checked_tokens(self.config, params[EMBEDDINGS].shape[0], tokens))
+        _check_token_array(self.config, tokens)
         return _decoder.logits(self.config, params, tokens)
 
     def with_params(self, params: dict[str, Any]) -> "Model":
@@ -108,6 +124,38 @@ class Model:
             True
         """
         return dataclasses.replace(self, params=params)
+
+    def save(self, path: reading.Source, *, overwrite: bool = False) -> None:
+        """Write the model with its config and tokenizer. No weight is quantized again.
+
+        Args:
+            path: A .gguf for llama.cpp, or else a folder, which transformers loads if it is dense.
+                Weights that llama.cpp cannot run packed go into a GGUF as floats, with a warning.
+            overwrite: Whether to replace the model that is there.
+
+        Raises:
+            GizquantError: If the output exists, if the parameters do not fit the config, or if
+                the container has no setting for something that the model does.
+
+        Example:
+            >>> model = gq.models.load("openai-community/gpt2")
+            >>> model.save("gpt2.gguf")
+            >>> gq.models.load("gpt2.gguf").config.width == model.config.width
+            True
+        """
+        origin = self.origin
+        if origin is None or (origin.config, origin.tokenizer) != (self.config, self.tokenizer):
+            raise GizquantError(
+                "only a model from `models.load` can be saved, with its own config and tokenizer; "
+                "give that one other weights with `with_params`"
+            )
+        output = reading.expanded(path)
+        with (
+            _saving.checkpoint_for(output, self.params, origin) as checkpoint,
+            atomic.staged(output, writing.is_folder(output), overwrite, whole_model=True) as stage,
+            error_context(str(output)),
+        ):
+            writing.write(stage, checkpoint)
 
     @property
     def outer(self) -> dict[str, Any]:
@@ -144,36 +192,37 @@ class Model:
         return compiled(_decoder.head, self.config, activations)(self.outer, x)
 
 
-def checked_tokens(
-    config: Config, vocabulary: int, tokens: ArrayLike | list[list[int]]
-) -> np.ndarray:
-    """Tokens as int32 `[batch, tokens]`, once they are seen to fit the model."""
-    tokens = np.asarray(tokens)
-    if tokens.ndim != 2:
+def _check_token_array(config: Config, tokens: Array | np.ndarray) -> None:
+    """What can be checked under `jit` too."""
+    if tokens.ndim != 2 or not tokens.size:
         raise GizquantError(f"tokens are [batch, tokens], not {list(tokens.shape)}; reshape them")
+    if not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise GizquantError(f"tokens are integers, not {tokens.dtype}; use `tokenizer.encode`")
     if tokens.shape[-1] > config.context:
         raise GizquantError(
             f"{tokens.shape[-1]} tokens pass the model's {config.context}; use fewer"
         )
-    if tokens.size and not 0 <= tokens.min() <= tokens.max() < vocabulary:
+
+
+def checked_tokens(
+    config: Config, vocabulary: int, tokens: ArrayLike | list[list[int]]
+) -> np.ndarray:
+    """Tokens as int32 `[batch, tokens]`, once they are seen to fit the model."""
+    try:
+        tokens = np.asarray(tokens)
+    except ValueError:
+        raise GizquantError(
+            "the lists of tokens differ in length; pad them at their ends, or run each by itself"
+        ) from None
+    _check_token_array(config, tokens)
+    if not 0 <= tokens.min() <= tokens.max() < vocabulary:
         raise GizquantError(f"a token is not among the model's {vocabulary}; check the tokenizer")
     return tokens.astype(np.int32)
 
 
-@jax.jit
-def _is_finite(weight: Quantized) -> Array:
-    return weight.scheme.is_finite(weight)
-
-
-def check_finite(name: str, tensor: Any) -> None:
-    """Refuse an array or a packed weight with a NaN or an infinity."""
-    if not (_is_finite(tensor) if _trees.is_packed(tensor) else np.isfinite(tensor).all()):
-        raise GizquantError(f"{name!r} has NaN or infinite values; mend the checkpoint")
-
-
-def tensor_of(checkpoint: Checkpoint, name: str) -> Any:
+def tensor_of(name: str, entry: Entry) -> Any:
     """A tensor on the default device. A CPU gets float32, which it would make at every step."""
-    tensor = checkpoint.entries[name].read()
+    tensor = entry.read()
     if _trees.is_packed(tensor):
         weight = placed(tensor)
         check_finite(name, weight)
@@ -209,7 +258,10 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
         checkpoint = experts.stacked(checkpoint)
         roles = roles_of(checkpoint)
         model_tokenizer = _tokenizer.of_checkpoint(checkpoint, replacement)
-        params = roles.params(functools.cache(functools.partial(tensor_of, checkpoint)))
+        config, parts = _orientation.parts_of(checkpoint, roles)
+        read = functools.cache(tensor_of)  # Two parts may be one tensor.
+        tensors = {part: read(roles.names.get(part, part), parts[part]) for part in parts}
+        origin = Origin.of(checkpoint, roles, config, model_tokenizer, replacement)
     if unused := roles.activation_scales:
         warnings.warn(
             f"{source}: activations and the KV cache stay floats, so {len(unused)} tensors for "
@@ -217,4 +269,5 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
             stacklevel=2,
         )
     read_template = functools.partial(_chat.template_of, checkpoint)
-    return Model(roles.config, params, model_tokenizer, read_template)
+    params = _trees.nest(tensors, {part: _orientation.path_of(part) for part in parts})
+    return Model(config, params, model_tokenizer, read_template, origin=origin)

@@ -47,6 +47,20 @@ def llama3(
     return Scaling(_blended(kept_share, factor))
 
 
+def llama3_ramp(
+    base: float, divisors: tuple[float, ...], original_context: int
+) -> tuple[float, float]:
+    """The `low` and `high` from which `llama3` gives these divisors, if any do."""
+    turns = original_context * frequencies(base, 2 * len(divisors)) / (2 * math.pi)
+    factor = max(divisors)
+    kept_share = (factor / np.array(divisors) - 1) / (factor - 1)
+    # The share is linear in the turns between two flat ends, so its steepest step is on the ramp.
+    slopes = np.diff(kept_share) / np.diff(turns)
+    pair = slopes.argmax()
+    low = turns[pair] - kept_share[pair] / slopes[pair]
+    return float(low), float(low + 1 / slopes[pair])
+
+
 def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 

@@ -85,7 +85,9 @@ class DiskModel:
 
     def _sampled(self, count: int, length: int) -> np.ndarray:
         # Each step needs every weight, so this alone holds the whole model.
-        params = self.roles.params(functools.cache(functools.partial(tensor_of, self.checkpoint)))
+        params = self.roles.params(
+            functools.cache(lambda name: tensor_of(name, self.checkpoint.entries[name]))
+        )
         blocks: Any = params.pop("blk")
         # Random first tokens spread the samples over many subjects.
         all_first_tokens = np.random.default_rng(0).integers(self.roles.vocabulary, size=(count, 1))

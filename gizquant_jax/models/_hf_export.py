@@ -1,0 +1,208 @@
+"""The names, the config and the tokenizer files under which transformers knows a decoder."""
+
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+import tokenizers
+from gguf import Keys
+
+from gizquant_jax._io.checkpoint import Checkpoint
+from gizquant_jax.errors import GizquantError, error_context
+from gizquant_jax.models import _hf_config, _rope, _special_tokens
+from gizquant_jax.models._architectures import GPT2, LLAMA, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE
+from gizquant_jax.models._config import Config
+from gizquant_jax.models._settings import gguf_values
+from gizquant_jax.models._tokenizer import Tokenizer
+
+_MODEL_TYPES = {
+    GPT2: ("gpt2", "GPT2LMHeadModel"),
+    LLAMA: ("llama", "LlamaForCausalLM"),
+    MIXTRAL: ("mixtral", "MixtralForCausalLM"),
+    QWEN2: ("qwen2", "Qwen2ForCausalLM"),
+    QWEN3: ("qwen3", "Qwen3ForCausalLM"),
+    QWEN3_MOE: ("qwen3_moe", "Qwen3MoeForCausalLM"),
+}
+_GPT2_MODULES = {
+    "token_embd": "transformer.wte",
+    "position_embd": "transformer.wpe",
+    "output_norm": "transformer.ln_f",
+    "output": "lm_head",
+    "blk": "transformer.h",
+    "attn_norm": "ln_1",
+    "attn_qkv": "attn.c_attn",
+    "attn_output": "attn.c_proj",
+    "ffn_norm": "ln_2",
+    "ffn_up": "mlp.c_fc",
+    "ffn_down": "mlp.c_proj",
+}
+_LLAMA_MODULES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk": "model.layers",
+    "attn_norm": "input_layernorm",
+    **{f"attn_{each}": f"self_attn.{each}_proj" for each in "qkv"},
+    **{f"attn_{each}_norm": f"self_attn.{each}_norm" for each in "qk"},
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.gate",
+    **{f"ffn_{each}": f"mlp.{each}_proj" for each in ("gate", "up", "down")},
+    **{f"ffn_{each}_exps": f"mlp.experts.{each}_proj" for each in ("gate", "up", "down")},
+}
+_MIXTRAL_MODULES = _LLAMA_MODULES | {
+    "ffn_gate_inp": "block_sparse_moe.gate",
+    "ffn_gate_exps": "block_sparse_moe.experts.w1",
+    "ffn_down_exps": "block_sparse_moe.experts.w2",
+    "ffn_up_exps": "block_sparse_moe.experts.w3",
+}
+_LLAMA3_ORIGINAL_CONTEXT = 8192
+
+
+def name_of(config: Config, part: str) -> str:
+    modules = {GPT2: _GPT2_MODULES, MIXTRAL: _MIXTRAL_MODULES}.get(config.family, _LLAMA_MODULES)
+    return ".".join(modules.get(word, word) for word in part.split("."))
+
+
+def config_values(config: Config) -> dict[str, Any]:
+    """A config.json, but for the vocabulary. It is read back, to see that it says the same."""
+    model_type, class_name = _MODEL_TYPES[config.family]
+    values = {
+        "architectures": [class_name],
+        "model_type": model_type,
+        "tie_word_embeddings": config.tied,
+        **(_gpt2_values(config) if config.family is GPT2 else _llama_values(config)),
+    }
+    with error_context("its config.json"):
+        written = _hf_config.read(values)
+    if difference := _difference(config, written):
+        raise GizquantError(
+            f"transformers' {model_type} has no setting for this model's {difference}; "
+            "save it as a .gguf"
+        )
+    return values
+
+
+def _difference(config: Config, other: Config) -> str | None:
+    same_rope = np.allclose(
+        [*config.frequencies, config.rope_scaling.magnitude],
+        [*other.frequencies, other.rope_scaling.magnitude],
+        rtol=1e-5,
+        atol=0,
+    )
+    if not same_rope:
+        return "rope_scaling"
+    names = (field.name for field in dataclasses.fields(config) if field.name != "rope_scaling")
+    return next((name for name in names if getattr(config, name) != getattr(other, name)), None)
+
+
+def _gpt2_values(config: Config) -> dict[str, Any]:
+    return {
+        "n_layer": config.layers,
+        "n_embd": config.width,
+        "n_inner": config.hidden,
+        "n_head": config.heads,
+        "n_positions": config.context,
+        "layer_norm_epsilon": config.epsilon,
+    }
+
+
+def _llama_values(config: Config) -> dict[str, Any]:
+    values: dict[str, Any] = {
+        "num_hidden_layers": config.layers,
+        "hidden_size": config.width,
+        "intermediate_size": config.hidden,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "max_position_embeddings": config.context,
+        "rms_norm_eps": config.epsilon,
+        "rope_theta": config.rope_base,
+        "rope_scaling": _rope_values(config),
+    }
+    if "attn_output" in config.biases:
+        values["attention_bias"] = True
+    if "ffn_up" in config.biases:
+        values["mlp_bias"] = True
+    if config.experts:
+        values |= {
+            "num_local_experts": config.experts,
+            "num_experts_per_tok": config.active_experts,
+        }
+    if config.family is QWEN3_MOE:
+        values["num_experts"] = values.pop("num_local_experts")
+        values["moe_intermediate_size"] = config.hidden
+        values["norm_topk_prob"] = config.shares_add_to_one
+    return values
+
+
+def _rope_values(config: Config) -> dict[str, Any] | None:
+    scaling = config.rope_scaling
+    if scaling.gguf_type == "yarn":
+        return {
+            "rope_type": "yarn",
+            "factor": scaling.factor,
+            "original_max_position_embeddings": scaling.original_context,
+            "attention_factor": scaling.magnitude,
+        }
+    factor = max(scaling.divisors)
+    if factor == min(scaling.divisors):
+        return None if factor == 1 else {"rope_type": "linear", "factor": factor}
+    # A GGUF has only the divisors. The ramp is the same for any original context.
+    original_context = min(_LLAMA3_ORIGINAL_CONTEXT, config.context // 2)
+    low, high = _rope.llama3_ramp(config.rope_base, scaling.divisors, original_context)
+    return {
+        "rope_type": "llama3",
+        "factor": factor,
+        "original_max_position_embeddings": original_context,
+        "low_freq_factor": low,
+        "high_freq_factor": high,
+    }
+
+
+def json_bytes(values: dict[str, Any]) -> bytes:
+    return (json.dumps(values, indent=2) + "\n").encode()
+
+
+def token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The keys of config.json and generation_config.json that name special tokens."""
+    return {"bos_token_id": tokenizer.begin, "eos_token_id": list(tokenizer.ends) or None}
+
+
+def tokenizer_files(tokenizer: Tokenizer, described: Checkpoint) -> dict[str, bytes]:
+    """The files for a tokenizer that a checkpoint's GGUF keys describe, by name."""
+    inner = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
+    if tokenizer.adds_begin and tokenizer.begin is not None:
+        inner.post_processor = tokenizers.processors.TemplateProcessing(
+            single="begin $A",
+            pair="begin $A begin:1 $B:1",
+            special_tokens=[
+                {
+                    "id": "begin",
+                    "ids": [tokenizer.begin],
+                    "tokens": [inner.id_to_token(tokenizer.begin)],
+                }
+            ],
+        )
+    texts = _special_tokens.of_checkpoint(described).texts
+    roles = ("bos", "eos", "unk", "sep", "pad", "mask")
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings |= {f"{role}_token": texts[role] for role in roles if role in texts}
+    if templates := _templates(gguf_values(described)):
+        named = [{"name": name, "template": source} for name, source in templates.items()]
+        settings["chat_template"] = templates["default"] if [*templates] == ["default"] else named
+    return {
+        "tokenizer.json": inner.to_str().encode(),
+        "tokenizer_config.json": json_bytes(settings),
+        "generation_config.json": json_bytes(token_ids(tokenizer)),
+    }
+
+
+def _templates(keys: dict[str, Any]) -> dict[str, str]:
+    prefix = Keys.Tokenizer.CHAT_TEMPLATE
+    return {
+        key.removeprefix(prefix).lstrip(".") or "default": source
+        for key, source in keys.items()
+        if key == prefix or key.startswith(f"{prefix}.")
+    }
