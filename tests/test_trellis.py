@@ -63,11 +63,13 @@ def test_the_step_for_kernels_gives_the_manual_s_windows(bits):
     scheme = Trellis(bits)
     ring = np.random.default_rng(0).integers(0, 1 << 32, (8, bits), np.uint32)
     words = [np.roll(ring[:, -1], 1), *ring.T]
-    wanted = trellis_oracle.windows_of(ring.reshape(1, 1, -1), bits, scheme.window)
+    wanted = trellis_oracle.windows_of(ring.reshape(1, 1, -1), bits, scheme.level_kind.window)
     # Strands 0 to 7 have the upper rows at their first four places, and the lower at the next.
     by_place = wanted.reshape(2, 8, 2, 4, 2).transpose(3, 0, 2, 4, 1).reshape(32, 8)
-    assert np.array_equal([scheme.window_at(words, place) for place in range(32)], by_place)
-    assert scheme.hash.multiplier % (1 << bits) == 0
+    assert np.array_equal(
+        [scheme.level_kind.window_at(words, place, bits) for place in range(32)], by_place
+    )
+    assert scheme.level_kind.hash.multiplier % (1 << bits) == 0
 
 
 def test_the_search_finds_the_best_ring_that_closes_as_its_own_does():

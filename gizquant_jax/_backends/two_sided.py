@@ -15,22 +15,19 @@ from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._core.token_groups import Groups, per_token
 from gizquant_jax._formats import activations
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.trellis import TwoSidedFormat
 
 Product = Callable[[Array], Array]
 """A product with the levels alone, from float32 `[..., tokens, values]` in one rotated basis."""
 
 
-def _rotated_outputs(values: Array, q: Quantized) -> Array:
-    """Sylvester's matrix is its own inverse, so this serves both ways."""
-    assert isinstance(q.scheme, TwoSidedFormat)
-    matrix = q.scheme.output_rotation
-    return values if matrix is None else rotation.transform(values, matrix)
-
-
 def _rotated_inputs(values: Array, q: Quantized) -> Array:
-    assert isinstance(q.scheme, TwoSidedFormat)
+    """Sylvester's matrix is its own inverse, so this serves both ways."""
+    assert q.scheme.rotation is not None
     return rotation.transform(values, q.scheme.rotation)
+
+
+def _rotated_outputs(values: Array, q: Quantized) -> Array:
+    return values if q.scheme.decoding.has_separate_rows else _rotated_inputs(values, q)
 
 
 def _scales(q: Quantized, groups: Groups = None, tokens: int = 1) -> list[Array]:

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
 from gizquant_jax._formats.decoding import Decoding, Factors, Rotation, ScaleReader, ScaleSpec
-from gizquant_jax._formats.levels import BlockLevels, Levels, TrellisLevels
+from gizquant_jax._formats.levels import BlockLevels, Levels
 from gizquant_jax._formats.quantized import TILE_LAYOUT, GroupedWeight, Layout, Quantized
 from gizquant_jax.errors import GizquantError
 
@@ -79,11 +79,7 @@ class Format(abc.ABC):
     def decoding(self) -> Decoding:
         """All that a backend needs to know to decode this format."""
         rotation = None if self.rotation is None else Rotation.of(self.rotation)
-        levels, trellis = self.level_kind, cast(Any, self)
-        if hasattr(self, "hash"):
-            levels = TrellisLevels(trellis.window, trellis.hash)
-        two_sided = hasattr(self, "output_rotation")
-        return Decoding(levels, self.factor_form, self.group_size, rotation, two_sided)
+        return Decoding(self.level_kind, self.factor_form, self.group_size, rotation)
 
     @property
     def scaled(self) -> bool:
@@ -142,9 +138,14 @@ class Format(abc.ABC):
             raise GizquantError(f"{self.name} has no codebook; leave `codebook` out")
         return self, None
 
+    @property
+    def file_multiple(self) -> int:
+        """Other programs' files hold no padding, so there the inputs are a multiple of this."""
+        return 1
+
     def fallback(self, inputs: int) -> "Format | None":
         """The format that other programs read at this width: this one, a relative, or None."""
-        return self
+        return None if inputs % self.file_multiple else self
 
     def check_view(self, view: View) -> None:  # noqa: B027
         """Refuse a shape that the format cannot hold."""

@@ -18,7 +18,7 @@ from gizquant_jax import rotation
 from gizquant_jax._core import narrow_floats, packing
 from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats.ggml_types import SubScales
-from gizquant_jax._formats.levels import Levels, ScalarLevels
+from gizquant_jax._formats.levels import Levels, ScalarLevels, TrellisLevels
 
 INT8_MAX = 127
 NIBBLE_BITS = 4
@@ -169,7 +169,7 @@ class Decoding:
     rotation: Rotation | None
     """Of each block of inputs."""
     two_sided: bool = False
-    """Whether outputs are rotated too, and "row_scales" and "column_scales" lie outside both."""
+    """Whether the leaves "row_scales" and "column_scales" scale the matrix once it is unrotated."""
     maps_inputs: bool = False
     """Whether the inputs are permuted or scaled, around a weight that has a record of its own."""
 
@@ -179,9 +179,14 @@ class Decoding:
         return isinstance(self.levels, ScalarLevels)
 
     @property
+    def is_trellis(self) -> bool:
+        """Whether the codes are rings. The rotation then applies to each block of outputs too."""
+        return isinstance(self.levels, TrellisLevels)
+
+    @property
     def has_separate_rows(self) -> bool:
         """Whether each row has codes of its own, so that any rows can be taken or reordered."""
-        return not self.two_sided
+        return not self.is_trellis
 
     @property
     def scaled(self) -> bool:

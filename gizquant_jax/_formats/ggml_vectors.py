@@ -151,6 +151,8 @@ class GGMLVectors(Format):
     kind: str
 
     weight_type = GGMLWeight
+    encodes = False
+    group_size = file_multiple = _INPUTS
 
     @property
     def block(self) -> VectorType:
@@ -165,14 +167,6 @@ class GGMLVectors(Format):
         return self.block.words // _WORDS_PER_BIT
 
     @property
-    def encodes(self) -> bool:
-        return False
-
-    @property
-    def group_size(self) -> int:
-        return _INPUTS
-
-    @property
     def block_bytes(self) -> int:
         return 4 * self.block.words + (0 if self.block.scale_place == "spread" else 2)
 
@@ -184,9 +178,6 @@ class GGMLVectors(Format):
     def scale_specs(self) -> dict[str, ScaleSpec]:
         subs = {"subs": ScaleSpec(jnp.uint32, self._sub_words)} if self._sub_words else {}
         return {"scales": ScaleSpec(jnp.float16), **subs}
-
-    def fallback(self, inputs: int) -> Format | None:
-        return None if inputs % _INPUTS else self
 
     def check_view(self, view: View) -> None:
         if view.inputs % _INPUTS:

@@ -1,13 +1,14 @@
 """The kinds of levels: the ways in which a code stands for an unscaled number."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from gizquant_jax._core import narrow_floats, packing
+from gizquant_jax._formats.trellis_levels import TrellisLevels as TrellisLevels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +51,6 @@ class TableLevels:
 @dataclasses.dataclass(frozen=True)
 class CustomLevels:
     """Each weight has its own code, and only the format's `levels` method knows its level."""
-
-
-@dataclasses.dataclass(frozen=True)
-class TrellisLevels:
-    """A level is a hash of the last `window` bits of a stream of codes."""
-
-    window: int
-    hash: Any
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,9 @@ rows of the tile in `bits` words.
 
 import abc
 import dataclasses
-import enum
+import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,45 +17,27 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from gizquant_jax import rotation
-from gizquant_jax._core.numbers import ceil_div
-from gizquant_jax._core.packing import SLAB, as_signed
+from gizquant_jax._core.packing import SLAB
 from gizquant_jax._formats import trellis_search
-from gizquant_jax._formats.base import Format, ScaleSpec
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.decoding import Decoding, ScaleSpec
 from gizquant_jax._formats.quantized import Quantized, weight_class
+from gizquant_jax._formats.trellis_levels import Hash, Mixing, TrellisLevels, window_end
 from gizquant_jax.errors import GizquantError
 
 TILE_SIZE = 16
 """The rows of a tile, and its inputs."""
 STRANDS = 8
-"""In a ring."""
+"""The strands in a ring."""
 STRAND_SIZE = 32
 RING_SIZE = STRANDS * STRAND_SIZE
 
 _PLACE_SHAPE = (4, 2, 2, 2)
 """A place in a strand, by pair of inputs, half of the rows, half of the inputs, and parity."""
 
-# Each is the best of 240 drawn at random. Their low bits are zero, so a kernel may mask a window
-# where it lies, one code above the bottom of a word, and use the multiplier shifted down.
+# Each multiplier is the best of 240 drawn at random. Its low `bits` bits are zero, which lets the
+# GPU kernel extract two windows with one shift.
 _MULTIPLIERS = {2: 0x214B2230, 3: 0x425BA848, 4: 0x07A1B7B0, 5: 0xFB1E4B20, 6: 0x613928C0}
-
-
-class Mixing(enum.IntEnum):
-    """How the 32 bits of a hash add up to a level, which is nearly Gaussian."""
-
-    SIGNED_BYTES = 0
-    """The sum of four int8 numbers."""
-    SCALED_BYTES = 1
-    """The sum of four uint8 numbers, standardized and rounded to float16."""
-    HALF_FLOATS = 2
-    """The float16 sum of two float16 numbers, with their exponents forced into a range."""
-
-
-class Hash(NamedTuple):
-    """A promise that a level is the mixing of `window * multiplier + increment`, modulo 2 ** 32."""
-
-    mixing: Mixing
-    multiplier: int
-    increment: int = 0
 
 
 @weight_class
@@ -86,10 +68,9 @@ class TwoSidedFormat(Format):
     def rotation(self) -> np.ndarray:
         return rotation.hadamard(self.rotation_size)
 
-    @property
-    def output_rotation(self) -> np.ndarray | None:
-        """Like `rotation`, for each block of outputs."""
-        return self.rotation
+    @functools.cached_property
+    def decoding(self) -> Decoding:
+        return dataclasses.replace(super().decoding, two_sided=True)
 
     @property
     def group_size(self) -> int:
@@ -107,11 +88,6 @@ class TwoSidedFormat(Format):
         column_scales = ShapeDtypeStruct((columns,), self.scale_dtype)
         return super().leaf_specs(rows, columns) | {"column_scales": column_scales}
 
-    def quantize_block(
-        self, targets: Array, factors: Sequence[Array], codebook: Any, threshold: Array | None
-    ) -> tuple[Array, Array]:
-        raise GizquantError(f"{self.name} codes whole tiles, and no part of a row by itself")
-
 
 class RingFormat(TwoSidedFormat):
     """A format whose codes are rings. A subclass says how a window becomes a level."""
@@ -120,43 +96,24 @@ class RingFormat(TwoSidedFormat):
 
     @property
     @abc.abstractmethod
-    def window(self) -> int:
-        """The bits that decide a level, at most 16."""
-
-    @property
-    @abc.abstractmethod
-    def hash(self) -> Hash:
-        """What `level` comes to, for the kernels that have instructions for it."""
-
-    @abc.abstractmethod
-    def level(self, windows: Array) -> Array:
-        """The float32 level of each uint32 window."""
-
-    def unrounded_level(self, windows: Array) -> Array:
-        """`level`, less any last rounding. It is for kernels that round to bfloat16 anyway."""
-        return self.level(windows)
+    def level_kind(self) -> TrellisLevels: ...
 
     @property
     def output_multiple(self) -> int:
         return self.rotation_size
 
-    def window_at(self, words: Sequence[Array], place: int) -> Array:
-        """The window of a place in a strand. `words` are the strand's, after the one before it."""
-        last, shift = _window_end(place, self.bits)
-        window = words[last] >> shift if shift else words[last]
-        if shift + self.window > 32:
-            window |= words[last - 1] << (32 - shift)
-        return window & np.uint32((1 << self.window) - 1)
+    window = property(lambda self: self.level_kind.window)
+    hash = property(lambda self: self.level_kind.hash)
 
     def decode_block(self, words: Array, factors: Sequence[Array], codebook: Any) -> Array:
         strands = words.shape[1]
         own = words.reshape(-1, self.bits, SLAB, strands // STRANDS, STRANDS)
         stream = jnp.concatenate([jnp.roll(own[:, -1:], 1, axis=-1), own], axis=1)
-        # All places at once, which compiles far sooner than `window_at` for each.
-        last, shift = _window_end(np.arange(STRAND_SIZE), self.bits)
+        # Taking all places at once compiles much faster than `window_at` for each.
+        last, shift = window_end(np.arange(STRAND_SIZE), self.bits)
         shift = shift.astype(np.uint32).reshape(1, -1, 1, 1, 1)
         windows = (stream[:, last] >> shift) | (stream[:, last - 1] << 1 << (31 - shift))
-        levels = self.level(windows & np.uint32((1 << self.window) - 1))
+        levels = self.level_kind.of(windows & np.uint32((1 << self.level_kind.window) - 1))
         by_place = levels.reshape(len(own), *_PLACE_SHAPE, *own.shape[2:])
         block, pair, row_half, input_half, parity, tile, row_block, strand = range(8)
         inputs, rows = (block, tile, input_half, pair, parity), (row_block, row_half, strand)
@@ -179,12 +136,6 @@ def position_of(place: int) -> tuple[int, int]:
     """Which of its strand's two rows a place belongs to, and which of its tile's inputs."""
     pair, row_half, input_half, parity = map(int, np.unravel_index(place, _PLACE_SHAPE))
     return row_half, 8 * input_half + 2 * pair + parity
-
-
-def _window_end(place: Any, bits: int) -> tuple[Any, Any]:
-    """The word in which a window ends, counted from 1, and the bits of it that follow."""
-    end = (place + 1) * bits
-    return ceil_div(end, 32), -end % 32
 
 
 def words_of_strands(words: Array) -> Array:
@@ -241,32 +192,19 @@ class Trellis(RingFormat):
         return f"t{self.bits}"
 
     @property
-    def window(self) -> int:
-        return 12 if self.bits <= 3 else 13
-
-    @property
-    def hash(self) -> Hash:
-        return Hash(Mixing.SIGNED_BYTES, _MULTIPLIERS[self.bits])
+    def level_kind(self) -> TrellisLevels:
+        window = 12 if self.bits <= 3 else 13
+        return TrellisLevels(window, Hash(Mixing.SIGNED_BYTES, _MULTIPLIERS[self.bits]))
 
     @property
     def smallest_magnitude(self) -> float:
         return 2.0**-100  # Levels are in the hundreds, so the scales lie well below the weights.
 
-    def level(self, windows: Array) -> Array:
-        biased = (windows * np.uint32(self.hash.multiplier)) ^ np.uint32(0x80808080)
-        return (sum_of_bytes(biased) - 4 * 128).astype(jnp.float32)
-
     def every_level(self) -> Array:
         """float32 `[2 ** window]`."""
-        return self.level(jnp.arange(1 << self.window, dtype=jnp.uint32))
+        return self.level_kind.of(jnp.arange(1 << self.level_kind.window, dtype=jnp.uint32))
 
     def ring_levels(self, codes: Array) -> Array:
         """The levels of rings of codes `[..., 256]`."""
-        return self.level(trellis_search.windows_of(codes, self.bits, self.window))
-
-
-def sum_of_bytes(words: Array) -> Array:
-    """int32, from 0 to 1020."""
-    low_bytes = np.uint32(0x00FF00FF)
-    pairs = (words & low_bytes) + ((words >> 8) & low_bytes)
-    return as_signed((pairs + (pairs >> 16)) & np.uint32(0xFFFF))
+        levels = self.level_kind
+        return levels.of(trellis_search.windows_of(codes, self.bits, levels.window))

@@ -4,12 +4,10 @@ import dataclasses
 from typing import ClassVar
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
 from jax.typing import DTypeLike
 
-from gizquant_jax._core.packing import as_signed
-from gizquant_jax._formats.trellis import Hash, Mixing, RingFormat, sum_of_bytes
+from gizquant_jax._formats.trellis import RingFormat
+from gizquant_jax._formats.trellis_levels import Hash, Mixing, TrellisLevels
 from gizquant_jax.errors import GizquantError
 
 _HASHES = {
@@ -17,16 +15,6 @@ _HASHES = {
     "mcg": Hash(Mixing.HALF_FLOATS, 0xCBAC1FED),
     "mul1": Hash(Mixing.SCALED_BYTES, 0x83DCD12D),
 }
-STEP, OFFSET = np.array([0x1EEE, 0xC931], np.uint16).view(np.float16).astype(np.float32)
-"""They standardize 1024 plus a sum of bytes."""
-HALF_FLOAT_MASK, HALF_FLOAT_BITS = 0x8FFF8FFF, 0x3B603B60
-"""They turn any word into two float16 numbers below 2 in magnitude."""
-
-
-def _float16_in_low_half(words: Array) -> Array:
-    """Its exponent field is from 12 to 15, so it is a whole multiple of `2 ** -13`."""
-    magnitude = as_signed(((words & 0x3FF) | 0x400) << ((words >> 10) & 3))
-    return jnp.where(words & 0x8000 != 0, -magnitude, magnitude).astype(jnp.float32) * 2.0**-13
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +39,6 @@ class EXL3(RingFormat):
     rotation_size: ClassVar[int] = 128  # type: ignore[misc]
     scale_dtype: ClassVar[DTypeLike] = jnp.float16  # type: ignore[misc]
     name = "exl3"
-    window = 16
     encodes = False
 
     def __post_init__(self) -> None:
@@ -65,19 +52,5 @@ class EXL3(RingFormat):
         return self.width
 
     @property
-    def hash(self) -> Hash:
-        return _HASHES[self.codebook]
-
-    def unrounded_level(self, windows: Array) -> Array:
-        mixing, multiplier, increment = self.hash
-        hashed = windows * np.uint32(multiplier) + np.uint32(increment)
-        if mixing is Mixing.SCALED_BYTES:
-            return (1024 + sum_of_bytes(hashed)).astype(jnp.float32) * STEP + OFFSET
-        halves = (hashed & np.uint32(HALF_FLOAT_MASK)) ^ np.uint32(HALF_FLOAT_BITS)
-        return _float16_in_low_half(halves) + _float16_in_low_half(halves >> 16)
-
-    def level(self, windows: Array) -> Array:
-        # To float16's precision. A level too small for its exponent has few enough digits already.
-        return lax.reduce_precision(
-            self.unrounded_level(windows), exponent_bits=8, mantissa_bits=10
-        )
+    def level_kind(self) -> TrellisLevels:
+        return TrellisLevels(16, _HASHES[self.codebook])

@@ -21,9 +21,10 @@ _MOST_DECODED_FOR_EACH_TAKEN = 4
 
 @dataclasses.dataclass(frozen=True)
 class TakenRows(TwoSidedFormat):
-    """Rows that are no longer mixed: a code is a float32 level. It lasts only within `fuse`.
+    """Rows of a trellis with the rotation of the outputs undone, so a code is a float32 level.
 
-    The scales are still leaves, so gradients reach them.
+    `fuse` holds them in this form until it sees their use: a lookup may decode them, but a product
+    has to warn. The scales are still leaves, so gradients reach them.
     """
 
     rotation_size: int
@@ -31,7 +32,6 @@ class TakenRows(TwoSidedFormat):
 
     bits: ClassVar[int] = 32  # type: ignore[misc]
     name = "rows of a trellis"
-    output_rotation = None
 
     def decode_block(self, words: Array, factors: Sequence[Array], codebook: Any) -> Array:
         return lax.bitcast_convert_type(words, jnp.float32)

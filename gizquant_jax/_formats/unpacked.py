@@ -14,7 +14,6 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats import trellis_rows
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
-from gizquant_jax._formats.trellis import RingFormat
 
 
 def _padded_and_transposed(array: ArrayLike, rows: int, values: int) -> Array:
@@ -62,7 +61,7 @@ def to_rows(q: Quantized) -> tuple[Array, dict[str, Array]]:
 def take_rows(q: Quantized, rows: Array | np.ndarray, view: View) -> Quantized:
     """Some rows of each matrix, still packed, as the outputs of `view`."""
     q = jax.tree.map(jnp.asarray, q)  # The leaves may be NumPy's, as after `device_get`.
-    if isinstance(q.scheme, RingFormat):
+    if q.scheme.decoding.is_trellis:
         return trellis_rows.take_rows(q, rows, view)
     rows = jnp.pad(rows, (0, -len(rows) % tiles.ROWS))
     scales = {name: array.at[..., rows].get(mode="clip") for name, array in q.scale_arrays.items()}

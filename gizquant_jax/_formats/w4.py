@@ -56,7 +56,6 @@ class Int8Grid(ScalarFormat):
 
     @property
     def file_multiple(self) -> int:
-        """ComfyUI's files hold no padding, so their inputs are a multiple of this."""
         return self.rotation_size or 1
 
 

@@ -18,8 +18,6 @@ from gizquant_jax._formats.base import TENSOR_SCALE, Format
 from gizquant_jax._formats.input_map import without_input_map
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
-from gizquant_jax._formats.trellis import Trellis
-from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import input_map, primitive
 from gizquant_jax._ops.definitions import DecodeOp, RelayoutOp, as_matrix
 from gizquant_jax._ops.encode_op import EncodeOp, Guides
@@ -89,7 +87,7 @@ def encode(
     if sum(option is not None for option in (hessian, importance, key)) > 1:
         raise GizquantError("`hessian`, `importance` and `key` each decide the rounding; give one")
     stack = w.shape[: w.ndim - len(view.shape)]
-    if key is not None and isinstance(scheme, Trellis):
+    if key is not None and scheme.decoding.is_trellis:
         raise GizquantError(f"{scheme.name} has no stochastic rounding; leave `key` out")
     if hessian is not None:
         hessian = _checked_statistic("hessian", hessian, stack, (view.inputs, view.inputs))
@@ -224,8 +222,7 @@ def decode_int8(q: Quantized, implementation: Implementation = None) -> Array:
         >>> gq.decode_int8(gq.encode(jnp.ones((16, 256)), "w4")).dtype
         dtype('int8')
     """
-    scheme = checked_weight(q).scheme
-    if not isinstance(scheme, Int8Grid):
+    if not checked_weight(q).scheme.decoding.on_int8_grid:
         raise GizquantError(f"decode_int8 needs an INT8 grid, which w4 has and {q.format} has not")
     return _decode(q, np.dtype(np.int8), dispatch.choose(implementation))
 
@@ -241,7 +238,7 @@ def _decode(q: Quantized, dtype: np.dtype, implementation: Choice) -> Array:
     )
     matrix = primitive.apply(operation, len(q.stack), as_matrix(stored))
     matrix = input_map.from_stored_columns(matrix, q).astype(dtype)[..., : view.outputs, :]
-    if dtype == np.int8 and isinstance(scheme, Int8Grid):
+    if dtype == np.int8:
         return matrix[..., : tiles.round_up(view.inputs, scheme.file_multiple)]
     return over_stack(view.from_matrix, len(q.stack))(matrix[..., : view.inputs])
 

@@ -18,7 +18,6 @@ from gizquant_jax._core import jax_compat
 from gizquant_jax._core.token_groups import TokenGroups
 from gizquant_jax._formats.input_map import without_input_map
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import auto_sharding, input_map, primitive
 from gizquant_jax._ops.definitions import MatmulOp, as_matrix
 from gizquant_jax._ops.operands import checked_weight, pad_last_axis, product_type
@@ -43,7 +42,7 @@ def matmul_op(
     precision = precision or jax_compat.option("jax_default_matmul_precision")
     precisions = precision if isinstance(precision, tuple) else (precision,)
     # As in comfy-kitchen, W4 with a correction keeps float activations.
-    keeps_floats = isinstance(q.scheme, Int8Grid) and q.scheme.has_offsets
+    keeps_floats = q.scheme.decoding.on_int8_grid and not q.scheme.decoding.multiplies_as_int8
     return MatmulOp(
         scheme=q.scheme,
         layout=q.layout,

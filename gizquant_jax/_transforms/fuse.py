@@ -10,7 +10,6 @@ from jax import Array
 from gizquant_jax import _trees
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Implementation
-from gizquant_jax._formats.trellis_rows import TakenRows
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing import trace
 from gizquant_jax._tracing.interpreter import Interpreter
@@ -38,7 +37,8 @@ class Fuser(Interpreter):
     def multiply(self, product: Product) -> Array:
         y = product.packed(self.implementation, self.activations)
         weight = product.weight
-        if isinstance(weight.source.scheme, TakenRows):
+        decoding = weight.source.scheme.decoding
+        if decoding.two_sided and not decoding.is_trellis:  # `take_rows` has decoded them.
             self._report_dense(
                 f"the rows that a product takes of {weight.name!r} are decoded, since a trellis "
                 "stays packed only in whole blocks of outputs at fixed places; slice the result"

@@ -19,9 +19,8 @@ from jax.typing import DTypeLike
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
 from gizquant_jax._core.token_groups import Groups
-from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.levels import TrellisLevels
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.trellis import RingFormat
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.gpu import (
@@ -98,14 +97,14 @@ def linear_levels(x: Array, q: Quantized, target: GpuTarget, groups: Groups = No
 
 def operand_dtype(q: Quantized, x_dtype: DTypeLike) -> np.dtype:
     """The type in which the matrix cores multiply this weight."""
-    if isinstance(q.scheme, RingFormat):
+    if q.scheme.decoding.is_trellis:
         return jnp.dtype(jnp.float16)
     return jnp.dtype(jnp.int8 if x_dtype == jnp.int8 else jnp.bfloat16)
 
 
 def weight_operands(q: Quantized, dtype: DTypeLike, groups: Groups = None) -> WeightRefs:
     """What the fused kernel needs of a weight, when the matrix cores take `dtype`."""
-    if isinstance(q.scheme, RingFormat):
+    if q.scheme.decoding.is_trellis:
         return WeightRefs(q.codes, {}, None)
     table = common.of_each_expert(lambda q: dequant.table(q, dtype), q, groups)
     return WeightRefs(q.codes, common.loadable_scales(q), table)
@@ -134,13 +133,13 @@ def _add_block(
     sums: list[Array], dequantizer: Dequantizer, block: Block, x_smem: Ref
 ) -> list[Array]:
     """The sums after one more block of a chunk. There is an array for each row in a word."""
-    scheme: Format = block.scheme
+    kind = block.scheme.decoding.levels
     first_input, inputs = (count // len(sums) for count in (block.first_input, BLOCK_SIZE))
     x_block = x_smem.at[:, pl.ds(first_input, inputs)]
-    if not isinstance(scheme, RingFormat):
+    if not isinstance(kind, TrellisLevels):
         return [_add_scalar_block(sums[0], dequantizer, block, x_block)]
     threads = dequantizer.threads
-    operands = trellis.operands(scheme, threads, block.slabs)
+    operands = trellis.operands(kind, threads, block.slabs)
     return [
         matrix_cores.multiply(threads.target, of_rows, levels, x_block)
         for of_rows, levels in zip(sums, operands, strict=True)
@@ -229,7 +228,7 @@ def _fused_matmul(
     # XLA fuses a chain of additions with the transposition. A reduction would take another launch.
     sums = jnp.moveaxis(functools.reduce(operator.add, partial_sums), -1, 1)
     sums = sums.reshape(-1, *sums.shape[2:])
-    y = trellis.in_row_order(sums) if isinstance(q.scheme, RingFormat) else sums[:, 0]
+    y = trellis.in_row_order(sums) if q.scheme.decoding.is_trellis else sums[:, 0]
     return tiling.by_token(y)[:, :rows]
 
 

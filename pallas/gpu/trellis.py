@@ -12,8 +12,15 @@ import numpy as np
 from jax import Array
 
 from gizquant_jax._core.packing import SLAB
-from gizquant_jax._formats.trellis import STRANDS, TILE_SIZE, Mixing, RingFormat
-from gizquant_jax._formats.trellis_exl3 import HALF_FLOAT_BITS, HALF_FLOAT_MASK, OFFSET, STEP
+from gizquant_jax._formats.trellis import STRANDS, TILE_SIZE
+from gizquant_jax._formats.trellis_levels import (
+    HALF_FLOAT_BITS,
+    HALF_FLOAT_MASK,
+    OFFSET,
+    STEP,
+    Mixing,
+    TrellisLevels,
+)
 from gizquant_jax.pallas.common import BOTH_HALVES
 from gizquant_jax.pallas.gpu import assembly
 from gizquant_jax.pallas.gpu.assembly import LANES
@@ -50,18 +57,18 @@ def _from_previous_strand(threads: Threads, words: Array) -> Array:
     return assembly.instruction(text, [jnp.uint32], words, lane)[0]
 
 
-def _hashes(scheme: RingFormat, words: Sequence[Array], place: int) -> list[Array]:
+def _hashes(levels: TrellisLevels, words: Sequence[Array], place: int, bits: int) -> list[Array]:
     """The hashes of a place's window, and of the next place's."""
-    _, multiplier, increment = scheme.hash
-    bits, mask = scheme.bits, (1 << scheme.window) - 1
+    _, multiplier, increment = levels.hash
+    mask = (1 << levels.window) - 1
     if multiplier % (1 << bits):
-        terms = [(scheme.window_at(words, place + step), multiplier) for step in (0, 1)]
+        terms = [(levels.window_at(words, place + step, bits), multiplier) for step in (0, 1)]
     else:
         # The low `bits` bits of the multiplier `m` are zero, so `(w << bits) * (m >> bits)` is
         # `w * m`. The two windows can then share one shift.
         last, shift = divmod(-(place + 2) * bits, 32)
         both = words[-last] >> shift
-        if shift + bits + scheme.window > 32:
+        if shift + bits + levels.window > 32:
             both |= words[-last - 1] << (32 - shift)
         terms = [(both & (mask << bits), multiplier >> bits), (both & mask, multiplier)]
     return [window * np.uint32(factor) + np.uint32(increment) for window, factor in terms]
@@ -76,7 +83,7 @@ def _byte_sums(threads: Threads, hashes: Sequence[Array], kind: str, bias: int) 
 
 
 def _level_pair(threads: Threads, mixing: Mixing, hashes: Sequence[Array]) -> Array:
-    """`RingFormat.level` for two hashes, as two float16 numbers in a word."""
+    """`TrellisLevels.of` for two hashes, as two float16 numbers in a word."""
 
     def pair_of(value: float) -> Array:
         return threads.full(int(np.float16(value).view(np.uint16)) * BOTH_HALVES)
@@ -96,15 +103,16 @@ def _level_pair(threads: Threads, mixing: Mixing, hashes: Sequence[Array]) -> Ar
     return assembly.instruction(text, [jnp.uint32], *operands)[0]
 
 
-def operands(scheme: RingFormat, threads: Threads, slabs: Sequence[Array]) -> list[Array]:
+def operands(levels: TrellisLevels, threads: Threads, slabs: Sequence[Array]) -> list[Array]:
     """The levels of a block's 64 inputs: of each strand's upper row, and of its lower row."""
+    bits = len(slabs)
     words = [_from_previous_strand(threads, slabs[-1]), *slabs]
 
     def two_levels(place: int) -> list[Array]:
         if not threads.target.interpret:
-            return [_level_pair(threads, scheme.hash.mixing, _hashes(scheme, words, place))]
-        windows = [scheme.window_at(words, place + step) for step in (0, 1)]
-        return [scheme.level(window).astype(jnp.float16) for window in windows]
+            return [_level_pair(threads, levels.hash.mixing, _hashes(levels, words, place, bits))]
+        windows = [levels.window_at(words, place + step, bits) for step in (0, 1)]
+        return [levels.of(window).astype(jnp.float16) for window in windows]
 
     return [
         threads.operand([part for place in row for part in two_levels(place)], jnp.float16)

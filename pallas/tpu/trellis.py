@@ -16,8 +16,10 @@ from jax.experimental.pallas import tpu as pltpu
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import SLAB
 from gizquant_jax._core.token_groups import Groups
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.levels import TrellisLevels
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.trellis import STRAND_SIZE, STRANDS, TILE_SIZE, RingFormat, position_of
+from gizquant_jax._formats.trellis import STRAND_SIZE, STRANDS, TILE_SIZE, position_of
 from gizquant_jax.pallas.common import Ref
 from gizquant_jax.pallas.tpu import ragged
 from gizquant_jax.pallas.tpu.launch import LANES, SUBLANES
@@ -35,8 +37,10 @@ def _of_previous_strands(words: Array) -> Array:
     return jnp.where(is_first, pltpu.roll(words, LANES - STRANDS + 1, 1), pltpu.roll(words, 1, 1))
 
 
-def _kernel(scheme: RingFormat, x_ref: Ref, codes_ref: Ref, out_ref: Ref) -> None:
+def _kernel(scheme: Format, x_ref: Ref, codes_ref: Ref, out_ref: Ref) -> None:
     """Words past the weight's edges are garbage, but give finite levels that multiply zeros."""
+    kind = scheme.decoding.levels
+    assert isinstance(kind, TrellisLevels)
     clear_at_first_step(out_ref, _INPUT_AXIS)
     span_words = SLAB * scheme.bits
     spans = codes_ref.shape[0] // span_words
@@ -50,7 +54,7 @@ def _kernel(scheme: RingFormat, x_ref: Ref, codes_ref: Ref, out_ref: Ref) -> Non
     sums = [out_ref[half] for half in range(scheme.rows_in_word)]
     for place in range(STRAND_SIZE):
         half, column = position_of(place)
-        levels = scheme.unrounded_level(scheme.window_at(words, place)).astype(jnp.bfloat16)
+        levels = kind.unrounded(kind.window_at(words, place, scheme.bits)).astype(jnp.bfloat16)
         sums[half] += jnp.dot(
             x_ref[column], levels, preferred_element_type=jnp.float32, precision="default"
         )
@@ -69,7 +73,6 @@ def _by_column(x: Array, steps: int, spans: int) -> Array:
 def linear_levels(x: Array, q: Quantized, target: TpuTarget, groups: Groups = None) -> Array:
     """float32 `[tokens, rows]` for activations `[tokens, columns]`, both in the rotated bases."""
     scheme, (rows, columns), strands = q.scheme, q.padded, q.codes.shape[-1]
-    assert isinstance(scheme, RingFormat)
     x = x.astype(jnp.bfloat16)
     step_tokens, halves = tokens_of_step(x, groups), scheme.rows_in_word
     steps = pl.cdiv(columns, _MAX_STEP_SPANS * _SPAN)
