@@ -49,7 +49,8 @@ def describe_machine() -> Machine:
     device = jax.devices()[0]
     if device.platform != "gpu":
         return Machine("JAX sees no GPU; `python -m benchmarks sass` needs none", None)
-    plan = dispatch.plan(dispatch.Chip.default(), dispatch.Request("gpu", "pallas", binding=False))
+    request = dispatch.Request("gpu", "pallas", binding=False)
+    plan = dispatch.select(dispatch.Chip.default(), request).plan()
     if plan.family is None:
         return Machine(plan.reason, None)
     description = f"Timed on {device.device_kind}, with jax {jax.__version__} and {plan.family}."

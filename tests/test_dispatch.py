@@ -29,7 +29,7 @@ def real_gpu(kind, capability, cores=64):
 
 
 def plan_for(chip, choice=None):
-    return dispatch.plan(chip, Request(chip.layout, choice))
+    return dispatch.select(chip, Request(chip.layout, choice)).plan()
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_lowering_prefers_the_device_at_hand_to_its_name(monkeypatch):
 
     def target(mesh_device):
         chip = Chip.lowering_for("cuda", mesh_device, exported=False)
-        return dispatch.gpu_target(chip, plan_for(chip))
+        return dispatch.select(chip, Request("gpu")).target()
 
     assert target(None) == target(AbstractDevice(kind, None, "gpu")) == GpuTarget((9, 0), 16)
     assert target(AbstractDevice("NVIDIA L4", None, "gpu")) == GpuTarget((8, 9), 58)
@@ -173,7 +173,7 @@ def test_a_transposed_product_leaves_higher_precision_to_xla(choice):
         operation = MatmulOp(
             scheme=weight("q4").scheme, layout="gpu", implementation=choice, **options
         )
-        return operation.plan(Chip.named("NVIDIA L4"))
+        return operation.backend(Chip.named("NVIDIA L4")).plan()
 
     assert plan(transposed=True).family == "mma"
     precise = plan(transposed=True, precise=True)
@@ -184,9 +184,9 @@ def test_a_transposed_product_leaves_higher_precision_to_xla(choice):
 def test_hopper_can_be_made_to_run_mma():
     chip = Chip.named("NVIDIA H200")
     with dispatch.forcing_mma():
-        plan = plan_for(chip)
+        plan, target = plan_for(chip), dispatch.Gpu(chip).target()
     assert (plan.family, plan_for(chip).family) == ("mma", "wgmma")
-    assert dispatch.gpu_target(chip, plan) == GpuTarget(force_mma=True)
+    assert target == GpuTarget(force_mma=True)
 
 
 def test_a_chip_is_named_by_a_mesh_or_assumed_and_no_cache_confuses_them():

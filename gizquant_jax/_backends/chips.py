@@ -52,7 +52,7 @@ _GPU_MODELS = {
 }
 """For abstract devices, which have a name and no capability. The first pattern that fits counts.
 
-Where one covers several models, the cores are a middling one's. They only tune a kernel.
+A pattern that covers several models has a typical core count, which affects only speed.
 """
 
 
@@ -69,13 +69,13 @@ class Chip:
     """What a computation is compiled for."""
 
     platform: str
-    """As in lowering, where a GPU's is "cuda" or "rocm"."""
+    """The platform's name in lowering: a GPU's is "cuda" or "rocm"."""
     kind: str | None = None
     """The device's name, unless no such device is at hand, as when exporting."""
     exported: bool = False
     """Whether the program is for `jax.export`, and so has to run with JAX alone."""
     gpu: Gpu | None = None
-    """Of a CUDA device that is at hand or has a known name."""
+    """Set for a CUDA device that is real or has a known name."""
     at_hand: bool = False
     """Whether it is this process's default device."""
 
@@ -114,7 +114,7 @@ class Chip:
     def lowering_for(cls, platform: str, mesh_device: Any, exported: bool) -> "Chip":
         """The chip of the program's mesh, or else of this machine if it is of that platform."""
         chip = cls.default()
-        # A mesh knows its device only by name, so a real one of that name tells more.
+        # A mesh has only its device's name. A real device of that name also has its capability.
         if mesh_device is not None and mesh_device.device_kind != chip.kind:
             abstract = cls.of(mesh_device)
             chip = abstract if abstract.platform == platform else chip
@@ -139,11 +139,11 @@ class Chip:
 
     @property
     def encode_budget(self) -> int:
-        """The weights to encode at a time. A CPU's should stay in its cache."""
+        """How many weights to encode at a time. On a CPU they should fit in the cache."""
         return 1 << (17 if self.platform == "cpu" else 22)
 
     def decode_budget(self, weights: int, tokens: int = 0) -> int:
-        """The weights to decode at a time. Many tokens pay for a taller matrix."""
+        """How many weights to decode at a time. With many tokens, larger chunks multiply faster."""
         most_on_cpu = 1 << (18 if tokens < 64 else 20)
         most = most_on_cpu if self.platform == "cpu" else 1 << 24
         return min(most, max(weights // 16, 1 << 16))

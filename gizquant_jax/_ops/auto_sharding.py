@@ -1,7 +1,7 @@
 """Running an operation along automatic mesh axes, whose splits only the compiler knows.
 
-On CPU and GPU it asks us through `custom_partitioning`. The TPU's compiler cannot call back, so it
-gets a program that it can split by itself.
+On a CPU or GPU, `custom_partitioning` lets the compiler call back with the shardings that it chose.
+The TPU's compiler cannot call back, so it gets XLA's path in a form that it can partition itself.
 """
 
 import functools
@@ -19,16 +19,16 @@ from gizquant_jax._ops.sharding import UNSPLIT, Axes, OnShards, mesh_axes, spec_
 
 
 def device_count(leaves: Sequence[Array], without_mesh: int) -> int:
-    """Among how many devices the compiler may split these.
+    """The number of devices over which the compiler may shard these arrays.
 
-    `in_shardings` leave no mesh in their types, so the caller says what to assume then.
+    Arrays placed by `in_shardings` have no mesh in their types. The count is then `without_mesh`.
     """
     mesh, automatic = mesh_axes(leaves, AxisType.Auto)
     return without_mesh if mesh.empty else math.prod(mesh.shape[name] for name in automatic)
 
 
 def within_shard_map(leaves: Sequence[Array]) -> bool:
-    """There `custom_partitioning` cannot tell how the remaining automatic axes split anything."""
+    """Within `shard_map`, `custom_partitioning` is not told of the remaining automatic axes."""
     return bool(mesh_axes(leaves, AxisType.Manual)[1])
 
 
@@ -62,7 +62,7 @@ def by_custom_partitioning(
         return mesh, on_shards, result_shardings, tuple(operand_shardings)
 
     rule, factor_sizes = _sharding_rule(axes, leaves, jax.eval_shape(function, *leaves))
-    # It takes no function with constants, so `jit` keeps those inside.
+    # `custom_partitioning` refuses a function that closes over constants, and `jit` hides them.
     partitioned = custom_partitioning(lambda *leaves: list(jax.jit(function)(*leaves)))
     partitioned.def_partition(partition, sharding_rule=rule, **factor_sizes)
     return partitioned(*leaves)
@@ -85,7 +85,7 @@ def _sharding_rule(
     for label, size in (axis for array in labelled for axis in array):
         common[label] = math.gcd(common.get(label, 0), size)
     for label in axes.sizes:
-        common[label] = math.gcd(common[label], axes.blocks(label))
+        common[label] = math.gcd(common[label], axes.most_parts(label))
     sizes: dict[str, int] = {}
 
     def factors(label: str, size: int, private_factor: str) -> str:
@@ -111,11 +111,12 @@ def vmap_over_shards(
 ) -> Sequence[Array]:
     """`one_matrix` mapped over stacks, and over as many parts of the matrix as there are devices.
 
-    Its loops then slice only within a part, and any split of the weight is one of a mapped axis.
+    XLA's path then loops only within a part, so the compiler can shard the mapped axes freely.
     """
     function = one_matrix
     for label in axes.sizes:
-        function = _vmap_over_parts(function, axes, label, math.gcd(devices, axes.blocks(label)))
+        parts = math.gcd(devices, axes.most_parts(label))
+        function = _vmap_over_parts(function, axes, label, parts)
     for _ in range(axes.stack_dims):
         function = jax.vmap(function)
     return function(*leaves)

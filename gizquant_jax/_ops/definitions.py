@@ -1,13 +1,14 @@
 """What each operation does to one padded matrix on one device, by XLA or by a kernel.
 
 `primitive` adds stack axes, derivatives, `vmap` and sharding. For that, an operation labels every
-axis of its arrays: "out" and "in" follow the weight's, "token" the activations'; "-" stays whole.
+axis of its arrays. Axes with the same label are sharded together: "out" and "in" with the weight's
+rows and columns, and "token" with the activations' rows. An axis labelled "-" is never sharded.
 """
 
 import abc
 import dataclasses
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from gizquant_jax import tiles
 from gizquant_jax._backends import dispatch, two_sided, xla, xla_cpu
-from gizquant_jax._backends.dispatch import Chip, Choice, Kind, Plan, Request
+from gizquant_jax._backends.dispatch import Backend, Chip, Choice, Kind, Request
 from gizquant_jax._backends.native import linear as native_linear
 from gizquant_jax._backends.native import trellis as native_trellis
 from gizquant_jax._backends.native.library import Call
@@ -36,7 +37,21 @@ EXPERT = "expert"
 """The label of the axis that only the weight and the groups of a ragged product have."""
 
 _TOKENS_IF_SYMBOLIC = 64
-"""An exported program may take any number. Its chunks are sized for many."""
+"""With a symbolic number of tokens, XLA's path sizes its chunks for this many."""
+
+
+class Blocks(NamedTuple):
+    """The units into which labelled axes can be sharded."""
+
+    owner: str
+    """What an error calls the thing that is split."""
+    sizes: dict[str, int]
+    """By label. The default is 1."""
+
+    @classmethod
+    def of(cls, scheme: Format) -> "Blocks":
+        sizes = {"out": scheme.output_multiple, "in": scheme.input_multiple}
+        return cls(f"a {scheme.name} weight", sizes)
 
 
 def labels_of(q: Quantized) -> Quantized:
@@ -66,18 +81,14 @@ def reordered(q: Quantized, layout: Layout, kernels: Any = tiles, *options: Any)
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """The Pallas kernels of a plan, with the last argument that each of them takes."""
+    """A module of Pallas kernels, with the target that each takes as an argument."""
 
     module: ModuleType
-    layout: Layout
     target: GpuTarget | TpuTarget
 
-    @classmethod
-    def of(cls, chip: Chip, plan: Plan) -> "Kernels":
-        if plan.backend == "gpu":
-            return cls(plan.kernels, "gpu", dispatch.gpu_target(chip, plan))
-        target = TpuTarget(plan.interpreted, dispatch.has_int8_product(chip, plan))
-        return cls(plan.kernels, "tpu", target)
+    @property
+    def layout(self) -> Layout:
+        return "gpu" if isinstance(self.target, GpuTarget) else "tpu"
 
     def takes_layout_of(self, q: Quantized) -> bool:
         return (q.layout == TILE_LAYOUT) == (self.layout == TILE_LAYOUT)
@@ -89,17 +100,16 @@ class Kernels:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Operation(abc.ABC):
-    scheme: Format
-    layout: Layout
-    """The weight's."""
+    """The static description of a computation, with a form for each backend that can run it."""
+
     implementation: Choice = None
 
     takes_tokens: ClassVar[bool] = False
     """Whether the first operand is activations, whose rows are independent."""
     loops_over_batches: ClassVar[bool] = False
-    """Whether `vmap` over only the first and the last leaf should not copy those between."""
+    """Whether `vmap` loops, and copies no other leaf, when it maps only the first and last."""
     anchor: ClassVar[int] = 0
-    """The leaf whose sharding the others follow: the codes, so that they stay where they are."""
+    """The index of the leaf whose sharding the others follow. It is never moved."""
 
     @abc.abstractmethod
     def labels(self, *operands: Any) -> tuple[Any, Any]:
@@ -113,9 +123,11 @@ class Operation(abc.ABC):
     def by_xla(self, chip: Chip, *operands: Any) -> Any: ...
 
     def sizes(self, *operands: Any) -> dict[str, int]:
-        """The rows and columns that a split would cut."""
-        weights = [operand for operand in operands if isinstance(operand, Quantized)]
-        return dict(zip(("out", "in"), weights[0].padded, strict=True)) if weights else {}
+        """The size of each label whose shards must be equal, and whole blocks."""
+        return {}
+
+    def blocks(self) -> Blocks:
+        return Blocks("an operand", {})
 
     def by_pallas(self, kernels: Kernels, *operands: Any) -> Any:
         raise NotImplementedError
@@ -125,29 +137,51 @@ class Operation(abc.ABC):
         raise NotImplementedError
 
     def unsupported(self) -> dict[Kind, str | None]:
-        """For each kind of kernels, why it cannot do this."""
-        native = "the native kernels only multiply and encode"
-        return {"pallas": common.unsupported(self.scheme), "native": native}
+        """For each kind of kernels, why it cannot run this operation."""
+        return dict.fromkeys(("native", "pallas"), "only XLA runs this operation")
 
-    @property
-    def choice_is_binding(self) -> bool:
-        """Whether it is an error if the kernels that were asked for cannot do this."""
-        return True
+    def request(self) -> Request:
+        return Request(None, self.implementation, self.unsupported())
 
-    def plan(self, chip: Chip, unsupported_reason: str | None = None) -> Plan:
-        """`unsupported_reason` is any reason of the caller's why no kernel can serve."""
-        reasons = self.unsupported()
-        if unsupported_reason:
-            reasons = dict.fromkeys(reasons, unsupported_reason)
-        request = Request(self.layout, self.implementation, reasons, self.choice_is_binding)
-        return dispatch.plan(chip, request)
+    def backend(self, chip: Chip, no_kernels: str | None = None) -> Backend:
+        """`no_kernels` is any reason of the caller's why only XLA can serve."""
+        request = self.request()
+        if no_kernels:
+            reasons = dict.fromkeys(request.unsupported, no_kernels)
+            request = dataclasses.replace(request, unsupported=reasons)
+        return dispatch.select(chip, request)
+
+    def plan(self, chip: Chip, no_kernels: str | None = None) -> dispatch.Plan:
+        return self.backend(chip, no_kernels).plan()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MatmulOp(Operation):
+class WeightOperation(Operation):
+    """An operation on a weight, or on activations for one, in this format and layout."""
+
+    scheme: Format
+    layout: Layout
+
+    def sizes(self, *operands: Any) -> dict[str, int]:
+        weights = [operand for operand in operands if isinstance(operand, Quantized)]
+        return dict(zip(("out", "in"), weights[0].padded, strict=True)) if weights else {}
+
+    def blocks(self) -> Blocks:
+        return Blocks.of(self.scheme)
+
+    def unsupported(self) -> dict[Kind, str | None]:
+        native = "the native kernels only multiply and encode"
+        return {"pallas": common.unsupported(self.scheme), "native": native}
+
+    def request(self) -> Request:
+        return dataclasses.replace(super().request(), layout=self.layout)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MatmulOp(WeightOperation):
     """`x @ W.T` in float32, or `x @ W` if transposed.
 
-    Its last operand is None. `ragged` extends it to the `TokenGroups` of a stack of experts.
+    The operand `groups` is None, except in `RaggedMatmulOp`, where `q` is a stack of experts.
     """
 
     transposed: bool = False
@@ -156,7 +190,7 @@ class MatmulOp(Operation):
     precise: bool = False
     """Whether the products must keep float32's precision, which the Pallas kernels do not."""
     bfloat16: bool = False
-    """Whether the weight was bfloat16, so that a dense product would round as much."""
+    """Whether the weight was bfloat16. The native kernels may then round as a dense product."""
 
     takes_tokens = True
     anchor = 1
@@ -186,9 +220,9 @@ class MatmulOp(Operation):
             reasons["pallas"] = "the kernels multiply in bfloat16, and more precision was asked for"
         return reasons
 
-    @property
-    def choice_is_binding(self) -> bool:
-        return not self.transposed  # Or kernels that only multiply forwards would have no gradient.
+    def request(self) -> Request:
+        # XLA may replace the transposed product, so that forward-only kernels have a gradient.
+        return dataclasses.replace(super().request(), binding=not self.transposed)
 
     def by_xla(self, chip: Chip, x: Array, q: Quantized, groups: Groups = None) -> Array:
         rows, columns = q.padded
@@ -208,7 +242,7 @@ class MatmulOp(Operation):
         x = xla.to_basis(x, q.scheme, columns)
         if self.on_int8_grid:
             codes, token_scales = activations.int8_rows(x)
-            if dispatch.has_int8_product(chip):
+            if chip.has_int8_product:
                 sums = xla.matmul(codes, q, budget)
             else:  # bfloat16 holds every INT8 number, so only the sums are rounded.
                 sums = xla.matmul(codes.astype(jnp.bfloat16), common.without_row_scales(q), budget)
@@ -235,7 +269,8 @@ class MatmulOp(Operation):
         if self.on_int8_grid:
             sums, token_scales = module.linear_int8(x, q, *options)
             return sums * (token_scales * common.row_scales(q, groups, len(x)))
-        # These chips multiply other formats in bfloat16, and their kernels do their own rotating.
+        # These kernels multiply in bfloat16 and rotate `x` themselves. So `x` is rounded to INT8 in
+        # the format's basis, and then rotated back.
         columns = q.padded[1]
         rounded = activations.round_blocks(xla.to_basis(x, q.scheme, columns))
         q, gain = activations.with_int8_codebook(q)
@@ -271,8 +306,8 @@ class MatmulOp(Operation):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DecodeOp(Operation):
-    """The matrix in its original basis, or for `dtype` int8 its grid."""
+class DecodeOp(WeightOperation):
+    """The matrix in its original basis. For `dtype` int8, W4's INT8 weights."""
 
     dtype: np.dtype
 
@@ -293,7 +328,7 @@ class DecodeOp(Operation):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RelayoutOp(Operation):
+class RelayoutOp(WeightOperation):
     target: Layout
 
     def labels(self, q: Quantized) -> tuple[Any, Any]:
@@ -303,7 +338,7 @@ class RelayoutOp(Operation):
         return jax.eval_shape(lambda q: reordered(q, self.target), q)
 
     def unsupported(self) -> dict[Kind, str | None]:
-        return super().unsupported() | {"pallas": None}  # Moving words suits any format.
+        return super().unsupported() | {"pallas": None}  # The kernels only move words.
 
     def by_xla(self, chip: Chip, q: Quantized) -> Quantized:
         return reordered(q, self.target)
@@ -313,7 +348,7 @@ class RelayoutOp(Operation):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RotateOp(Operation):
+class RotateOp(WeightOperation):
     """Activations in the format's basis, or for `dtype` int8 as codes and scales."""
 
     dtype: np.dtype

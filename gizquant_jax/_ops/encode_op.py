@@ -16,22 +16,22 @@ from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.rotated_codebook import Codebook
 from gizquant_jax._formats.trellis import Trellis
-from gizquant_jax._ops.definitions import Operation, labels_of, reordered
+from gizquant_jax._ops.definitions import WeightOperation, labels_of, reordered
 
 
 class Guides(NamedTuple):
-    """What decides the codes besides the weight. Every shard needs all of each."""
+    """What decides the codes besides the weight. None of these is sharded."""
 
     codebook: Array | None = None
     key_data: Array | None = None
     hessian: Array | None = None
-    """Or just its diagonal."""
+    """The hessian of the inputs, or just its diagonal."""
     output_hessian: Array | None = None
     tensor_scale: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EncodeOp(Operation):
+class EncodeOp(WeightOperation):
     """Codes and scales for `[outputs, inputs]`, or for `[inputs, outputs]` if inputs come first."""
 
     inputs_first: bool
@@ -51,7 +51,8 @@ class EncodeOp(Operation):
         return View(w.shape[-2:], (0 if self.inputs_first else 1,))
 
     def _weight(self, leaves: dict[str, Any], w: Array, layout: Layout) -> Quantized:
-        # Coming out of a sharded call, the codebook would no longer count as replicated.
+        # The caller attaches the codebook: as a result of a sharded call, JAX would no longer know
+        # that it is replicated.
         if self.scheme.codebook_spec is not None:
             leaves = leaves | {"codebook": None}
         padded = View(self.scheme.padded(self._view(w)), (1,))
@@ -59,11 +60,11 @@ class EncodeOp(Operation):
         return reordered(weight, self.layout)
 
     def sizes(self, w: Array, *_: Any) -> dict[str, int]:
-        # Before padding, or else each shard would be padded by itself.
+        # These sizes are unpadded. Shards must be whole blocks, or each would get its own padding.
         return {"out": self._view(w).outputs, "in": self._view(w).inputs}
 
     def labels(self, w: Array, guides: Guides) -> tuple[Any, Any]:
-        # Error feedback has to see all of its axis, and so has a scale that serves all of one.
+        # An axis cannot be sharded if error feedback runs along it, or if one scale spans it.
         specs = self.scheme.scale_specs.values()
         has_row_scales = not all(spec.values_per_superblock for spec in specs)
         has_column_scales = isinstance(self.scheme, Trellis)

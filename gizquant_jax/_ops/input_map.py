@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from gizquant_jax._backends.dispatch import Chip, Kind
+from gizquant_jax._backends.dispatch import Chip
 from gizquant_jax._core.token_groups import TokenGroups
 from gizquant_jax._formats.input_map import MappedWeight
 from gizquant_jax._formats.quantized import Quantized
@@ -33,9 +33,6 @@ class InputMapOp(Operation):
     def result(self, x: Array, *others: Any) -> ShapeDtypeStruct:
         _, scales, _ = others
         return ShapeDtypeStruct(x.shape, x.dtype if scales is None else jnp.float32)
-
-    def unsupported(self) -> dict[Kind, str | None]:
-        return dict.fromkeys(("native", "pallas"), "XLA gathers and scales as fast")
 
     def by_xla(self, chip: Chip, x: Array, *others: Any) -> Array:
         order, scales = others[:2]
@@ -69,7 +66,7 @@ def _mapped(x: Array, q: Quantized, groups: TokenGroups | None, transposed: bool
     if not isinstance(q, MappedWeight):
         return x
     kind = InputMapOp if groups is None else RaggedInputMapOp
-    operation = kind(scheme=q.scheme, layout=q.layout, transposed=transposed)
+    operation = kind(transposed=transposed)
     return primitive.apply(operation, x.ndim - 2, x, q.input_order, q.input_scales, groups)
 
 

@@ -1,6 +1,6 @@
 """One JAX primitive that carries every `Operation` through `jit`, `vmap` and `grad`.
 
-Being a primitive puts off the choice of a path until lowering, when the platform is known. A CPU
+A primitive can defer the choice of a backend until lowering, when the platform is known. A CPU
 then never traces a kernel, and a program exported on a CPU still gets one for a TPU.
 
 All operands share the same leading stack axes. The primitive sees them as a flat list of leaves.
@@ -11,6 +11,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -61,7 +62,7 @@ class _Call:
             for tree in operation.labels(*operands)
         )
         return sharding.Axes(
-            scheme=operation.scheme,
+            blocks=operation.blocks(),
             operands=operand_labels,
             results=result_labels,
             sizes=operation.sizes(*operands),
@@ -92,34 +93,34 @@ class _Call:
         batch_size = None
         sizes = [math.prod(leaf.shape[self.stack_dims :]) for leaf in leaves]
         if all(isinstance(size, int) for size in sizes) and 2 * max(sizes) <= chip.encode_budget:
-            batch_size = chip.encode_budget // max(sizes)  # Small matrices go side by side.
+            batch_size = chip.encode_budget // max(sizes)  # Batch small matrices.
         by_xla = functools.partial(self.operation.by_xla, chip)
         return self._for_each_matrix(by_xla, leaves, batch_size)
 
-    def by_pallas(self, kernels: Kernels, *leaves: Array) -> list[Array]:
+    def by_pallas(self, module: ModuleType, target: Any, *leaves: Array) -> list[Array]:
+        kernels = Kernels(module, target)
+        if not target.interpret:
+            return self.by_kernels(kernels, *leaves)
+        results = jax.tree.leaves(self.abstract_result(leaves))
+        return jax.pure_callback(functools.partial(_interpret, self, kernels), results, *leaves)
+
+    def by_kernels(self, kernels: Kernels, *leaves: Array) -> list[Array]:
         return self._for_each_matrix(functools.partial(self.operation.by_pallas, kernels), leaves)
 
     def by_native(self, *leaves: Array) -> list[Array]:
         # The library loops over the stack itself, where `lax.map` would copy out each matrix.
         return self._with_one_stack_axis(self._on_leaves(self.operation.by_native), leaves)
 
-    def on_one_device(self, chip: Chip, *leaves: Array) -> list[Array]:
+    def on_one_device(self, chip: Chip, *leaves: Array) -> Sequence[Array]:
         static = _has_static_shapes(leaves)
-        plan = self.operation.plan(chip, None if static else "a size is symbolic")
-        results = jax.tree.leaves(self.abstract_result(leaves))
+        backend = self.operation.backend(chip, None if static else "a size is symbolic")
         if static and not all(leaf.size for leaf in leaves):
+            results = jax.tree.leaves(self.abstract_result(leaves))
             return [jnp.zeros(result.shape, result.dtype) for result in results]
-        if plan.implementation == "xla":
-            return self.by_xla(chip, *leaves)
-        if plan.implementation == "native":
-            return self.by_native(*leaves)
-        kernels = Kernels.of(chip, plan)
-        if plan.interpreted:
-            return jax.pure_callback(functools.partial(_interpret, self, kernels), results, *leaves)
-        return self.by_pallas(kernels, *leaves)
+        return backend.run(self, *leaves)
 
 
-_pallas_program = jax.jit(_Call.by_pallas, static_argnums=(0, 1))
+_pallas_program = jax.jit(_Call.by_kernels, static_argnums=(0, 1))
 
 
 def _interpret(call: _Call, kernels: Kernels, *leaves: Array) -> list[np.ndarray]:
@@ -174,11 +175,12 @@ def _lower(platform: str, context: Any, *values: Any, call: _Call, device_reques
             return on_one_device(*leaves)
         if chip.supports_custom_partitioning and not auto_sharding.within_shard_map(leaves):
             return auto_sharding.by_custom_partitioning(on_one_device, call.axes(leaves), leaves)
-        call.operation.plan(chip, AUTOMATIC_AXES)  # Raises if a kernel was asked for.
-        one_matrix = functools.partial(dataclasses.replace(call, stack_dims=0).by_xla, chip)
+        xla = call.operation.backend(chip, AUTOMATIC_AXES)  # Raises if a kernel was asked for.
+        one_matrix = functools.partial(xla.run, dataclasses.replace(call, stack_dims=0))
         return auto_sharding.vmap_over_shards(one_matrix, call.axes(leaves), devices, leaves)
 
-    # Within `shard_map` the types are checked by now, and kernels could not keep track of them.
+    # Kernels do not track along which mesh axes a value varies. `shard_map` has already checked
+    # that while tracing, so the rule drops it from the types.
     rule = mlir.lower_fun(on_all_devices, multiple_results=True)
     return rule(lowering.with_unvarying_types(), *values)
 

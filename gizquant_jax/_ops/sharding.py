@@ -14,10 +14,9 @@ from jax import Array, NamedSharding, P, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
 from gizquant_jax._core.jax_compat import varying_like
-from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.input_map import MappedWeight
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._ops.definitions import EXPERT, labels_of
+from gizquant_jax._ops.definitions import Blocks, labels_of
 from gizquant_jax.errors import GizquantError
 
 UNSPLIT = "-"
@@ -45,39 +44,35 @@ def spec_for(labels: Sequence[str], split: Split) -> PartitionSpec:
     return P(*(split.get(label) or None for label in labels))
 
 
-def _block_size(scheme: Format, label: str) -> int:
-    return {"out": scheme.output_multiple, "in": scheme.input_multiple, EXPERT: 1}[label]
-
-
 def _check_split(
-    scheme: Format, label: str, size: int, split: Split, mesh: Mesh | AbstractMesh
+    blocks: Blocks, label: str, size: int, split: Split, mesh: Mesh | AbstractMesh
 ) -> None:
-    """Refuse to cut `size` padded rows or columns anywhere but between blocks."""
-    parts, block = math.prod(mesh.shape[name] for name in split[label]), _block_size(scheme, label)
+    """Refuse to cut an axis of `size` anywhere but between blocks."""
+    parts, block = math.prod(mesh.shape[name] for name in split[label]), blocks.sizes.get(label, 1)
     if size % (parts * block):
-        what = {"out": "outputs", "in": "inputs", EXPERT: "experts"}[label]
+        what = {"out": "outputs", "in": "inputs"}.get(label, f"{label}s")
         raise GizquantError(
-            f"splitting the {size} {what} of a {scheme.name} weight over {parts} devices would cut "
+            f"splitting the {size} {what} of {blocks.owner} over {parts} devices would cut "
             f"a block of {block}; split another axis, or pad to a multiple of {parts * block}"
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """The label of each axis of a call's arrays, and the weight's size."""
+    """The label of each axis of a call's arrays, and where those axes can be cut."""
 
-    scheme: Format
+    blocks: Blocks
     operands: list[list[str]]
     results: list[list[str]]
     sizes: dict[str, int]
-    """The rows under "out", the columns under "in", and any experts."""
+    """See `Operation.sizes`."""
     anchor: int
     """The operand whose split the others follow."""
     stack_dims: int
 
-    def blocks(self, label: str) -> int:
-        """Into how many equal parts the rows or columns can be cut."""
-        count, remainder = divmod(self.sizes[label], _block_size(self.scheme, label))
+    def most_parts(self, label: str) -> int:
+        """Into how many equal parts the axes with this label can be cut."""
+        count, remainder = divmod(self.sizes[label], self.blocks.sizes.get(label, 1))
         return 1 if remainder else count
 
     def split(
@@ -85,8 +80,8 @@ class Axes:
     ) -> Split:
         """The anchor's split, and that of the activations' tokens along mesh axes left over.
 
-        A split that would cut a block is refused if `strict`. Otherwise it was the compiler's own
-        idea, and is dropped.
+        A split that would cut a block is refused if `strict`. Otherwise the compiler proposed it,
+        and it is dropped.
         """
         requests = list(zip(self.operands[self.anchor], specs[self.anchor], strict=False))
         of_activations = zip(self.operands[0], specs[0], strict=False)
@@ -99,7 +94,7 @@ class Axes:
                 split.setdefault(label, names)
         for label in self.sizes.keys() & split.keys():
             try:
-                _check_split(self.scheme, label, self.sizes[label], split, mesh)
+                _check_split(self.blocks, label, self.sizes[label], split, mesh)
             except GizquantError:
                 if strict:
                     raise
@@ -196,7 +191,7 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
         return specs
     for label, size in zip(("out", "in"), q.padded, strict=True):
         if label in split:
-            _check_split(q.scheme, label, size, split, spec.mesh)
+            _check_split(Blocks.of(q.scheme), label, size, split, spec.mesh)
     return jax.tree.map(lambda leaf_spec: NamedSharding(spec.mesh, leaf_spec), specs)
 
 
