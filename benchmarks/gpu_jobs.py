@@ -14,7 +14,7 @@ from benchmarks.common import medians, verdict
 from benchmarks.workers import Report
 from gizquant_jax._backends import dispatch
 from gizquant_jax._formats.registry import spell
-from gizquant_jax._ops import selftest
+from gizquant_jax._ops import selftest, trials
 
 SWEPT_BYTES = 512 << 20
 """A timed program goes through so many bytes that no operand stays in any GPU's L2 cache."""
@@ -136,7 +136,7 @@ class Product:
         w = gq.decode(q, jnp.bfloat16, implementation="xla")
         right = w if self.transposed else w.T
         x = _gaussian(self.tokens, len(right))
-        with _on_mma(self.mma):
+        with _on_mma(self.mma), trials.skipped():
             ours = Timed(self.multiply, x, q)
         jax.block_until_ready((right, ours.result()))
         return functools.partial(self._measure, ours, x, right, q.bits_per_weight)
@@ -186,7 +186,8 @@ class Stream:
     def __call__(self):
         takes_activations = self.kernel in ("rotate", "int8_rows")
         operand = _gaussian(*self.shape) if takes_activations else _sample(self.format, self.shape)
-        ours = Timed(self.apply, operand)
+        with trials.skipped():
+            ours = Timed(self.apply, operand)
         error = float(_error(ours.result(), self.apply(operand, "xla")))
         if not error <= _TOLERANCE:
             return Report(f"{self}: FAILED, with an error of {error:.1e}", passed=False)

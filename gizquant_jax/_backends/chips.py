@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.backend import backends
 
 from gizquant_jax._core import jax_compat
 from gizquant_jax._formats.quantized import Layout
@@ -64,6 +65,11 @@ def _gpu_named(kind: str, cores: int | None) -> Gpu | None:
     return None
 
 
+def default_device() -> Any:
+    chosen = jax_compat.option("jax_default_device")
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class Chip:
     """What a computation is compiled for."""
@@ -106,9 +112,7 @@ class Chip:
 
     @classmethod
     def default(cls) -> "Chip":
-        chosen = jax_compat.option("jax_default_device")
-        device = chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-        return dataclasses.replace(cls.of(device), at_hand=True)
+        return dataclasses.replace(cls.of(default_device()), at_hand=True)
 
     @classmethod
     def lowering_for(cls, platform: str, mesh_device: Any, exported: bool) -> "Chip":
@@ -121,6 +125,13 @@ class Chip:
         if chip.platform != platform:
             chip = cls(platform)
         return dataclasses.replace(chip, exported=exported)
+
+    def local_device(self) -> Any:
+        """A device of this process that is such a chip, or None. The default device comes first."""
+        client = backends().get(self.platform)
+        devices = client.local_devices() if client else []
+        matching = [device for device in devices if self.kind in (None, device.device_kind)]
+        return default_device() if default_device() in matching else next(iter(matching), None)
 
     @property
     def layout(self) -> Layout:

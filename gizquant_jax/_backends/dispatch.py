@@ -24,8 +24,11 @@ from gizquant_jax.pallas.tpu_target import TpuTarget
 Kind = Literal["native", "pallas", "xla"]
 Family = Literal["wgmma", "mma"]
 Implementation = Kind | None
-Choice = Implementation | Literal["xla by environment"]
-"""An `implementation` argument, with the environment variable applied."""
+Choice = Implementation | Literal["xla by environment", "pallas by environment"]
+"""An `implementation` argument, with the environment variable applied.
+
+"pallas by environment" is like None, except that it also gives kernels to a job of many processes.
+"""
 
 ENVIRONMENT_VARIABLE = "GIZQUANT_IMPLEMENTATION"
 AUTOMATIC_AXES = (
@@ -36,6 +39,11 @@ AUTOMATIC_AXES = (
 NEWEST_CHECKED_JAX = (0, 12, 2)
 """Pallas and Mosaic change with every release. Raise this once CI has passed on a newer one."""
 
+_SETTINGS: dict[str, Choice] = {
+    "": None,
+    "xla": "xla by environment",
+    "pallas": "pallas by environment",
+}
 _INTERPRETED = "a CPU runs the interpreter"
 _OLDEST_GPU_COMPILER, _OLDEST_GPU_INTERPRETER = (0, 11, 2), (0, 12)
 _OLDEST_CAPABILITY, _NEWEST_CAPABILITY = (8, 0), (12, 0)
@@ -279,9 +287,11 @@ def choose(implementation: Implementation) -> Choice:
             f'implementation is None, "native", "pallas" or "xla", not {implementation!r}'
         )
     setting = os.environ.get(ENVIRONMENT_VARIABLE, "")
-    if setting.strip().lower() not in ("", "xla"):
-        raise GizquantError(f"{ENVIRONMENT_VARIABLE} is {setting!r}; set it to xla, or unset it")
-    return "xla by environment" if setting.strip() and not implementation else implementation
+    if setting.strip().lower() not in _SETTINGS:
+        raise GizquantError(
+            f"{ENVIRONMENT_VARIABLE} is {setting!r}; set it to xla or pallas, or unset it"
+        )
+    return implementation or _SETTINGS[setting.strip().lower()]
 
 
 def select(chip: Chip, request: Request) -> Backend:
@@ -291,6 +301,8 @@ def select(chip: Chip, request: Request) -> Backend:
         return Xla(chip, "it was asked for")
     if choice == "xla by environment":
         return Xla(chip, f"{ENVIRONMENT_VARIABLE} asks for it")
+    if choice == "pallas by environment":
+        return select(chip, dataclasses.replace(request, choice=None))
     reason = request.unsupported.get(choice) if choice else None
     for backend in (backend_class(chip) for backend_class in BACKENDS):
         if backend.applies(request):

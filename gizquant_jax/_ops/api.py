@@ -1,7 +1,8 @@
 """The operations on one weight, as the layers above use them."""
 
 from gizquant_jax._ops.coding import decode, decode_int8, encode, fake_quantize, relayout
-from gizquant_jax._ops.products import check_activations, linear, multiply, plan
+from gizquant_jax._ops.planning import plan
+from gizquant_jax._ops.products import check_activations, linear, multiply
 from gizquant_jax._ops.ragged import multiply_ragged, ragged_linear
 from gizquant_jax._ops.rotations import int8_rows, rotate
 

@@ -36,6 +36,9 @@ from gizquant_jax.pallas.tpu_target import TpuTarget
 EXPERT = "expert"
 """The label of the axis that only the weight and the groups of a ragged product have."""
 
+_BFLOAT16_TOLERANCE = 1e-2
+"""The kernels round weights and activations to bfloat16, each by up to 0.4%."""
+
 _TOKENS_IF_SYMBOLIC = 64
 """With a symbolic number of tokens, XLA's path sizes its chunks for this many."""
 
@@ -165,6 +168,11 @@ class WeightOperation(Operation):
     def sizes(self, *operands: Any) -> dict[str, int]:
         weights = [operand for operand in operands if isinstance(operand, Quantized)]
         return dict(zip(("out", "in"), weights[0].padded, strict=True)) if weights else {}
+
+    @property
+    def tolerance(self) -> float:
+        """By how much a Pallas kernel's result may differ from XLA's, relative to its norm."""
+        return _BFLOAT16_TOLERANCE
 
     def blocks(self) -> Blocks:
         return Blocks.of(self.scheme)
@@ -311,6 +319,11 @@ class DecodeOp(WeightOperation):
 
     dtype: np.dtype
 
+    @property
+    def tolerance(self) -> float:
+        rotates = self.scheme.rotation is not None and self.dtype != jnp.int8
+        return _BFLOAT16_TOLERANCE if rotates else 1e-6
+
     def labels(self, q: Quantized) -> tuple[Any, Any]:
         return (labels_of(q),), "out in"
 
@@ -330,6 +343,10 @@ class DecodeOp(WeightOperation):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RelayoutOp(WeightOperation):
     target: Layout
+
+    @property
+    def tolerance(self) -> float:
+        return 0
 
     def labels(self, q: Quantized) -> tuple[Any, Any]:
         return (labels_of(q),), labels_of(q.replace(layout=self.target))
@@ -354,6 +371,11 @@ class RotateOp(WeightOperation):
     dtype: np.dtype
 
     takes_tokens = True
+
+    @property
+    def tolerance(self) -> float:
+        # A sum in another order may move a value to the next INT8 step.
+        return 1 / 127 if self.dtype == jnp.int8 else 1e-4
 
     def labels(self, x: Array) -> tuple[Any, Any]:
         return ("token -",), ("token -", "token -") if self.dtype == jnp.int8 else "token -"

@@ -24,7 +24,7 @@ from jax.tree_util import PyTreeDef
 
 from gizquant_jax._backends.dispatch import AUTOMATIC_AXES, Chip
 from gizquant_jax._core import jax_compat
-from gizquant_jax._ops import auto_sharding, sharding
+from gizquant_jax._ops import auto_sharding, sharding, trials
 from gizquant_jax._ops.definitions import Kernels, MatmulOp, Operation
 
 _operation_p = Primitive("gizquant")
@@ -117,6 +117,7 @@ class _Call:
         if static and not all(leaf.size for leaf in leaves):
             results = jax.tree.leaves(self.abstract_result(leaves))
             return [jnp.zeros(result.shape, result.dtype) for result in results]
+        backend, _ = trials.proved(backend, self.operation, self.abstract_operands(leaves))
         return backend.run(self, *leaves)
 
 

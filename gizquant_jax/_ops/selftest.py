@@ -4,7 +4,7 @@ CI executes the PTX of these same cases.
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
+from gizquant_jax._backends import verdicts
 from gizquant_jax._backends.dispatch import Chip, Implementation
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
@@ -23,7 +24,8 @@ from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
 from gizquant_jax._formats.trellis import RingFormat
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import api as ops
-from gizquant_jax._ops.sample_weights import sample_weight
+from gizquant_jax._ops import trials
+from gizquant_jax._ops.sample_weights import sample_experts, sample_tokens, sample_weight
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.pallas import common
 
@@ -75,17 +77,15 @@ class Outcome:
         return f"{self.format:15} {self.kernel:24} {errors}  {verdict}"
 
 
-def _tokens(count: int, width: int, dtype: DTypeLike = np.float32) -> np.ndarray:
-    return np.random.default_rng(1).standard_normal((count, width), np.float32).astype(dtype)
-
-
 def _linear(count: int, dtype: DTypeLike, q: Quantized) -> Check:
-    return Check(Partial(ops.linear, _tokens(count, q.shape[1], dtype), q), _BFLOAT16_TOLERANCE)
+    return Check(
+        Partial(ops.linear, sample_tokens(count, q.shape[1], dtype), q), _BFLOAT16_TOLERANCE
+    )
 
 
 def _linear_int8(count: int, q: Quantized) -> Check:
     linear = partial(ops.linear, activations="int8")
-    return Check(Partial(linear, _tokens(count, q.shape[1]), q), _INT8_TOLERANCE)
+    return Check(Partial(linear, sample_tokens(count, q.shape[1]), q), _INT8_TOLERANCE)
 
 
 def _transposed(count: int, q: Quantized) -> Check:
@@ -93,31 +93,21 @@ def _transposed(count: int, q: Quantized) -> Check:
         x = jax.ShapeDtypeStruct((count, q.shape[1]), np.float32)
         return jax.linear_transpose(lambda x: ops.linear(x, q, implementation), x)(y)[0]
 
-    return Check(Partial(backward, _tokens(count, q.shape[0]), q), _BFLOAT16_TOLERANCE)
+    return Check(Partial(backward, sample_tokens(count, q.shape[0]), q), _BFLOAT16_TOLERANCE)
 
 
 def _ragged(sizes: tuple[int, ...], q: Quantized, backward: bool = False, **options: Any) -> Check:
-    """Each expert has the leaves of `q` in another order. Three tokens have no expert."""
+    """The last three tokens have no expert."""
     tokens, (outputs, inputs) = sum(sizes) + 3, q.shape
-
-    def stacked(name: str, leaf: np.ndarray) -> Array:
-        experts = range(len(sizes))
-        if name == "codebook":  # It has to stay sorted.
-            return jnp.asarray(
-                np.stack([leaf * (1 - expert / 8) for expert in experts]), leaf.dtype
-            )
-        return jnp.asarray(np.stack([np.roll(leaf, expert, -1) for expert in experts]))
 
     def product(x: Array, q: Quantized, sizes: Array, implementation: Any = None) -> Array:
         linear = partial(ops.ragged_linear, q=q, group_sizes=sizes, implementation=implementation)
         if backward:
-            return jax.linear_transpose(linear, _tokens(tokens, inputs))(x)[0]
+            return jax.linear_transpose(linear, sample_tokens(tokens, inputs))(x)[0]
         return linear(x, **options)
 
-    x = _tokens(tokens, outputs if backward else inputs)
-    experts = q.replace(
-        **{name: stacked(name, np.asarray(leaf)) for name, leaf in q.leaves.items()}
-    )
+    x = sample_tokens(tokens, outputs if backward else inputs)
+    experts = sample_experts(q, len(sizes))
     return Check(Partial(product, x, experts, np.array(sizes, np.int32)), _BFLOAT16_TOLERANCE)
 
 
@@ -130,7 +120,7 @@ def _decode_int8(q: Quantized) -> Check:
 
 
 def _rotate(q: Quantized) -> Check:
-    return Check(Partial(ops.rotate, _tokens(70, q.shape[1]), q), 1e-4)
+    return Check(Partial(ops.rotate, sample_tokens(70, q.shape[1]), q), 1e-4)
 
 
 def _int8_rows(q: Quantized) -> Check:
@@ -138,7 +128,7 @@ def _int8_rows(q: Quantized) -> Check:
         codes, scales = ops.int8_rows(x, q, implementation=implementation)
         return codes * scales
 
-    return Check(Partial(rounded, _tokens(3, q.shape[1]), q), _INT8_TOLERANCE)
+    return Check(Partial(rounded, sample_tokens(3, q.shape[1]), q), _INT8_TOLERANCE)
 
 
 def _relayout(q: Quantized) -> Check:
@@ -233,16 +223,11 @@ def check_of(q: Quantized, kernel: str) -> Check:
     return _KERNELS[kernel].check(q)
 
 
-def checks_for(q: Quantized) -> dict[str, Check]:
-    """A check of each kernel that takes this weight, by the kernel's name."""
-    return {case.kernel: check_of(q, case.kernel) for case in cases([q.scheme])}
-
-
 def compare(q: Quantized, kernel: str, check: Check, result: ArrayLike | None = None) -> Outcome:
     """`result` is the kernel's, if it has already been run in some other way."""
-    found = np.asarray(
-        check.call(implementation="pallas") if result is None else result, np.float64
-    )
+    with trials.skipped():
+        result = check.call(implementation="pallas") if result is None else result
+    found = np.asarray(result, np.float64)
     with jax.default_matmul_precision("highest"):
         reference = np.asarray(check.call(implementation="xla"), np.float64)
     error = float(np.linalg.norm(found - reference) / np.linalg.norm(reference))
@@ -258,10 +243,5 @@ def outcome_of(case: Case) -> Outcome:
     except GizquantError:
         raise
     except Exception as error:
-        crash = f"{type(error).__name__}: {error}".splitlines()[0]
+        crash = verdicts.summary(error)
         return Outcome(spell(case.scheme), case.kernel, np.nan, check.tolerance, crash)
-
-
-def run(formats: Iterable[FormatLike]) -> Iterator[Outcome]:
-    """The cases of some formats. A wrong name is refused before the first one starts."""
-    return map(outcome_of, cases(formats))

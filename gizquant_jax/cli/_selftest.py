@@ -17,7 +17,11 @@ from gizquant_jax.errors import GizquantError
     help="Check only this format. [default: every format that has kernels]",
 )
 def selftest(formats: Sequence[str]) -> None:
-    """Compare the kernels with XLA on this device. A CPU interprets them, slowly."""
+    """Compare the kernels with XLA on this device. A CPU interprets them, slowly.
+
+    It then clears the device's verdicts, so that each kernel gets a new trial at its next use.
+    """
+    from gizquant_jax._backends import chips, verdicts
     from gizquant_jax._formats.registry import FORMATS
     from gizquant_jax._ops import selftest as checks
 
@@ -34,6 +38,8 @@ def selftest(formats: Sequence[str]) -> None:
         click.echo(f"{number:3}/{len(cases)} {outcome}")
         if not outcome.passed:
             failures += 1
+    # Not earlier: if a kernel aborts this command, its verdict must still protect other programs.
+    verdicts.forget(chips.default_device())
     if failures:
         raise GizquantError(
             f"{failures} checks failed; set GIZQUANT_IMPLEMENTATION=xla, and report this output"
