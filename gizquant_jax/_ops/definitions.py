@@ -154,9 +154,6 @@ class Operation(abc.ABC):
             request = dataclasses.replace(request, unsupported=reasons)
         return dispatch.select(chip, request)
 
-    def plan(self, chip: Chip, no_kernels: str | None = None) -> dispatch.Plan:
-        return self.backend(chip, no_kernels).plan()
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeightOperation(Operation):

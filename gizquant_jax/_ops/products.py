@@ -13,12 +13,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from gizquant_jax._backends import dispatch
-from gizquant_jax._backends.dispatch import Chip, Implementation, Plan
+from gizquant_jax._backends.dispatch import Implementation
 from gizquant_jax._core import jax_compat
 from gizquant_jax._core.token_groups import TokenGroups
 from gizquant_jax._formats.input_map import without_input_map
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._ops import auto_sharding, input_map, primitive
+from gizquant_jax._ops import input_map, primitive
 from gizquant_jax._ops.definitions import MatmulOp, as_matrix
 from gizquant_jax._ops.operands import checked_weight, pad_last_axis, product_type
 from gizquant_jax.errors import GizquantError
@@ -51,40 +51,6 @@ def matmul_op(
         precise=any(of_operand not in _DEFAULT_PRECISIONS for of_operand in precisions),
         bfloat16=q.dtype == jnp.bfloat16,
     )
-
-
-def plan(
-    q: Quantized,
-    implementation: Implementation = None,
-    *,
-    activations: Literal["int8"] | None = None,
-    precision: lax.PrecisionLike = None,
-    device: jax.Device | None = None,
-) -> Plan:
-    """Which path `linear` takes with these arguments, and why.
-
-    Args:
-        q: A packed weight.
-        implementation: As for `linear`.
-        activations: As for `linear`.
-        precision: As for `linear`.
-        device: Where it would run. By default, the default device.
-
-    Returns:
-        The plan. Nothing is compiled or run.
-
-    Raises:
-        GizquantError: If the implementation cannot run there.
-
-    Example:
-        >>> gq.plan(gq.encode(jnp.ones((16, 128))), "xla").reason
-        'it was asked for'
-    """
-    chip = Chip.default() if device is None else Chip.of(device)
-    operation = matmul_op(q, implementation, activations, precision)
-    on_automatic_axes = auto_sharding.device_count([q.codes], without_mesh=1) > 1
-    unsplittable = on_automatic_axes and not chip.supports_custom_partitioning
-    return operation.plan(chip, dispatch.AUTOMATIC_AXES if unsplittable else None)
 
 
 def linear(
