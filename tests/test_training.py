@@ -71,6 +71,14 @@ def test_low_precision_is_close_to_float_but_not_equal(framework, format):
     assert all(1e-3 < error < ERRORS[format] for error in map(distance, found, wanted))
 
 
+@pytest.mark.parametrize(("format", "inputs"), [("int8", 128), ("fp8", 40)])
+def test_low_precision_runs_in_bfloat16(format, inputs):
+    params, x = {"w": gaussian(inputs, 16)}, gaussian(32, inputs, seed=1)
+    halves = jax.tree.map(lambda array: jnp.array(array, jnp.bfloat16), (params, x))
+    found = value_and_gradients(low_precision(matmul, format), *halves)
+    assert max(map(distance, found, value_and_gradients(matmul, params, x))) < ERRORS[format]
+
+
 def oracle(left, right, format):
     """`left @ right.T`, for rows of a multiple of 128 values."""
     matrix = gq.rotation.hadamard(128) * gq.rotation.signs()[:, None]

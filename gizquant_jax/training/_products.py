@@ -53,8 +53,16 @@ def _rotated(rows: Array) -> tuple[Array, int]:
     size = next((size for size in _ROTATION_SIZES if length % size == 0), _ROTATION_SIZES[-1])
     # Without the random signs, a common offset of all values would become one large outlier.
     signs = np.sign(rotation.hadamard(size)) * rotation.signs()[:size, None]
-    blocks = jnp.matmul(
-        _in_parts(rows, size), signs.astype(rows.dtype), preferred_element_type=jnp.float32
+
+    def rotate(dtype: Any, parts: Array) -> Array:
+        operands = parts.astype(dtype), signs.astype(dtype)
+        return jnp.matmul(*operands, preferred_element_type=jnp.float32)
+
+    # For some shapes, XLA has no CPU kernel that sums bfloat16 products in float32.
+    blocks = lax.platform_dependent(
+        _in_parts(rows, size),
+        cpu=functools.partial(rotate, jnp.float32),
+        default=functools.partial(rotate, rows.dtype),
     )
     return reshape(blocks, [*rows.shape[:-1], blocks.shape[-2] * size]), size
 

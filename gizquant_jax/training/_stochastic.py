@@ -17,22 +17,33 @@ def mixed(words: Array) -> Array:
     return words ^ (words >> 16)
 
 
-def rounded(steps: Array, seed: Array | None) -> Array:
-    """float32 values as whole numbers: the nearest, or with a uint32 seed right on average.
+def _noise(values: Array, seed: Array) -> Array:
+    """uint32 hashes of the seed, each position and the float32 value there.
 
-    The noise is a hash of the seed, the position and the value itself. So the layers of a `scan`
-    and the shards of a `shard_map`, which all get one seed, still draw independently.
+    So the layers of a `scan` and the shards of a `shard_map`, which all get one seed, still draw
+    independently.
     """
+    noise = lax.bitcast_convert_type(values, jnp.uint32) ^ seed
+    for axis, size in enumerate(values.shape):
+        along_axis = [size if other == axis else 1 for other in range(values.ndim)]
+        noise += mixed(lax.broadcasted_iota(jnp.uint32, along_axis, axis) + np.uint32(axis << 28))
+    return mixed(noise)
+
+
+def rounded(steps: Array, seed: Array | None) -> Array:
+    """float32 values as whole numbers: the nearest, or with a uint32 seed right on average."""
     if seed is None:
         return lax.round(steps, lax.RoundingMethod.TO_NEAREST_EVEN)
-    noise = lax.bitcast_convert_type(steps, jnp.uint32) ^ seed
-    for axis, size in enumerate(steps.shape):
-        along_axis = [size if other == axis else 1 for other in range(steps.ndim)]
-        noise += mixed(lax.broadcasted_iota(jnp.uint32, along_axis, axis) + np.uint32(axis << 28))
-    noise = mixed(noise)
-    threshold = (noise >> 8).astype(jnp.float32) * 2.0**-24
+    threshold = (_noise(steps, seed) >> 8).astype(jnp.float32) * 2.0**-24
     below = jnp.floor(steps)
     return below + (steps - below > threshold).astype(jnp.float32)
+
+
+def rounded_to_bfloat16(values: Array, seed: Array) -> Array:
+    """float32 values as bfloat16, right on average. One that bfloat16 holds stays as it is."""
+    bits = lax.bitcast_convert_type(values, jnp.uint32) + (_noise(values, seed) >> 16)
+    upper_half = lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
+    return jnp.where(jnp.isnan(values), jnp.nan, upper_half)
 
 
 def power_of_two(exponents: Array) -> Array:
