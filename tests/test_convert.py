@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save, save_file
 
 import gizquant_jax as gq
 from gizquant_jax._convert import recode
+from gizquant_jax._core import memory
 from gizquant_jax.cli import main
 from tests.helpers import COMMAND, assert_same, dense, formats_in, gaussian, refusal, run
 
@@ -161,6 +162,30 @@ def test_nothing_is_overwritten_unasked(gpt2, tmp_path):
     run("convert", source, "-o", tmp_path / "out", "--overwrite", "-f", "dense:bfloat16")
     assert formats_in(tmp_path / "out")["h.0.mlp.c_fc.weight"] == "bfloat16"
     assert contents(source) == contents(gpt2)
+
+
+@pytest.mark.parametrize(
+    ("limit", "remedy"), [(10_000, "it is read whole"), (20_000, "a --rule that says keep")]
+)
+def test_a_tensor_larger_than_memory_gets_one_line(limit, remedy, tmp_path, monkeypatch):
+    save_file({"a.weight": np.ones((32, 256), np.float16)}, source := tmp_path / "in.safetensors")
+    monkeypatch.setattr(memory, "limit", lambda: limit)
+    line = only_line("convert", source, "-o", tmp_path / "out")
+    assert "'a.weight' takes at least" in line and remedy in line
+    if limit < 16_384:
+        with pytest.raises(gq.GizquantError, match=r"float16\[32, 256\] takes at least 16.4 kB"):
+            gq.load(source)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("numpy", [np, jax.numpy], ids=["NumPy", "XLA"])
+def test_running_out_of_memory_gets_one_line(numpy, gpt2, tmp_path, monkeypatch):
+    def beyond_any_address_space(_):
+        return np.asarray(numpy.zeros((1 << 29, 1 << 29), np.uint8))
+
+    monkeypatch.setattr(recode, "to_float32", beyond_any_address_space)
+    line = only_line("convert", gpt2, "-o", tmp_path / "out", "--quiet")
+    assert ".weight': the memory ran out" in line and "a machine with more" in line
 
 
 def test_a_full_disk_spoils_nothing(gpt2, tmp_path):

@@ -1,16 +1,21 @@
 """Which tensors `convert` packs, and what it says of the others."""
 
+import fnmatch
 import re
 
 import gguf
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import gizquant_jax as gq
+from gizquant_jax._convert.rules import NameIndex
+from gizquant_jax._core import expert_stacks
 from gizquant_jax._core.tensor_kinds import Kind, kinds_of
 from tests import tiny
-from tests.helpers import formats_in, gaussian, refusal, run
+from tests.helpers import assert_same, formats_in, gaussian, refusal, run, weight
 
 SQUARE, WIDE, NARROW, VOCABULARY = (768, 768), (3072, 768), (8, 768), (32000, 768)
 REAL_NAMES = {
@@ -222,3 +227,119 @@ def test_a_mask_may_hold_minus_infinity(words, tmp_path):
     output = tmp_path / "out.safetensors"
     assert not run("convert", tmp_path / "in.safetensors", "-o", output, "-q", *words).stderr
     assert np.array_equal(load_file(output)["attn_mask"], mask)
+
+
+@pytest.mark.parametrize(
+    ("source", "format", "output"),
+    [
+        *(("in.gguf", "q2_k", output) for output in ("out", "out.safetensors", "out.gguf")),
+        *(("in.onnx", "int8", output) for output in ("out", "out.onnx")),
+        *(("in", format, "out") for format in ("q3", "w4")),
+        ("in.safetensors", "k6", "out.gguf"),
+    ],
+)
+def test_a_quantized_source_is_not_rounded_again_unasked(source, format, output, tmp_path):
+    gq.save(tmp_path / source, {"a.weight": weight(format), "b.weight": gaussian(32, 256)})
+    assert "kept so" in run("convert", tmp_path / source, "-o", tmp_path / output).stderr
+    assert_same(gq.load(tmp_path / output), gq.load(tmp_path / source))
+
+
+def test_rules_and_embeddings_round_only_what_they_name(tmp_path):
+    tree = {"a.weight": weight("q3"), "b.weight": weight("q5"), "c.weight": gaussian(32, 256)}
+    tables = {"embed.weight": gaussian(32, 256), "lm_head.weight": weight("q8")}
+    gq.save(source := tmp_path / "in", tree | tables)
+    table = planned("convert", source, "-o", tmp_path / "out", "--embeddings", "--rule", "b.*=q2")
+    assert [row[0] for row in table.values()] == ["q3", "q2", "float32", "q4", "q8"]
+
+
+def test_a_container_that_cannot_keep_the_source_needs_a_format(llama, tmp_path):
+    name = "model.layers.0.self_attn.k_proj.weight"
+    tensors = gq.load(llama) | {name: weight("q4", 128, 256)}
+    gq.save(source := tmp_path / "in", tensors, metadata_from=llama)
+    for output in ("out.gguf", "out.onnx"):
+        assert f"cannot hold {name!r} in q4" in refusal("convert", source, "-o", tmp_path / output)
+    said = run("convert", source, "-o", tmp_path / "out.gguf", "-f", "k4", "--dry-run").stderr
+    assert "quantized twice" in said
+
+
+@pytest.mark.parametrize(("dtype", "format"), [(np.float16, "float16"), (np.float32, "q4")])
+def test_a_weight_that_would_grow_stays_dense(dtype, format, tmp_path):
+    tensors = {"thin.weight": gaussian(4, 128).astype(dtype), "a.weight": gaussian(32, 256)}
+    save_file(tensors, source := tmp_path / "in.safetensors")
+    assert planned("convert", source, "-o", tmp_path / "out")["thin.weight"][0] == format
+
+
+E, H, F = 4, 256, 128  # Experts, the model's width, and that of an expert's hidden layer.
+STACKS = {
+    "gpt-oss": (1, {"experts.gate_up_proj": (E, H, 2 * H), "experts.down_proj": (E, H, H)}),
+    "Llama 4": (1, {"experts.gate_up_proj": (E, H, 2 * F), "experts.down_proj": (E, F, H)}),
+    "Qwen3.5": (2, {"experts.gate_up_proj": (E, 2 * F, H), "experts.down_proj": (E, H, F)}),
+    "OpenAI's": (2, {"mlp1_weight": (E, 2 * H, H), "mlp2_weight": (E, H, H)}),
+    "Granite": (2, {"input_linear.weight": (E, 2 * F, H), "output_linear.weight": (E, H, F)}),
+    "Aria": (1, {"experts.fc1.weight": (E, H, 2 * F), "experts.fc2.weight": (E, F, H)}),
+    "MLX": (2, {"switch_mlp.up_proj.weight": (E, F, H), "switch_mlp.down_proj.weight": (E, H, F)}),
+    "MaxText": (1, {"wi_0": (E, H, F), "wi_1": (E, H, F), "wo": (E, F, H)}),
+    "square": (None, {"experts.up_proj": (E, H, H), "experts.down_proj": (E, H, H)}),
+    "convolutions": (None, {"fc1.weight": (F, H, 3), "fc2.weight": (H, F, 3)}),
+}
+
+
+@pytest.mark.parametrize("model", STACKS)
+def test_stacks_of_experts_are_packed_along_their_inputs_or_named(model, tmp_path):
+    axis, stacks = STACKS[model]
+    stacks = {f"layers.0.mlp.{name}": shape for name, shape in stacks.items()}
+    shapes = stacks | {"layers.0.mlp.router.weight": (E, H), "layers.0.q_proj.weight": (32, H)}
+    assert expert_stacks.input_axes(shapes) == (dict.fromkeys(stacks, axis) if axis else {})
+    source = tmp_path / "in.safetensors"
+    save_file({name: np.zeros(shape, np.float16) for name, shape in shapes.items()}, source)
+    words = "convert", source, "-o", tmp_path / "out"
+    assert {planned(*words)[name][0] for name in stacks} == {"q4" if axis else "float16"}
+    assert ("--input-axis" in run(*words, "--dry-run").stderr) == (axis is None)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("model_type", ["gpt_oss", "llama4_text", "granitemoe", "olmoe"])
+def test_the_experts_that_transformers_saves_are_packed(model_type, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 32}
+    counts = {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_tok": 1}
+    experts = "num_experts" if model_type == "olmoe" else "num_local_experts"
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=64, pad_token_id=0, **sizes, **counts, **{experts: 2}
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(tmp_path / "in", save_original_format=False)
+    run("convert", tmp_path / "in", "-o", tmp_path / "out")
+    stacks = {name: q for name, q in gq.load(tmp_path / "out").items() if q.ndim == 3}
+    inputs = {name.split(".")[-1]: q.shape[q.input_axes[0]] for name, q in stacks.items()}
+    assert inputs == {"gate_up_proj": 128, "down_proj": 256}
+    assert all(q.stack == (2,) for q in stacks.values())
+
+
+PIECES = st.lists(st.sampled_from(["layer.", "1", "12", ".up", "[", "]", "!"]), max_size=4)
+WILD = st.lists(
+    st.sampled_from(["layer.", "1", ".up", "*", "?", "[12]", "[!1]", "[", "]"]), max_size=4
+)
+
+
+@given(st.lists(PIECES.map("".join), min_size=20), st.lists(WILD.map("".join), min_size=20))
+def test_the_index_of_names_matches_as_the_shell_does(names, patterns):
+    index = NameIndex(names)
+    for pattern in (*patterns, *names, *(f"*{name[1:]}" for name in names)):
+        wanted = {name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)}
+        assert set(index.matching(pattern)) == wanted
+
+
+@pytest.mark.parametrize("pattern", ["model.layers.{}.up.weight", "*.{}.up.*", "*layers.{}.*"])
+def test_a_rule_for_each_tensor_tries_few_names(pattern, monkeypatch):
+    tried, plain_filter = [], fnmatch.filter
+
+    def counting_filter(names, pattern):
+        tried.append(len(names))
+        return plain_filter(names, pattern)
+
+    monkeypatch.setattr(fnmatch, "filter", counting_filter)
+    names = [f"model.layers.{number}.up.weight" for number in range(1000)]
+    index = NameIndex(names)
+    assert all(index.matching(pattern.format(n)) == [name] for n, name in enumerate(names))
+    assert sum(tried) < 3 * len(names)

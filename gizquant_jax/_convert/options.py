@@ -10,7 +10,7 @@ from gizquant_jax._io.writing import SHARD_SIZE
 @dataclasses.dataclass(frozen=True)
 class Options:
     format: FormatLike | None = None
-    """A format, "keep" or "dense[:dtype]". By default, the container's usual 4 bits."""
+    """A format, "keep" or "dense[:dtype]". By default 4 bits, unless it is quantized."""
     container: str | None = None
     """Either "compressed-tensors", or None for what the output's name says."""
     rules: tuple[tuple[str, FormatLike], ...] = ()
@@ -33,3 +33,8 @@ class Options:
     @property
     def budgeted(self) -> bool:
         return self.bits is not None or self.size is not None
+
+    @property
+    def asks_to_round(self) -> bool:
+        """Whether something says what is to become even of weights that are quantized already."""
+        return bool(self.format or self.calibrate or self.imatrix or self.budgeted)

@@ -18,12 +18,12 @@ from gizquant_jax._convert import plan as planning
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.plan import ConversionPlan
-from gizquant_jax._convert.prepare import as_written, prepare, with_default_format
+from gizquant_jax._convert.prepare import as_written, prepare
 from gizquant_jax._convert.progress import Progress
 from gizquant_jax._convert.recode import Result
 from gizquant_jax._convert.report import Report
 from gizquant_jax._convert.resume import ResumeStore
-from gizquant_jax._core import display
+from gizquant_jax._core import display, memory
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.trellis import Trellis
 from gizquant_jax._io import atomic, model_folder, reading, writing
@@ -62,6 +62,8 @@ def convert(source: Source, output: Path, options: Options, progress: Progress) 
         raise GizquantError("calibration and budgets go block by block; run them in one process")
     original = reading.read(source)
     checkpoint, plan = _plan(source, original, output, options, progress)
+    with _naming(source):
+        _check_memory(checkpoint, plan)
     sources = (*original.files, *original.sidecar_files)
     if output.is_dir() and writing.is_folder(output):
         model_folder.check_no_leftovers(output, [file.name for file in checkpoint.sidecar_files])
@@ -94,7 +96,6 @@ def _plan(
     container = writing.container_of(output)
     with _naming(source):
         checkpoint, aliases = prepare(checkpoint, output, options, progress)
-        options = with_default_format(checkpoint, output, options, progress)
         plan = planning.make(checkpoint, container, options, aliases)
     planned = {name: planning.abstract_entry(spec) for name, spec in plan.specs.items()}
     writing.check(container, checkpoint.entries | planned)
@@ -103,6 +104,16 @@ def _plan(
         converted = as_written(converted, options)
         plan = dataclasses.replace(plan, notes=plan.notes + compressed_tensors.check(converted))
     return checkpoint, plan
+
+
+def _check_memory(checkpoint: Checkpoint, plan: ConversionPlan) -> None:
+    """Refuse a tensor that cannot fit into memory now, and not after all those before it."""
+    for name, entry in checkpoint.entries.items():
+        memory.check_fits(entry.nbytes, repr(name), "it is read whole, so use a machine with more")
+        if name in plan.specs:
+            float32_bytes = 4 * entry.spec.size
+            remedy = "use a machine with more, or copy it with a --rule that says keep"
+            memory.check_fits(float32_bytes, f"converting {name!r}", remedy)
 
 
 def _read_importance(

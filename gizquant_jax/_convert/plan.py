@@ -1,6 +1,7 @@
 """Deciding, from names and shapes alone, what each tensor becomes."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NoReturn
 
@@ -13,15 +14,16 @@ from gizquant_jax._convert import conventions, notes
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.rules import Dense, Keep, first_matches, parse_target
+from gizquant_jax._core import expert_stacks
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.numbers import FLOAT_DTYPES
-from gizquant_jax._core.tensor_kinds import Kind, kinds_of
+from gizquant_jax._core.tensor_kinds import Kind, kinds_of, would_grow
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scaled import NVFP4
-from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry, Spec
+from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry, Spec, sections_of
 from gizquant_jax._io.compressed_tensors import for_vllm
 from gizquant_jax._io.writing import COMPRESSED_TENSORS
 from gizquant_jax.errors import GizquantError, error_context
@@ -31,6 +33,7 @@ DEFAULT_FORMATS = {"safetensors": "q4", "gguf": "k4", "onnx": "int4", COMPRESSED
 KEPT_ON_REQUEST = "kept as asked"
 _DENSE_ON_REQUEST = "dense as asked"
 _KEPT_FOR_LLAMA_CPP = "llama.cpp needs it so"
+_KEPT_AS_IN_SOURCE = "as in the quantized source"
 
 _UNKNOWN_AXES = Note(
     "has three or more axes and stays as it is; --input-axis says how to pack it",
@@ -102,6 +105,19 @@ def _is_packable(entry: Entry) -> bool:
     return entry.packed or (_trees.is_matrix(entry.spec) and entry.spec.dtype.itemsize > 1)
 
 
+def _is_quantized(entry: Entry) -> bool:
+    return entry.packed or entry.origin is not None
+
+
+def _expert_axes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    """The input axes of the dense stacks of experts, in any model whose shapes tell them."""
+    sections = sections_of(checkpoint.config)
+    hidden_size = sections.get("text_config", sections[""]).get("hidden_size")
+    shapes = {name: tuple(entry.spec.shape) for name, entry in checkpoint.entries.items()}
+    axes = expert_stacks.input_axes(shapes, hidden_size if type(hidden_size) is int else None)
+    return {name: (axis,) for name, axis in axes.items() if not checkpoint.entries[name].packed}
+
+
 class _Planner:
     """What is known of a whole checkpoint, with the decision for each of its tensors."""
 
@@ -115,21 +131,25 @@ class _Planner:
         self.checkpoint = checkpoint
         self.container = container
         self.packs_embeddings = options.embeddings
-        self.spellings = {name: [name] for name in checkpoint.entries}
-        for alias, name in {**checkpoint.ties, **aliases}.items():
-            self.spellings[name].append(alias)
+        has_quantized = any(map(_is_quantized, checkpoint.entries.values()))
+        self.keeps_source = has_quantized and not options.asks_to_round
+        tensor_of = {name: name for name in checkpoint.entries} | checkpoint.ties | dict(aliases)
+        self.spellings = defaultdict(list)
+        for spelling, name in tensor_of.items():
+            self.spellings[name].append(spelling)
         self.is_for_vllm = options.container == COMPRESSED_TENSORS
         default_options = for_vllm.default_options(checkpoint) if self.is_for_vllm else {}
         format = options.format or DEFAULT_FORMATS[options.container or container]
         self.default = parse_target(format, default_options)
         targets = [(pattern, parse_target(to, default_options)) for pattern, to in options.rules]
-        self.rules = first_matches(targets, self.spellings)
-        self.given_axes = first_matches(options.input_axes, self.spellings)
+        self.rules = first_matches(targets, tensor_of)
+        self.given_axes = first_matches(options.input_axes, tensor_of)
         self.conventional_axes = conventions.input_axes(checkpoint)
+        if not self.is_for_vllm:  # Its loaders take no packed stacks.
+            self.conventional_axes |= _expert_axes(checkpoint)
         shapes = {
             spelling: tuple(checkpoint.entries[name].spec.shape)
-            for name, spellings in self.spellings.items()
-            for spelling in spellings
+            for spelling, name in tensor_of.items()
         }
         self.kinds = kinds_of(shapes)
         self.kept_by_llama_cpp = conventions.kept_by_llama_cpp(checkpoint)
@@ -140,6 +160,8 @@ class _Planner:
 
     def decide(self, name: str) -> _Decision:
         rule = self.rules.get(name)
+        if rule is None and self._stays_as_in_source(name):
+            return _Decision(reason=_KEPT_AS_IN_SOURCE)
         target = self.default if rule is None else rule.value
         if isinstance(target, Keep):
             return _Decision(reason=KEPT_ON_REQUEST)
@@ -154,6 +176,12 @@ class _Planner:
         spec = self._make_dense(name, Dense(None)).spec if isinstance(target, Dense) else None
         note = None if rule is None else _SPARED_FROM_RULE
         return _Decision(spec, _KEPT_FOR_LLAMA_CPP, note, target_applies=False)
+
+    def _stays_as_in_source(self, name: str) -> bool:
+        """Of a quantized source, only dense embeddings are packed, and only on request."""
+        is_asked_for = self.packs_embeddings and self._kind(name) is Kind.EMBEDDING
+        is_dense = not _is_quantized(self.checkpoint.entries[name])
+        return self.keeps_source and not (is_asked_for and is_dense)
 
     def _follow(self, name: str, target: Format | Dense) -> _Decision:
         if isinstance(target, Dense):
@@ -196,7 +224,7 @@ class _Planner:
         is_large = _is_packable(entry) and self._kind(name) in (Kind.LINEAR, Kind.EMBEDDING)
         is_castable = entry.spec.dtype.name in (*FLOAT_DTYPES, "float64")
         is_cast = (name in self.rules or is_large) and is_castable and dtype != entry.spec.dtype
-        if entry.packed or entry.origin or is_cast:
+        if _is_quantized(entry) or is_cast:
             return _Decision(jax.ShapeDtypeStruct(entry.spec.shape, dtype), _DENSE_ON_REQUEST)
         return _Decision(reason=_DENSE_ON_REQUEST)
 
@@ -213,9 +241,9 @@ class _Planner:
                 f"stay as they are: {scheme.name} cannot take their numbers of inputs",
             )
             return _Decision(reason=f"{scheme.name} cannot take its width", note=note)
-        padded_bits = packed.padded[0] * packed.padded[1] * scheme.bits
-        float32_bits = view.outputs * view.inputs * 32
-        if name not in self.rules and padded_bits > float32_bits:
+        size, padded_size = view.outputs * view.inputs, packed.padded[0] * packed.padded[1]
+        grows = would_grow(size, 8 * source.dtype.itemsize, padded_size, scheme.bits)
+        if grows and name not in self.rules:
             return _Decision(reason="padding would make it grow", note=_WOULD_GROW)
         fallback_note = None
         if fitting != scheme:
@@ -255,8 +283,11 @@ def make(
     specs = {name: each.spec for name, each in decisions.items() if each.spec is not None}
     packed = [name for name, spec in specs.items() if _trees.is_packed(spec)]
     lines = notes.counted((name, each.note) for name, each in decisions.items() if each.note)
-    sources = [checkpoint.entries[name] for name in packed]
-    if count := sum(source.packed or source.origin is not None for source in sources):
+    if planner.keeps_source:
+        lines.append(
+            "the source is quantized already, and is kept so; --format would round it again"
+        )
+    if count := sum(_is_quantized(checkpoint.entries[name]) for name in packed):
         lines.append(
             f"{count} of the tensors will be quantized twice, which adds to their error; "
             "convert from the float model if you can"

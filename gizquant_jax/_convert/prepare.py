@@ -1,12 +1,12 @@
 """A conversion's source, in the shape that its output needs."""
 
 import dataclasses
-import fnmatch
-import itertools
+from collections import Counter
 from pathlib import Path
 
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.progress import Progress
+from gizquant_jax._convert.rules import NameIndex
 from gizquant_jax._io import experts, writing
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax._io.compressed_tensors import writer as compressed_tensors
@@ -29,14 +29,16 @@ def _with_stacked_experts(
 ) -> tuple[Checkpoint, dict[str, str]]:
     members = experts.members_of_stacks(checkpoint)
     needs_stacks = options.calibrate or options.budgeted or writing.container_of(output) == "gguf"
-    for (pattern, _), names in itertools.product(options.rules, members.values()):
-        if 0 < len(fnmatch.filter(names, pattern)) < len(names):
+    stack_names = {name: stack for stack, names in members.items() for name in names}
+    index = NameIndex(stack_names)
+    for pattern, _ in options.rules:
+        matched = Counter(stack_names[name] for name in index.matching(pattern))
+        if any(count < len(members[stack]) for stack, count in matched.items()):
             cause = f"the pattern {pattern!r} matches only some experts of a layer"
             if needs_stacks:
                 raise GizquantError(f"{cause}, which here are one stack; make it match them all")
             progress.note(f"{cause}, so they are not stacked, and may not run in `generate`")
             return checkpoint, {}
-    stack_names = {name: stack for stack, names in members.items() for name in names}
     return experts.stacked(checkpoint), stack_names
 
 
@@ -54,7 +56,7 @@ def _for_container(
     container = writing.container_of(output)
     if container == "gguf" and not checkpoint.gguf_keys:
         if "model_type" in checkpoint.config:
-            return _for_llama_cpp(checkpoint, progress)
+            return _for_llama_cpp(checkpoint, options, progress)
         progress.note(
             "there is no config.json, so the GGUF holds tensors that llama.cpp cannot run"
         )
@@ -63,20 +65,6 @@ def _for_container(
     if checkpoint.sidecar_files and not writing.is_folder(output):
         progress.note("config and tokenizer go along only into a folder, such as -o NAME")
     return checkpoint, {}
-
-
-def with_default_format(
-    checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
-) -> Options:
-    """Unless a new rounding is asked for, a source that is quantized already stays as it is."""
-    asks_to_round = options.calibrate or options.imatrix or options.budgeted or options.embeddings
-    if options.format or asks_to_round or writing.container_of(output) != "safetensors":
-        return options
-    is_packed = any(entry.packed for entry in checkpoint.entries.values())
-    if not (is_packed and (options.container or checkpoint.imported)):
-        return options
-    progress.note("the source is quantized already, and is kept so; --format would round it again")
-    return dataclasses.replace(options, format="keep")
 
 
 def _for_vllm(checkpoint: Checkpoint, options: Options, progress: Progress) -> Checkpoint:
@@ -95,7 +83,9 @@ def _for_vllm(checkpoint: Checkpoint, options: Options, progress: Progress) -> C
     return checkpoint
 
 
-def _for_llama_cpp(checkpoint: Checkpoint, progress: Progress) -> tuple[Checkpoint, dict[str, str]]:
+def _for_llama_cpp(
+    checkpoint: Checkpoint, options: Options, progress: Progress
+) -> tuple[Checkpoint, dict[str, str]]:
     from gizquant_jax.models import _config, _gguf_export, _tensor_names
 
     if str(kind := checkpoint.config["model_type"]) not in _config.FAMILIES:
@@ -108,10 +98,21 @@ def _for_llama_cpp(checkpoint: Checkpoint, progress: Progress) -> tuple[Checkpoi
         progress.note(
             f"llama.cpp has no use for {len(unused)} tensors, such as {unused[0]!r}: left out"
         )
-    if any(entry.packed for entry in checkpoint.entries.values()):
+    exported = dataclasses.replace(_gguf_export.as_gguf(checkpoint), container="gguf")
+    decoded = [
+        old
+        for new, old in names.items()
+        if checkpoint.entries[old].packed and not exported.entries[new].packed
+    ]
+    if decoded and not options.asks_to_round:
+        format = checkpoint.entries[decoded[0]].packed_spec.format
+        raise GizquantError(
+            f"GGUF cannot hold {decoded[0]!r} in {format}; convert from the float model if you "
+            "can, or give --format dense:float16 to decode it, or --format k4 to round it again"
+        )
+    if decoded:
         progress.note(
             "the packed tensors are decoded, and may be quantized twice; "
             "convert from the float model if you can"
         )
-    exported = dataclasses.replace(_gguf_export.as_gguf(checkpoint), container="gguf")
     return exported, {old: new for new, old in names.items()}

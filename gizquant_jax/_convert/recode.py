@@ -66,7 +66,12 @@ def _cast(name: str, source: Array, dtype: np.dtype) -> Result:
 
 
 def recode(name: str, entry: Entry, spec: Spec, **statistics: Any) -> Result:
-    source = to_float32(entry.read())
-    if _trees.is_packed(spec):
-        return measure(source, pack(name, source, spec, **statistics))
-    return _cast(name, source, spec.dtype)
+    tensor = entry.read()
+    with error_context(repr(name)):
+        source = to_float32(tensor)
+    del tensor
+    if not _trees.is_packed(spec):
+        return _cast(name, source, spec.dtype)
+    packed = pack(name, source, spec, **statistics)
+    with error_context(repr(name)):
+        return measure(source, packed)

@@ -142,3 +142,16 @@ def kinds_of(shapes: Mapping[str, Shape]) -> dict[str, Kind]:
         if _HEAD_WORDS & set(words_of(name)) and not is_in_layer and not is_square:
             kinds[name] = Kind.EMBEDDING
     return kinds
+
+
+def would_grow(size: int, dense_bits: int, padded_size: int, packed_bits: float) -> bool:
+    """Whether padding makes a packed matrix at least as large as the dense one.
+
+    Args:
+        size: The matrix's number of weights.
+        dense_bits: The bits of its dtype.
+        padded_size: Its number of weights once the format has padded its rows and inputs.
+        packed_bits: The bits of the format's codes.
+    """
+    # Nobody chooses a 16-bit format to shrink a 16-bit matrix, so there a little padding is fine.
+    return padded_size * packed_bits >= size * max(dense_bits, 2 * packed_bits)

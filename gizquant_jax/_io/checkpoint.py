@@ -13,10 +13,11 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from gizquant_jax._core import memory
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io.file_names import CHOSEN_WEIGHTS
 from gizquant_jax._trees import KeyPath
-from gizquant_jax.errors import GizquantError
+from gizquant_jax.errors import GizquantError, error_context
 
 MAX_HEADER = 100_000_000
 """Bytes in a safetensors header or a JSON file."""
@@ -186,8 +187,11 @@ def on_disk(path: Path, offset: int, shape: Sequence[int], dtype: DTypeLike) -> 
 
     def read() -> np.ndarray:
         nbytes = spec.size * spec.dtype.itemsize
-        # On a CPU, JAX takes over aligned memory where it would copy any other.
-        room = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        subject = f"{path}: a tensor of {spec.dtype}{list(spec.shape)}"
+        memory.check_fits(nbytes, subject, "it is read whole, so use a machine with more")
+        with error_context(subject):
+            # On a CPU, JAX takes over aligned memory where it would copy any other.
+            room = np.empty(nbytes + _ALIGNMENT, np.uint8)
         data = room[-room.ctypes.data % _ALIGNMENT :][:nbytes]
         with path.open("rb") as file:
             file.seek(offset)

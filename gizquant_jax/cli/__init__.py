@@ -9,7 +9,7 @@ import click
 from gizquant_jax import __version__
 from gizquant_jax._core.display import printable
 from gizquant_jax.cli import _convert, _eval, _generate, _inspect, _selftest
-from gizquant_jax.errors import GizquantError
+from gizquant_jax.errors import GizquantError, out_of_memory
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -26,6 +26,10 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
         except GizquantError as error:
             raise click.ClickException(printable(str(error))) from None
+        except (MemoryError, RuntimeError) as error:
+            if refusal := out_of_memory(error):
+                raise click.ClickException(printable(str(refusal))) from None
+            raise
         except click.UsageError as error:
             message = printable(error.format_message())
             raise click.UsageError(message) from None

@@ -1,0 +1,26 @@
+"""Refusing what cannot fit into memory. The system would grant it, and then kill the process."""
+
+import functools
+import os
+from pathlib import Path
+
+from gizquant_jax._core import display
+from gizquant_jax.errors import GizquantError
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@functools.cache
+def limit() -> int:
+    """The bytes of memory that the machine has, or that its container may use."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    quota = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return physical if quota == "max" else min(physical, int(quota))
+
+
+def check_fits(nbytes: int, subject: str, remedy: str) -> None:
+    if nbytes > limit():
+        raise GizquantError(
+            f"{subject} takes at least {display.size(nbytes)} of memory, and there is only "
+            f"{display.size(limit())}; {remedy}"
+        )
