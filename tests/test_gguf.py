@@ -192,7 +192,7 @@ def test_convert_keeps_keys_and_reports_fallbacks(tmp_path):
     run("convert", output, "-o", tmp_path / "ours", "-f", "keep")
     run("convert", tmp_path / "ours", "-o", tmp_path / "again.gguf", "-f", "keep")
     assert (tmp_path / "again.gguf").read_bytes() == output.read_bytes()
-    assert "quantized twice" in run("convert", output, "-o", tmp_path / "q4").stderr
+    assert "quantized twice" in run("convert", output, "-o", tmp_path / "q4", "-f", "q4").stderr
     assert "GGUF cannot hold" in refusal("convert", source, "-o", tmp_path / "q4.gguf", "-f", "q4")
 
 

@@ -249,3 +249,18 @@ def test_weights_alone_make_a_graph_that_yields_them(tmp_path):
     gq.save(path := tmp_path / "w.onnx", {"w": weight("uint4")})
     assert np.array_equal(runtime(path), dense(weight("uint4")))
     assert_same(gq.load(path), {"w": weight("uint4")})
+
+
+def test_saving_a_model_s_weights_back_keeps_its_graph(tmp_path):
+    w = gaussian(64, 16)
+    vectors = [
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, size])
+        for name, size in (("x", 64), ("y", 16))
+    ]
+    product = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
+    initializers = [onnx.numpy_helper.from_array(w, "w")]
+    graph = onnx.helper.make_graph([product], "g", vectors[:1], vectors[1:], initializers)
+    onnx.save(onnx.helper.make_model(graph), path := tmp_path / "m.onnx")
+    gq.save(path, {"w": 2 * gq.load(path)["w"]}, overwrite=True)
+    assert list(onnx.load(path).graph.node) == [product]
+    assert np.array_equal(gq.load(path)["w"], 2 * w)

@@ -45,7 +45,7 @@ def convert(
         source: As for `load`.
         output: A folder, or a .safetensors, .gguf or .onnx file.
         format: A format, "keep" or "dense[:dtype]". By default "q4"; "k4" for GGUF; "int4" for ONNX
-            and compressed-tensors; and "keep" for a source that another tool has quantized.
+            and compressed-tensors; and "keep" for a source that is quantized already.
         calibrate: The path of a text to calibrate on, or True for the model's own samples.
         container: "compressed-tensors" writes a folder for transformers and vLLM.
         rules: Formats by shell patterns of whole names. The first match counts.

@@ -24,8 +24,8 @@ from gizquant_jax._convert.recode import Result
 from gizquant_jax._convert.report import Report
 from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._core import display, memory
+from gizquant_jax._formats.levels import TrellisLevels
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.trellis import Trellis
 from gizquant_jax._io import atomic, model_folder, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, Spec
 from gizquant_jax._io.compressed_tensors import for_vllm
@@ -132,7 +132,7 @@ def _read_importance(
 
 def _is_slow(spec: Spec) -> bool:
     """Whether encoding a tensor takes far longer than writing it a second time, into the store."""
-    return _trees.is_packed(spec) and isinstance(spec.scheme, Trellis)
+    return _trees.is_packed(spec) and isinstance(spec.scheme.decoding.levels, TrellisLevels)
 
 
 def _content_hash(file: Path) -> str:

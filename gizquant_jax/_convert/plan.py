@@ -1,6 +1,7 @@
 """Deciding, from names and shapes alone, what each tensor becomes."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NoReturn
@@ -19,16 +20,17 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._core.tensor_kinds import Kind, kinds_of, would_grow
 from gizquant_jax._formats.base import Format
-from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scaled import NVFP4
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry, Spec, sections_of
 from gizquant_jax._io.compressed_tensors import for_vllm
+from gizquant_jax._io.onnx.formats import is_onnx_format
 from gizquant_jax._io.writing import COMPRESSED_TENSORS
 from gizquant_jax.errors import GizquantError, error_context
 
 DEFAULT_FORMATS = {"safetensors": "q4", "gguf": "k4", "onnx": "int4", COMPRESSED_TENSORS: "int4"}
+_FLOAT32_BITS = 32
 
 KEPT_ON_REQUEST = "kept as asked"
 _DENSE_ON_REQUEST = "dense as asked"
@@ -87,7 +89,7 @@ def abstract_packed(
 ) -> Quantized | None:
     """A tensor in a format, or in the fallback that its width allows, if there is one."""
     dtype = np.float32 if container == "gguf" else jax.dtypes.canonicalize_dtype(spec.dtype)
-    if container == "onnx" and isinstance(scheme, Integer):
+    if container == "onnx" and is_onnx_format(scheme):
         scheme = dataclasses.replace(scheme, scale_dtype=np.dtype(dtype).name)
     fitting_scheme = scheme.fallback(view.inputs)
     if fitting_scheme is None:
@@ -231,6 +233,13 @@ class _Planner:
     def _fitting(self, scheme: Format, inputs: int) -> Format | None:
         return for_vllm.fallback(scheme, inputs) if self.is_for_vllm else scheme.fallback(inputs)
 
+    def _would_grow(self, source: Spec, packed: Quantized) -> bool:
+        size, padded_size = packed.view.outputs * packed.view.inputs, math.prod(packed.padded)
+        if self.container == "onnx":
+            # onnxruntime pads nothing, so this only has to bound the memory of our own `load`.
+            return padded_size * packed.scheme.bits > size * _FLOAT32_BITS
+        return would_grow(size, 8 * source.dtype.itemsize, padded_size, packed.scheme.bits)
+
     def _pack(self, name: str, scheme: Format, view: View) -> _Decision:
         source = self.checkpoint.entries[name].spec
         fitting = self._fitting(scheme, view.inputs)
@@ -241,9 +250,7 @@ class _Planner:
                 f"stay as they are: {scheme.name} cannot take their numbers of inputs",
             )
             return _Decision(reason=f"{scheme.name} cannot take its width", note=note)
-        size, padded_size = view.outputs * view.inputs, packed.padded[0] * packed.padded[1]
-        grows = would_grow(size, 8 * source.dtype.itemsize, padded_size, scheme.bits)
-        if grows and name not in self.rules:
+        if name not in self.rules and self._would_grow(source, packed):
             return _Decision(reason="padding would make it grow", note=_WOULD_GROW)
         fallback_note = None
         if fitting != scheme:

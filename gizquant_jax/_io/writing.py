@@ -8,10 +8,10 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from gizquant_jax._core.numbers import ceil_div
-from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io import model_folder, reading
 from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry
+from gizquant_jax._io.onnx.formats import is_onnx_format
 from gizquant_jax._io.safetensors import comfy
 from gizquant_jax._io.safetensors import shards as safetensors_shards
 from gizquant_jax.errors import GizquantError
@@ -58,7 +58,7 @@ def check(container: Container, entries: Mapping[str, Entry]) -> None:
             gguf.check_tensor(name, entry)
         elif container == "onnx" and entry.packed:
             weight = entry.packed_spec
-            if not isinstance(weight.scheme, Integer):
+            if not is_onnx_format(weight.scheme):
                 raise GizquantError(
                     f"ONNX cannot hold {name!r} in {weight.format}; use int4 or its relatives, "
                     "or dense:float16, or write safetensors"

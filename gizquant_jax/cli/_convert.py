@@ -26,7 +26,8 @@ _SAMPLE_FROM_MODEL = "\0"
     "-f",
     "--format",
     help="q2 to q8, f8, bf16, f16, w4, k4, k6, int4 and more; or keep, or dense[:DTYPE]. "
-    "[default: q4, k4 for GGUF, int4 for ONNX and compressed-tensors]",
+    "[default: q4, k4 for GGUF, int4 for ONNX and compressed-tensors; "
+    "a quantized source is kept]",
 )
 @click.option(
     "--container",

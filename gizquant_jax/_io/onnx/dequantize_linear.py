@@ -15,6 +15,7 @@ from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.unpacked import from_rows, to_rows
 from gizquant_jax._io.checkpoint import Entry, require
+from gizquant_jax._io.onnx.formats import is_onnx_format
 from gizquant_jax._io.onnx.tensor import dtype_of
 from gizquant_jax.errors import GizquantError
 
@@ -144,7 +145,7 @@ def from_operands(
 
 
 def integer_scheme(q: Quantized) -> Integer:
-    if not isinstance(q.scheme, Integer):
+    if not is_onnx_format(q.scheme):
         raise GizquantError(
             f"ONNX cannot hold {q.format}; use int4, uint4 or another integer format"
         )

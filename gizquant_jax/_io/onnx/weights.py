@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gizquant_jax._core.numbers import FLOAT_DTYPES
-from gizquant_jax._formats.integer import Integer
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io.checkpoint import Entry
 from gizquant_jax._io.onnx import dequantize_linear, matmul_nbits, operators, scopes
+from gizquant_jax._io.onnx.formats import is_onnx_format
 from gizquant_jax._io.onnx.operators import NBITS, Decoding
 from gizquant_jax._io.onnx.scopes import Names
 from gizquant_jax._io.onnx.tensor import onnx
@@ -147,7 +147,7 @@ def with_saved_dtypes(entry: Entry, saved: Quantized | None, sealed: bool) -> En
     That undoes the exact changes of type that the writer makes for onnxruntime's sake.
     """
     stored = entry.spec
-    if saved is None or not isinstance(stored, Quantized) or not isinstance(saved.scheme, Integer):
+    if saved is None or not isinstance(stored, Quantized) or not is_onnx_format(saved.scheme):
         return entry
     scheme = dequantize_linear.integer_scheme(stored)
     if sealed:

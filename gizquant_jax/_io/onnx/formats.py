@@ -1,0 +1,12 @@
+"""The formats that an ONNX model can hold. This module does not need the `onnx` package."""
+
+from typing import TypeGuard
+
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.integer import Integer
+
+_NAMES = ("int2", "uint2", "int4", "uint4", "int8", "uint8")
+
+
+def is_onnx_format(scheme: Format) -> TypeGuard[Integer]:
+    return scheme.name in _NAMES
