@@ -5,6 +5,7 @@
 
 import json
 import random
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,7 +18,9 @@ import pytest
 import gizquant_jax as gq
 from benchmarks import peers
 from gizquant_jax import models
+from gizquant_jax.models import _hf_config
 from gizquant_jax.models._config import FAMILIES
+from gizquant_jax.models._settings import Settings
 from tests import tiny
 from tests.helpers import ROOT, distance, refusal, run
 
@@ -48,7 +51,7 @@ def logits_by_transformers(source, tokens):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    return model(torch.tensor([tokens])).logits.detach().numpy()
+    return model(torch.tensor([tokens]), use_cache=False).logits.detach().numpy()
 
 
 def to_gguf(folder):
@@ -159,7 +162,6 @@ def test_varied_models_equal_transformers_and_llama_cpp(model_type, options, tex
         ("gpt2", {"scale_attn_weights": None}),
         ("gpt2", {"activation_function": "relu"}),
         ("gpt2", {"n_head": "4"}),
-        ("gpt2", {"position_embedding_type": "alibi"}),
         ("llama", {"model_type": "gemma"}),
         ("llama", {"hidden_act": ["silu"]}),
         ("llama", {"rope_theta": "n/a"}),
@@ -169,9 +171,11 @@ def test_varied_models_equal_transformers_and_llama_cpp(model_type, options, tex
         ("llama", {"rope_scaling": "yarn"}),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}),
         ("llama", {"rope_scaling": LINEAR | {"factor": 0}}),
-        ("llama", {"rope_scaling": YARN | {"mrope_section": [8, 24]}}),
+        ("llama", {"rope_parameters": {"full_attention": LINEAR}, "layer_types": FULL}),
+        ("llama", {"partial_rotary_factor": 0.5, "rope_scaling": LINEAR}),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "modeling.Bidirectional"}}),
+        ("gpt2", {"add_cross_attention": True}),
         ("llama", {"per_layer_config": {"0": {"rms_norm_eps": 1}}}),
-        ("llama", {"final_logit_softcapping": 30}),
         ("llama", {"eos_token_id": "2"}),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
         ("mistral", {"sliding_window": 0}),
@@ -189,16 +193,95 @@ def test_a_key_that_is_not_understood_is_named(model_type, options, tmp_path):
         models.load(folder)
 
 
-def test_keys_that_change_nothing_are_let_through(tmp_path):
-    plain = models.load(tiny.llama(tmp_path, "qwen2")).config
-    notes = {"unsloth_fixed": True, "unsloth_version": "2025.1", "_name_or_path": "a/b"}
-    usual = {"use_sliding_window": False, "sliding_window": 8, "max_window_layers": 1}
-    others = {"use_mrope": False, "attention_dropout": 0.1, "output_hidden_states": False}
-    tiny.update_json(tmp_path / "config.json", **notes, **usual, **others, rope_scaling=None)
-    assert models.load(tmp_path).config == plain
-    tiny.update_json(tmp_path / "config.json", trained_on="poems")
-    with pytest.warns(UserWarning, match="'trained_on'"):
-        assert models.load(tmp_path).config == plain
+FOREIGN_KEYS = {
+    **{"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 64},
+    **{"final_logit_softcapping": 30, "position_embedding_type": "alibi", "logits_scaling": 8},
+    **{"rope_interleaved": True, "use_mrope": True, "partial_rotary_factor": 0.5},
+    **{"rope_parameters": {"rope_type": "default", "mrope_section": [8, 24]}},
+    **{"head_size": 16, "num_heads": 4, "attention_multiplier": 2},
+    **{"trained_on": "poems", "auto_map": {"AutoModelForTokenClassification": "heads.Tagger"}},
+}
+"""No model type of ours reads these in transformers. Qwen3-Coder has the first three."""
+KEYS_OF_SOME = {
+    "attention_bias": (True, "llama qwen3 qwen3_moe"),
+    "head_dim": (16, "llama mistral mixtral qwen2 qwen3 qwen3_moe"),
+    "mlp_bias": (True, "llama"),
+    "add_cross_attention": (True, "gpt2"),
+    "activation_function": ("relu", "gpt2"),
+    "norm_topk_prob": (False, "qwen3_moe"),
+    "sliding_window": (8, "mistral mixtral qwen2 qwen3 qwen3_moe"),
+    "use_sliding_window": (True, "qwen2 qwen3 qwen3_moe"),
+    "layer_types": (SLIDING, "mistral qwen2 qwen3"),
+}
+"""A value for each, and the model types whose logits it would change."""
+
+
+def ignored_keys(model_type):
+    others = KEYS_OF_SOME.items()
+    keys = {key: value for key, (value, readers) in others if model_type not in readers.split()}
+    return FOREIGN_KEYS | keys
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_keys_that_transformers_ignores_change_nothing(model_type, tmp_path):
+    config = json.loads((tiny.model(tmp_path, model_type) / "config.json").read_text())
+    assert _hf_config.read(config | ignored_keys(model_type)) == _hf_config.read(config)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_transformers_does_ignore_them(model_type, tmp_path):
+    plain = logits_by_transformers(tiny.model(tmp_path, model_type), TOKENS)
+    tiny.update_json(tmp_path / "config.json", **ignored_keys(model_type))
+    assert np.array_equal(logits_by_transformers(tmp_path, TOKENS), plain)
+    assert distance(models.load(tmp_path).logits([TOKENS]), plain) < 1e-4
+
+
+INERT = re.compile(
+    r"""
+    # How the model is found, stored and run.
+    _.* | model_type | architectures | name_or_path | transformers_\w+ | dtype | quantization_config
+    | base_model_\w+_plan | fusion_config | chunk_size_feed_forward | pretraining_tp | return_dict
+    | reorder_and_upcast_attn | output_\w+ | \w+_token_id | vocab_size | use_cache
+    # Training, and heads for other tasks.
+    | \w+_(dropout|pdrop) | initializer_range | gradient_checkpointing | router_\w+ | summary_\w+
+    | id2label | label2id | num_labels | problem_type | vision_\w+
+    # The config class's own constants, and what only its checks read.
+    | sub_configs\w* | default_(rope_type|theta) | ignore_keys_\w+ | is_heterogeneous
+    | num_heads | m[lt]p_layer_types
+    """,
+    re.VERBOSE,
+)
+"""What transformers asks a config for, though no logit depends on it."""
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_we_read_every_key_that_transformers_does(model_type, tmp_path, monkeypatch):
+    import torch
+    from transformers import AutoModelForCausalLM, PreTrainedConfig
+
+    def traced(owner, method):
+        keys, original = set(), getattr(owner, method)
+
+        def recording(self, key, *rest):
+            keys.add(key)
+            return original(self, key, *rest)
+
+        monkeypatch.setattr(owner, method, recording)
+        return keys
+
+    window = {"use_sliding_window": True, "sliding_window": 8} if "qwen" in model_type else {}
+    folder = tiny.model(tmp_path, model_type, **window)
+    theirs, ours = traced(PreTrainedConfig, "__getattribute__"), traced(Settings, "get")
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model(torch.tensor([TOKENS]), use_cache=False)
+    models.load(folder)
+    keys = {key for key in theirs if not callable(getattr(type(model.config), key, None))}
+    assert "num_hidden_layers" in keys
+    # Shared code reads these for all models. The test above shows where they have no effect.
+    unread = keys - ours - {"layer_types", "partial_rotary_factor", "head_dim", "rope_parameters"}
+    assert sorted(key for key in unread if not INERT.fullmatch(key)) == []
 
 
 @pytest.mark.parametrize("key", ["attention_bias", "mlp_bias"])

@@ -1,11 +1,10 @@
 """A decoder's `Config` from a config.json, read as transformers reads it.
 
-A key is understood if the code here reads it, and harmless if it is listed as such.
+Each key that changes transformers' logits for a model type is understood here, or refused. All
+other keys are ignored, as transformers ignores them. The tests trace which keys it reads.
 """
 
 import dataclasses
-import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,40 +14,9 @@ from gizquant_jax.models._architectures import ARCHITECTURES, MIXTRAL
 from gizquant_jax.models._config import FAMILIES, Architecture, Config
 from gizquant_jax.models._settings import Settings
 
-_HARMLESS = re.compile(
-    r"""
-    # Where the model came from, and how it is stored or run.
-    _.* | .*_version | unsloth.* | architectures | (torch_)?dtype | name_or_path | model_name
-    | is_llama_config | transformers_weights | transformers\.js_config | torchscript | use_bfloat16
-    | (attn|experts)_implementation | .*flash.* | pretraining_tp | chunk_size_feed_forward
-    | reorder_and_upcast_attn | use_cache | cache_implementation | return_dict.* | output_\w+s
-    | base_model_[tpe]p_plan | keys_to_ignore_at_inference | output_past
-    # Training, and heads for other tasks.
-    | .*dropout.* | .*_pdrop | initializer_range | gradient_checkpointing | tf_legacy_loss
-    | router_aux_loss_coef | router_jitter_noise
-    | summary_.* | id2label | label2id | num_labels | problem_type | finetuning_task | loss_type
-    | task_specific_params | is_decoder | tie_encoder_decoder | n_special | predict_special_tokens
-    # The tokenizer's settings, and sizes that the tensors give.
-    | .*_token_ids? | tokenizer_.* | prefix | vocab_size | n_ctx
-    | (model_max|max_seq|max_sequence|seq)_len(gth)?
-    # Defaults for transformers' own `generate`.
-    | (max|min)_(length|new_tokens) | do_sample | early_stopping | num_beam(s|_groups)
-    | temperature | top_[kp] | typical_p | .*_penalty | .*no_repeat_ngram_size | bad_words_ids
-    | num_return_sequences | remove_invalid_values | .*suppress_tokens | (epsilon|eta)_cutoff
-    """,
-    re.VERBOSE,
-)
-"""Keys that cannot change a logit."""
-
-_COMPUTATION = re.compile(
-    r"rope|rotary|position|alibi|att(entio)?n|causal|mask|window|head|layer|block|norm|eps|scal"
-    r"|multipl|factor|logit|cap|clip|bias|residual|embed|mlp|ffn|hidden|activation|expert|moe|quant"
-    r"|(^|_)(act|qk|qkv|kv|dim|size)($|_)|text_config",
-    re.IGNORECASE,
-)
-"""Words for what a decoder computes. transformers ignores the unlisted keys, so those without such
-a word, mostly an author's notes, only get a warning."""
-
+_UNSUPPORTED = ("per_layer_config", "text_config", "decoder", "generator")
+"""Sections that transformers lets stand in for the decoder's own settings."""
+_CLASSES_OF_THE_DECODER = ("AutoConfig", "AutoModel", "AutoModelForCausalLM")
 _GPT2_ALIASES = {
     "hidden_size": "n_embd",
     "max_position_embeddings": "n_positions",
@@ -69,34 +37,21 @@ def read(values: Mapping[str, Any]) -> Config:
         raise Settings(values).unsupported("model_type")
     reader, defaults = _READERS[model_type]
     settings = Settings({**defaults, **values})
-    settings.require("model_type", model_type)
-    settings.require("quantization_config")
-    settings.require("auto_map")
-    settings.require("pruned_heads", {})
-    settings.require("add_cross_attention", False)
+    for key in _UNSUPPORTED:
+        if isinstance(settings.get(key), dict) and settings.get(key):
+            raise settings.unsupported(key)
+    own_classes = settings.get("auto_map")  # The author's code may compute anything.
+    if isinstance(own_classes, dict) and own_classes.keys() & _CLASSES_OF_THE_DECODER:
+        raise settings.unsupported("auto_map")
     settings.require("is_encoder_decoder", False)
     if not settings.get("is_causal", True):
         raise settings.unsupported("is_causal")
-    config = reader(settings, ARCHITECTURES[FAMILIES[model_type]])
-    _check_unread(settings)
-    return config
-
-
-def _check_unread(settings: Settings) -> None:
-    unknown = [key for key in settings.unread() if not _HARMLESS.fullmatch(key)]
-    for key in unknown:
-        if _COMPUTATION.search(key):
-            raise GizquantError(
-                f"{settings.describe(key)} is not supported, and may change what the model "
-                "computes; if it does not, remove it from config.json"
-            )
-    if unknown:
-        names = ", ".join(map(repr, unknown))
-        warnings.warn(f"config.json has unknown keys, which are ignored: {names}", stacklevel=1)
+    return reader(settings, ARCHITECTURES[FAMILIES[model_type]])
 
 
 def _gpt2(settings: Settings, family: Architecture) -> Config:
     settings.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+    settings.require("add_cross_attention", False)
     settings.require("scale_attn_by_inverse_layer_idx", False)
     if not settings.flag("scale_attn_weights", True):
         raise settings.unsupported("scale_attn_weights")
@@ -123,15 +78,6 @@ def _llama_family(
     settings: Settings, family: Architecture, biases: tuple[str, ...], window: int | None
 ) -> Config:
     settings.require("hidden_act", "silu", "swish")
-    settings.require("partial_rotary_factor", 1)
-    settings.require("rope_interleaved", False)
-    settings.require("use_mrope", False)
-    # Only some model types have these. In others they are left over from a parent model.
-    for key in (
-        *("attention_bias", "mlp_bias", "bias"),
-        *("sliding_window", "use_sliding_window", "max_window_layers"),
-    ):
-        settings.get(key)
     width = settings.count("hidden_size")
     heads = settings.count("num_attention_heads")
     head_size = settings.count("head_dim", width // heads)
@@ -158,9 +104,6 @@ def _llama(settings: Settings, family: Architecture) -> Config:
     biases: tuple[str, ...] = _ATTENTION if settings.flag("attention_bias", False) else ()
     if settings.flag("mlp_bias", False):
         biases += _FEED_FORWARD
-    if _all_layers_slide(settings, default=False):
-        raise settings.unsupported("layer_types")
-    settings.require("use_sliding_window", False)
     return _llama_family(settings, family, biases, window=None)
 
 
@@ -195,7 +138,6 @@ def _mixtral(settings: Settings, _: Architecture) -> Config:
 def _qwen3_moe(settings: Settings, family: Architecture) -> Config:
     settings.require("decoder_sparse_step", 1)
     settings.require("mlp_only_layers", [])
-    settings.require("shared_expert_intermediate_size", 0)
     biases = _ATTENTION if settings.flag("attention_bias", False) else ()
     slides = settings.flag("use_sliding_window", False) and settings.get("sliding_window")
     window = settings.count("sliding_window") if slides else None
@@ -236,23 +178,24 @@ def _qwen_window(settings: Settings) -> int | None:
 
 def _rotary(settings: Settings, head_size: int) -> tuple[float, _rope.Scaling]:
     """The base of the rotary frequencies, and their scaling."""
-    settings.get("rope_parameters")
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     if not isinstance(settings.get(key, {}), dict):
         raise settings.invalid(key, "an object")
     rope = Settings(settings.get(key, {}), prefix=f"{key}.")
     base = rope.number("rope_theta", settings.number("rope_theta", 10000, above=1), above=1)
+    if any(isinstance(value, dict) for value in settings.get(key, {}).values()):
+        raise settings.unsupported(key)  # These are the parameters of each type of layer.
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type == "default":
+        return base, _rope.UNSCALED
+
+    # transformers reads these only for scaled frequencies.
+    settings.require("partial_rotary_factor", 1)
+    rope.require("partial_rotary_factor", 1)
     context = settings.count("max_position_embeddings")
     original_context = rope.count("original_max_position_embeddings", context)
     original_context = settings.count("original_max_position_embeddings", original_context)
-    rope.require("partial_rotary_factor", 1)
-    rope.get("finetuned")  # A note in YaRN's first models.
-
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type == "default":
-        rope.get("factor")
-        scaling = _rope.UNSCALED
-    elif rope_type == "linear":
+    if rope_type == "linear":
         scaling = _rope.linear(rope.number("factor"))
     elif rope_type == "llama3":
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
@@ -262,8 +205,6 @@ def _rotary(settings: Settings, head_size: int) -> tuple[float, _rope.Scaling]:
         scaling = _yarn(rope, base, head_size, factor, original_context)
     else:
         raise settings.unsupported(key)
-    if unknown := rope.unread():
-        raise rope.unsupported(unknown[0])
     return base, scaling
 
 
