@@ -119,6 +119,49 @@ def test_notes_say_what_vllm_would_not_take(llama, tmp_path):
         assert words in notes
 
 
+def formats_as_vllm_finds_them(folder, layer, projections):
+    """The group of each projection of a layer's first expert, or None for an ignored one."""
+    settings = settings_in(folder)
+    groups = settings["config_groups"].items()
+    group_of = {target: name for name, group in groups for target in group["targets"]}
+    names = [f"{layer}.experts.0.{projection}" for projection in projections]
+    return [
+        None if name in settings["ignore"] else group_of.get(name) or group_of["Linear"]
+        for name in names
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rule", "is_packed"), [("*.o_proj.weight=int8", True), ("*.experts.*=keep", False)]
+)
+def test_vllm_finds_one_format_for_mixtral_s_experts(rule, is_packed, tmp_path):
+    source = tiny.llama(tmp_path / "source", "mixtral")  # Only 64 divides both 256 and 320.
+    run("convert", source, "-o", tmp_path / "m", *CONTAINER, "--rule", rule)
+    names = ["w1", "w3", "w2", "gate_proj", "up_proj", "down_proj"]
+    found = formats_as_vllm_finds_them(tmp_path / "m", "model.layers.1.block_sparse_moe", names)
+    assert len(set(found)) == 1 and (found[0] is not None) == is_packed
+    stack = models.load(tmp_path / "m").params["blk"][1]["ffn_down_exps.weight"]
+    assert isinstance(stack, gq.Quantized) == is_packed
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_experts_that_vllm_would_refuse_are_refused_before_the_work(family, tmp_path):
+    source, down = tiny.llama(tmp_path / "source", family), tiny.MIXTURES[family][1][2]
+    for words, options in [
+        ("experts in fp8", ["-f", "fp8"]),
+        ("one format for a layer's experts", ["--rule", f"*.{down}.weight=int8"]),
+        ("one format for a layer's experts", ["--rule", f"*.{down}.weight=keep"]),
+        ("one format for a layer's experts", ["--rule", "*.experts.2.*=int8"]),
+        ("one format for a layer's experts", ["-f", "int4:block_size=128"]),
+    ]:
+        assert words in refusal("convert", source, "-o", tmp_path / "m", *CONTAINER, *options)
+    assert not (tmp_path / "m").exists()
+    for remedy in ([], ["-f", "fp8", "--rule", "*.experts.*=int8"]):
+        said = run("convert", source, "-o", tmp_path / "m", *CONTAINER, *remedy, "--dry-run")
+        assert "fall back" not in said.stderr
+
+
 def test_another_tool_s_checkpoint_is_kept_unless_a_format_is_given(tmp_path):
     source = DATA / "hub" / "ct_nvfp4"
     weights = {name: q for name, q in gq.load(source).items() if isinstance(q, gq.Quantized)}

@@ -18,6 +18,7 @@ from gizquant_jax._formats.unpacked import to_rows
 from gizquant_jax.errors import GizquantError
 
 INTEGERS = "pack-quantized"
+FP8 = "float-quantized"
 
 
 class Settings(NamedTuple):
@@ -59,7 +60,7 @@ def settings_of(scheme: Format) -> Settings | None:
     if isinstance(scheme, BlockFloat):
         has_float_scales = scheme.scale_dtype in ("float32", "float16", "bfloat16")
         if has_float_scales and scheme.element_dtype == E4M3:
-            return Settings("float-quantized", "float", 8, scheme.block_size)
+            return Settings(FP8, "float", 8, scheme.block_size)
     elif isinstance(scheme, Integer | Affine):
         is_plain = scheme.rotation is None and scheme.zero_points not in ("float", "offset")
         if is_plain and scheme.bits in (4, 8):

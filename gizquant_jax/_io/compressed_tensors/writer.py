@@ -19,8 +19,15 @@ from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scaled import NVFP4
 from gizquant_jax._io import model_folder
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
-from gizquant_jax._io.compressed_tensors.for_vllm import VLLM_GROUP_SIZES, fused_groups, model_dtype
+from gizquant_jax._io.compressed_tensors.for_vllm import (
+    VLLM_GROUP_SIZES,
+    check_experts,
+    fused_groups,
+    model_dtype,
+    target_names,
+)
 from gizquant_jax._io.compressed_tensors.tensors import (
+    FP8,
     INTEGERS,
     Settings,
     check_zero_points,
@@ -89,7 +96,7 @@ def _check_weight(name: str, weight: Quantized, is_embedding: bool) -> None:
 
 
 def check(checkpoint: Checkpoint) -> list[str]:
-    """Refuse what cannot be written exactly. Returns notes on what vLLM would not take."""
+    """Refuse what cannot be written exactly or served. Returns notes on vLLM's other limits."""
     entries = checkpoint.entries
     weights = {name: entry.packed_spec for name, entry in entries.items() if entry.packed}
     if not weights:
@@ -99,6 +106,7 @@ def check(checkpoint: Checkpoint) -> list[str]:
         is_own_head = name == _HEAD and not checkpoint.config.get("tie_word_embeddings")
         is_table = kinds[name] in (Kind.EMBEDDING, Kind.POSITIONS)
         _check_weight(name, weight, is_table and not is_own_head)
+    check_experts(entries)
     schemes = dict.fromkeys(weight.scheme for weight in weights.values())
     notes = [note for scheme in schemes for note in _notes_on(scheme, model_dtype(checkpoint))]
     for group in fused_groups(entries):
@@ -118,7 +126,7 @@ def _notes_on(scheme: Format, dtype: str) -> Iterable[str]:
             yield f"vLLM's usual kernels need a block_size of 32, 64 or 128, unlike {spell(scheme)}"
         if settings.num_bits == 8 and not settings.symmetric:
             yield "vLLM's usual kernels take no zero points at 8 bits; int8 has none"
-    elif settings.format == "float-quantized" and settings.group_size:
+    elif settings.format == FP8 and settings.group_size:
         yield "vLLM cannot serve fp8 in blocks of a row; it needs fp8:block_size=none"
     scale_dtype = np.dtype(scheme.scale_specs["scales"].dtype)
     if scale_dtype.itemsize > 1 and dtype not in (scale_dtype.name, "float32"):
@@ -126,14 +134,14 @@ def _notes_on(scheme: Format, dtype: str) -> Iterable[str]:
 
 
 def _quantization_config(entries: Mapping[str, Entry]) -> dict[str, Any]:
-    layers_by_settings = defaultdict(list)
+    layers_by_settings: dict[Settings, list[str]] = defaultdict(list)
     ignored = [] if _HEAD in entries else [_HEAD.removesuffix(".weight")]
     for name, entry in entries.items():
         if entry.packed:
             settings = check_format(entry.packed_spec.scheme, repr(name))
-            layers_by_settings[settings].append(name.removesuffix(".weight"))
+            layers_by_settings[settings] += target_names(name)
         elif name.endswith(".weight") and entry.spec.ndim == 2:
-            ignored.append(name.removesuffix(".weight"))
+            ignored += target_names(name)
     # In vLLM a head is no Linear, and a class would win over the names of a fused layer's parts.
     by_class = len(layers_by_settings) == 1 and _HEAD.removesuffix(".weight") in ignored
     formats = {settings.format for settings in layers_by_settings}
