@@ -117,15 +117,16 @@ def gptq(bits=4, group_size=64, v2=False, act_order=False, shape=SHAPE):
     return Layer(tensors | {"g_idx": g_idx.astype("i4")}, settings, weight)
 
 
-def awq(group_size=64, shape=SHAPE):
+def awq(group_size=64, shape=SHAPE, symmetric=False):
     block = (1, shape[1] if group_size == -1 else group_size)
     scales, factors = _scales(shape, block, "f2")
     codes, zeros = _codes(4, shape), _codes(4, scales.shape, 1)
+    zeros = np.full_like(zeros, 8) if symmetric else zeros
     order = np.arange(shape[0]).reshape(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].reshape(-1)
     tensors = {"qweight": stream(codes[order].T, 4), "qzeros": stream(zeros[order].T, 4)}
     settings = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "GEMM"}
     weight = factors * (codes - _spread(zeros, shape, block))
-    return Layer(tensors | {"scales": scales.T}, settings | {"zero_point": True}, weight)
+    return Layer(tensors | {"scales": scales.T}, settings | {"zero_point": not symmetric}, weight)
 
 
 def auto_round(layer, packing_format):

@@ -130,9 +130,12 @@ def test_shards_in_the_cache_s_shared_store_open_offline_too(hub, tmp_path, monk
     assert_same(gq.load("me/x"), TENSORS)
 
 
+INDEX = "model.safetensors.index.json"
 SINGLE = {"model.safetensors": save(TENSORS)}
 OTHER = {"a": gaussian(2), "z": gaussian(2)}
 DIFFUSERS = "diffusion_pytorch_model"
+OLD_INDEX = {INDEX: sharded(OTHER | {"y": gaussian(2)})[INDEX]}
+"""It names three shards, of another model."""
 FP16 = {"stem": "model.fp16", "index": "model.safetensors.index.fp16.json"}
 
 
@@ -150,6 +153,7 @@ FP16 = {"stem": "model.fp16", "index": "model.safetensors.index.fp16.json"}
             {f"unet/{DIFFUSERS}.fp16.safetensors": save(OTHER), "config.json": b"{}"},
         ),
         ("me/x/a/[b]", sharded(folder="a/[b]/"), {"model.safetensors": save(OTHER)}),
+        ("me/x", sharded() | OLD_INDEX, sharded(OTHER, **FP16)),
         ("me/x.gguf", SINGLE, {}),
         ("Qwen/x", SINGLE, {}),
     ],
@@ -159,6 +163,31 @@ def test_an_id_brings_its_checkpoint_and_nothing_else(source, needed, others, hu
     hub.publish("/".join(source.split("/")[:2]), needed | others)
     assert_same(gq.load(source), TENSORS)
     assert hub.sent.keys() == needed.keys()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({}, None),
+        ({"model-00002-of-00002.safetensors": None}, "00001-of-00003.* is missing"),
+        ({"model-00001-of-00003.safetensors": save(OTHER)}, "00002-of-00003.* is missing"),
+        ({"model-00001-of-00001.safetensors": save(OTHER)}, "00001-of-00003.* is missing"),
+        ({"model-00002-of-00002.safetensors": save(TENSORS)}, "'a' is in another shard too"),
+    ],
+    ids=["whole", "incomplete", "the index's own are arriving", "two sets", "overlapping"],
+)
+def test_a_stale_index_gives_way_only_to_one_whole_set(changes, words, hub, tmp_path):
+    files = {name: data for name, data in (sharded() | OLD_INDEX | changes).items() if data}
+    hub.publish("me/x", files)
+    (folder := tmp_path / "local").mkdir()
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    for source in ("me/x", folder):
+        if words:
+            with pytest.raises(gq.GizquantError, match=words):
+                reading.read(source, headers_only=True)
+        else:
+            assert list(reading.read(source, headers_only=True).entries) == list(TENSORS)
 
 
 @pytest.mark.parametrize("ending", ["@refs/pr/1", "@refs/pr/1/model.safetensors", "@refs%2Fpr%2F1"])

@@ -23,7 +23,7 @@ def quantized(source, folder, make, is_chosen=lambda name: "_proj" in name, tran
     tensors = load_file(source / "model.safetensors")
     meant = dict(tensors)
     for name, weight in meant.items():
-        if weight.ndim == 2 and is_chosen(name):
+        if weight.ndim > 1 and is_chosen(name):
             layer = make(shape=weight.T.shape if transposed else weight.shape)
             del tensors[name]
             tensors |= layer.named(name.removesuffix(".weight"))
@@ -55,6 +55,43 @@ def test_gpt2_s_layers_keep_their_inputs_first(gpt2, tmp_path):
     model = models.load(packed)
     assert model.params["blk"][0]["attn_output.weight"].input_axes == (0,)
     assert_same_params(model, models.load(meant))
+
+
+def as_mlx_lm_stacks(folder):
+    """The experts of `tiny.llama`, stacked under mlx-lm's names."""
+
+    def edit(tensors):
+        for first in [name for name in tensors if ".experts.0." in name]:
+            parent, _, rest = first.partition(".experts.0.")
+            experts = [tensors.pop(f"{parent}.experts.{n}.{rest}") for n in range(tiny.EXPERTS)]
+            for theirs, usual in {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}.items():
+                rest = rest.replace(theirs, usual)
+            tensors[f"{parent}.switch_mlp.{rest}"] = np.stack(experts)
+        return tensors
+
+    tiny.edit_tensors(folder, edit)
+    return folder
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_mlx_lm_s_stacks_of_experts(family, tmp_path):
+    separate = models.load(tiny.llama(tmp_path / "separate", family))
+    source = as_mlx_lm_stacks(tiny.llama(tmp_path / "stacked", family))
+    assert_same(models.load(source).params, separate.params)
+    options = "--rule", "*.switch_mlp.up_proj.weight=q8_0", "--dry-run"
+    assert "q8_0" in run("convert", source, "-o", tmp_path / "m", *options).stdout
+    packed, meant = quantized(source, tmp_path, hub.mlx, lambda name: "switch_mlp" in name)
+    model = models.load(packed)
+    assert model.params["blk"][0]["ffn_down_exps.weight"].stack == (tiny.EXPERTS,)
+    assert_same_params(model, models.load(meant))
+
+
+def test_mlx_lm_s_other_rotary_order_is_refused(llama, tmp_path):
+    tiny.llama(tmp_path, rope_traditional=True)
+    path = tmp_path / "model.safetensors"
+    hub.write_tensors(path, load_file(llama / path.name), format="mlx")
+    with pytest.raises(gq.GizquantError, match="rope_traditional"):
+        models.load(tmp_path)
 
 
 def test_only_a_bias_of_zeros_may_be_spare(llama, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import gizquant_jax as gq
 from gizquant_jax._io import checkpoint, reading
 from gizquant_jax._io.safetensors import comfy, container
-from gizquant_jax._io.safetensors.methods import streams
+from gizquant_jax._io.safetensors.methods import patterns, streams
 from tests import hub_layers as hub
 from tests.helpers import DATA, assert_same, dense, distance, formats_in, gaussian
 from tests.hub_layers import BF16, E4M3, E5M2, E8M0
@@ -70,11 +70,18 @@ VARIANTS = {
     "gptq, override for another prefix": lambda: hub.gptq(3).saying(
         bits=4, dynamic={"model.fc": {"bits": 3}}
     ),
+    "gptq, override with a lookahead": lambda: hub.gptq(3, 96, shape=(32, 192)).saying(
+        group_size=128, dynamic={"+:(?!head).*c": {"group_size": 96}}
+    ),
     "awq": hub.awq,
+    "awq, symmetric": lambda: hub.awq(symmetric=True),
     "awq, one group": lambda: hub.awq(-1),
     "auto-round as gptq v1": lambda: hub.auto_round(hub.gptq(), "auto_round:auto_gptq"),
     "auto-round as gptq v2": lambda: hub.auto_round(hub.gptq(v2=True), "auto_round"),
     "auto-round as awq": lambda: hub.auto_round(hub.awq(), "auto_round:auto_awq"),
+    "auto-round as gptqmodel, with g_idx": lambda: hub.gptq(v2=True).saying(
+        quant_method="auto-round", packing_format="auto_round:gptqmodel", checkpoint_format=None
+    ),
     "auto-round, override": lambda: hub.auto_round(hub.gptq(3, v2=True), "auto_round").saying(
         bits=4, extra_config={"fc": {"bits": 3}}
     ),
@@ -140,6 +147,78 @@ def test_variants(variant, tmp_path):
     assert (spec.scheme, spec.nbytes) == (tensors["fc.weight"].scheme, tensors["fc.weight"].nbytes)
     gq.save(tmp_path / "ours", tensors)
     assert_same(gq.load(tmp_path / "ours"), tensors)
+
+
+@pytest.mark.parametrize(
+    ("packing_format", "backend", "layer"),
+    [
+        ("auto_round:gptq", None, hub.gptq()),
+        ("auto_round:awq", None, hub.awq()),
+        ("auto_round", "ipex", hub.gptq(v2=True)),
+        (None, None, hub.gptq()),
+        (None, "auto", hub.gptq()),
+        (None, "gptq:exllamav2", hub.gptq()),
+        (None, "auto_round:gptq:exllamav2", hub.gptq()),
+        (None, "auto_round:exllamav2", hub.gptq(v2=True)),
+        (None, "auto_round:awq", hub.awq()),
+    ],
+)
+def test_auto_round_s_names_for_its_layouts(packing_format, backend, layer, tmp_path):
+    layer = hub.auto_round(layer, packing_format).saying(backend=backend)
+    assert_means(gq.load(written(tmp_path, layer))["fc.weight"], layer.weight)
+
+
+@pytest.mark.parametrize("fmt", ["e4m3", "E4M3FN", "float8_e4m3fn", "torch.float8_e4m3fn", "fp8"])
+def test_fp8_s_fmt_in_any_spelling(fmt, tmp_path):
+    layer = hub.fp8().saying(fmt=fmt)
+    assert_means(gq.load(written(tmp_path, layer))["fc.weight"], layer.weight)
+
+
+def test_modelopt_s_recipe_goes_by_name_then_parent_then_tensors(tmp_path):
+    layers = {
+        "attn.q": hub.fp8(None, name="weight_scale"),
+        "mlp.experts.0.up": hub.modelopt_nvfp4(),
+        "mlp.shared": hub.fp8(),
+        "renamed": hub.fp8((1, 32), "u1", "weight_scale"),
+    }
+    algorithms = {"attn.q": "FP8", "mlp.experts": "NVFP4", "mlp": "FP8_BLOCK_SCALES", "x": "MXFP8"}
+    recipes = {name: {"quant_algo": algorithm} for name, algorithm in algorithms.items()}
+    tensors = {k: v for name, layer in layers.items() for k, v in layer.named(name).items()}
+    side_file = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": recipes}}
+    (hub.write(tmp_path, tensors, None) / "hf_quant_config.json").write_text(json.dumps(side_file))
+    loaded = gq.load(tmp_path)
+    for name, layer in layers.items():
+        assert_means(loaded[f"{name}.weight"], layer.weight)
+
+
+def with_pattern(method, pattern):
+    if method == "gptq":
+        return hub.gptq().saying(dynamic={pattern: {"bits": 8}})
+    groups = hub.ct_packed().settings["config_groups"]
+    other = hub.ct_fp8().settings["config_groups"]["group_0"] | {"targets": [f"re:{pattern}"]}
+    return hub.ct_packed().saying(config_groups=groups | {"group_1": other})
+
+
+@pytest.mark.parametrize("method", ["gptq", "compressed-tensors"])
+@pytest.mark.parametrize(
+    ("pattern", "words"),
+    [
+        (r"(.*\.?)*q_proj", None),
+        (r"(\w+\.?)+\.q_proj$", None),
+        (r"(.|..|\w)*\1\d", "takes too long"),
+        (r"((a{1000}){1000}){1000}", "repeats too much"),
+        ("(" * 30 + "a" + ")+" * 30, "repeats too much"),
+    ],
+)
+def test_no_pattern_hangs(method, pattern, words, tmp_path, monkeypatch):
+    monkeypatch.setattr(patterns, "_SPARE_SECONDS", 0.2)
+    layer, name = with_pattern(method, pattern), "model.language_model.layers.10.self_attn.k_proj"
+    hub.write(tmp_path, layer.named(name), layer.settings)
+    if words:
+        with pytest.raises(gq.GizquantError, match=f"the config's pattern .* {words}"):
+            reading.read(tmp_path)
+    else:
+        assert reading.read(tmp_path).entries[f"{name}.weight"].spec.scheme.bits == 4
 
 
 def test_stacked_fp8_experts_are_a_parameter_without_weight(tmp_path):
@@ -255,6 +334,7 @@ def _with_state(layer, **changes):
 GPTQ, AWQ, CT, FP8 = hub.gptq(), hub.awq(), hub.ct_packed(), hub.fp8(shape=(256, 256))
 NVFP4, BNB, MLX, INT8 = hub.modelopt_nvfp4(), hub.bnb(), hub.mlx(), hub.ct_int8()
 EXL3 = hub.exl3()
+MIXED = NVFP4.saying(quant_algo="MIXED_PRECISION")
 SYMMETRIC_V1 = GPTQ.having(qzeros=np.full((4, 4), 0x77777777, "i4")).saying(sym=True)
 REFUSED = [
     *((name, GPTQ.saying(checkpoint_format=name)) for name in ("marlin", "bitblas", "gptq_p")),
@@ -279,9 +359,12 @@ REFUSED = [
     ("bits=4", AWQ._replace(settings=GPTQ.settings)),
     *((name, AWQ.saying(version=name)) for name in ("gemv", "gemv_fast", "marlin")),
     ("llm-awq", AWQ.saying(backend="llm-awq")),
-    ("zero_point", AWQ.saying(zero_point=False)),
+    ("no qzeros", AWQ.saying(zero_point=False).having(qzeros=None)),
     ("bits=3", AWQ.saying(bits=3)),
     ("packing_format", hub.auto_round(GPTQ, "auto_round:llm_compressor")),
+    ("backend", hub.auto_round(GPTQ, None).saying(backend="auto_round:gptq:marlin")),
+    ("in doubt", hub.auto_round(hub.gptq(3), None).saying(backend="auto_round")),
+    ("the other version", hub.auto_round(SYMMETRIC_V1, "auto_round:gptqmodel").saying(sym=True)),
     ("data_type", hub.auto_round(GPTQ, "auto_round").saying(data_type="mx_fp")),
     *((name, CT.saying(format=name)) for name in ("marlin-24", "mxfp6-pack-quantized", "lut-b")),
     ("transform_config", CT.saying(transform_config={"config_groups": {"u": {}}})),
@@ -301,6 +384,7 @@ REFUSED = [
     ("weight_block_size", FP8.saying(weight_block_size=[64, 64])),
     ("weight_block_size", FP8.saying(weight_block_size=None)),
     ("e5m2", FP8.saying(fmt="e5m2")),
+    ("fnuz", FP8.saying(fmt="float8_e4m3fnuz")),
     ("no weight_scale_inv", FP8.having(weight_scale_inv=None)),
     ("its weight is float32", FP8.having(weight=gaussian(256, 256))),
     ("its weight_scale,", FP8.having(weight_scale=ONE)),
@@ -308,6 +392,9 @@ REFUSED = [
     ("no scales", hub.gpt_oss().having(_scales=None)),
     ("W4A8_AWQ", NVFP4.saying(quant_algo="W4A8_AWQ")),
     ('quant_algo="FP8"', NVFP4.saying(quant_algo="FP8")),
+    ("no quantized_layers", MIXED),
+    ("W4A16_AWQ", MIXED.saying(quantized_layers={"fc": {"quant_algo": "W4A16_AWQ"}})),
+    ('quant_algo="FP8"', MIXED.saying(quantized_layers={"fc": {"quant_algo": "FP8"}})),
     ("no weight_scale_2", NVFP4.having(weight_scale_2=None)),
     ("svdquant_lora_a", NVFP4.having(svdquant_lora_a=gaussian(4, 256))),
     ("load_in_8bit", BNB.saying(load_in_8bit=True)),

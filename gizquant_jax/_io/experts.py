@@ -26,6 +26,8 @@ _SEPARATE = re.compile(rf"(.*\.experts)\.(0|[1-9]\d*)\.({_PROJECTION})")
 _STACK = re.compile(rf"(.*\.experts)\.({_PROJECTION})")
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 """How transformers holds them in memory, and saves them on request."""
+_MLX_STACK = re.compile(r"(.*)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.weight")
+"""mlx-lm stacks them as we do, and has these names in every model."""
 
 
 def _is_mixture(checkpoint: Checkpoint) -> bool:
@@ -39,19 +41,26 @@ def stacks_in(checkpoint: Checkpoint) -> list[str]:
 
 
 def members_of_stacks(checkpoint: Checkpoint) -> dict[str, list[str]]:
-    """For each stack that `stacked` would make of separate tensors, their names in order."""
+    """For each stack that `stacked` would make, the names of its tensors in order."""
+    if not _is_mixture(checkpoint):
+        return {}
+    own_names = _PROJECTIONS[checkpoint.config["model_type"]]
     by_index: dict[str, dict[int, str]] = defaultdict(dict)
     for name in (*checkpoint.entries, *checkpoint.ties):
         if match := _SEPARATE.fullmatch(name):
             by_index[f"{match[1]}.{match[3]}"][int(match[2])] = name
-    if not by_index or not _is_mixture(checkpoint):
-        return {}
+    stacks = {}
     for stack, members in by_index.items():
-        if stack in checkpoint.entries:
-            raise GizquantError(f"{stack!r} is there both whole and by expert; remove one of them")
         if missing := sorted(set(range(len(members))) - members.keys()):
             raise GizquantError(f"{stack!r} lacks expert {missing[0]}; download the model again")
-    return {stack: [names[n] for n in sorted(names)] for stack, names in by_index.items()}
+        stacks[stack] = [members[index] for index in sorted(members)]
+    for match in filter(None, map(_MLX_STACK.fullmatch, checkpoint.entries)):
+        projection = own_names[("gate_proj", "up_proj", "down_proj").index(match[2])]
+        stacks.setdefault(f"{match[1]}.experts.{projection}.weight", []).append(match[0])
+    for stack, names in stacks.items():
+        if stack in checkpoint.entries or (len(names) > 1 and _MLX_STACK.fullmatch(names[-1])):
+            raise GizquantError(f"{stack!r} is there in two forms; remove one of them")
+    return stacks
 
 
 def stacked(checkpoint: Checkpoint) -> Checkpoint:
@@ -69,6 +78,8 @@ def stacked(checkpoint: Checkpoint) -> Checkpoint:
             entries |= {down: entry} if fused[2] == "down_proj" else _halves(gate, up, entry)
         elif name not in stack_of:
             entries[name] = entry
+        elif _MLX_STACK.fullmatch(name):
+            entries[stack_of[name]] = entry
         elif (stack := stack_of[name]) not in entries:
             tensors = (checkpoint.entries[checkpoint.ties.get(n, n)] for n in members[stack])
             entries[stack] = _stack(dict(zip(members[stack], tensors, strict=True)))

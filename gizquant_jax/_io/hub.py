@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import urllib.parse
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
@@ -168,12 +168,12 @@ def download(hub_id: HubId, headers_only: bool) -> Download:
 
 
 def _data_files(
-    repository: _Repository, weights: PurePosixPath, neighbours: Iterable[str]
+    repository: _Repository, weights: PurePosixPath, neighbours: Collection[str]
 ) -> list[PurePosixPath]:
     """The files that hold the tensors of `weights`."""
     if file_names.is_index(weights.name):
         index = repository.fetch([weights]) / weights
-        names = sorted(set(safetensors_shards.weight_map(index).values()))
+        names, _ = safetensors_shards.shards_of(index, neighbours)
     elif weights.suffix.lower() == ".onnx":
         external_data = [f"{glob.escape(stem)}?data*" for stem in (weights.name, weights.stem)]
         names = [weights.name]

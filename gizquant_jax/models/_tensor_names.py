@@ -16,7 +16,7 @@ from gizquant_jax._io.safetensors.methods.layers import is_for_activations
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _gguf_config, _hf_config
 from gizquant_jax.models._config import Config
-from gizquant_jax.models._settings import gguf_values
+from gizquant_jax.models._settings import Settings, gguf_values
 
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 
@@ -79,6 +79,8 @@ def roles_of(checkpoint: Checkpoint) -> Roles:
         config = _gguf_config.read(keys, entry_names, divisors)
     else:
         config = _hf_config.read(checkpoint.config)
+        if checkpoint.metadata.get("format") == "mlx":  # mlx-lm reads a key of its own.
+            Settings(checkpoint.config).require("rope_traditional", False)
     if config.layers > len(entry_names):
         raise GizquantError(
             f"its {len(entry_names)} tensors are too few for {config.layers} layers; "

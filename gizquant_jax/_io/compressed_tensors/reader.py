@@ -10,11 +10,11 @@ from gizquant_jax._core.numbers import FLOAT_DTYPES, ceil_div
 from gizquant_jax._io.checkpoint import Entry, checked_shape
 from gizquant_jax._io.safetensors.methods import layers, streams, weights
 from gizquant_jax._io.safetensors.methods.layers import E4M3, E8M0, FLOAT8, WORDS, Layer, Shape
+from gizquant_jax._io.safetensors.methods.patterns import Patterns
 from gizquant_jax._io.safetensors.methods.settings import (
     Settings,
     disagreement,
     first_that_fits,
-    matches,
     unsupported,
 )
 from gizquant_jax._io.safetensors.methods.streams import Codes
@@ -36,13 +36,12 @@ def from_tensors(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dic
         raise unsupported(f"a sparsity_config of the format {sparsity!r}")
     groups = weight_groups(settings)
     by_target = {target: group for group in groups for target in group.get("targets")}
-    patterns = sorted(target for target in by_target if target.startswith("re:"))
+    patterns = Patterns(sorted(key for key in by_target if key.startswith("re:")), prefix="re:")
 
     def groups_for(name: str) -> list[Settings]:
         if name in by_target:
             return [by_target[name]]
-        matching = [pattern for pattern in patterns if matches(pattern.removeprefix("re:"), name)]
-        return [by_target[pattern] for pattern in matching] or groups
+        return [by_target[target] for target in patterns.matching(name)] or groups
 
     def read(layer: Layer) -> Entry:
         if not groups:

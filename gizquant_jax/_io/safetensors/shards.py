@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,9 @@ _FOLDER_KEY = f"{manifest.KEY}.folder"
 
 
 def read(path: Path, sidecar_files: Sequence[Path] = ()) -> Checkpoint:
-    """The checkpoint in a file, or in the shards of an index. Only what an index names counts."""
+    """The checkpoint in a file, or in the shards of an index. Only what it names counts."""
     is_index = file_names.is_index(path.name)
-    file_of = _shard_paths(path) if is_index else {}
-    files = sorted(set(file_of.values())) if is_index else [path]
+    files, file_of = _shard_paths(path) if is_index else ([path], {})
     tensors: dict[str, Entry] = {}
     metadata: dict[str, str] = {}
     markers: dict[str, Any] = {}
@@ -49,7 +49,8 @@ def read(path: Path, sidecar_files: Sequence[Path] = ()) -> Checkpoint:
             description.add(file_metadata.pop(manifest.KEY, None))
             markers |= comfy.listed_layers(file_metadata.pop(comfy.KEY, None))
         for name, entry in file_tensors.items():
-            if not is_index or file_of.get(name) == file:
+            if not file_of or file_of.get(name) == file:
+                require(name not in tensors, f"{file}: {name!r} is in another shard too")
                 tensors[name] = entry
         metadata |= file_metadata
     metadata.pop(_FOLDER_KEY, None)
@@ -69,7 +70,7 @@ def read(path: Path, sidecar_files: Sequence[Path] = ()) -> Checkpoint:
         return description.applied(checkpoint)
 
 
-def weight_map(index: Path) -> dict[str, str]:
+def _weight_map(index: Path) -> dict[str, str]:
     """The name of each tensor's shard."""
     shard_of = read_json(index).get("weight_map")
     with error_context(str(index)):
@@ -79,11 +80,35 @@ def weight_map(index: Path) -> dict[str, str]:
     return shard_of
 
 
-def _shard_paths(index: Path) -> dict[str, Path]:
-    shard_of = weight_map(index)
+def _whole_set(index_name: str, neighbours: Collection[str]) -> list[str]:
+    """The shards 1 to N of N that are named like an index, if there is just one such set."""
+    stem = re.escape(index_name.removesuffix(".safetensors.index.json"))
+    numbered = re.compile(rf"{stem}-(\d{{1,9}})-of-(\d{{1,9}})\.safetensors")
+    matches = list(filter(None, map(numbered.fullmatch, sorted(neighbours))))
+    numbers = sorted((int(match[1]), int(match[2])) for match in matches)
+    is_whole = numbers == [(number, len(matches)) for number in range(1, len(matches) + 1)]
+    return [match[0] for match in matches] if is_whole else []
+
+
+def shards_of(index: Path, neighbours: Collection[str]) -> tuple[list[str], dict[str, str]]:
+    """The shards that an index stands for, and the shard of each tensor, if it knows them.
+
+    Some converters copy the source model's index beside shards of their own. So where none of an
+    index's shards is among its `neighbours`, a whole set of others counts instead.
+    """
+    shard_of = _weight_map(index)
+    named = sorted(set(shard_of.values()))
+    is_stale = all("/" not in shard and shard not in neighbours for shard in named)
+    if is_stale and (others := _whole_set(index.name, neighbours)):
+        return others, {}
+    return named, shard_of
+
+
+def _shard_paths(index: Path) -> tuple[list[Path], dict[str, Path]]:
+    shards, shard_of = shards_of(index, {file.name for file in index.parent.iterdir()})
     with error_context(str(index)):
-        paths = {shard: inside(index.parent, shard) for shard in sorted(set(shard_of.values()))}
-    return {name: paths[shard] for name, shard in shard_of.items()}
+        paths = {shard: inside(index.parent, shard) for shard in shards}
+    return sorted(set(paths.values())), {name: paths[shard] for name, shard in shard_of.items()}
 
 
 def listed_sidecars(metadata: Mapping[str, str]) -> list[str] | None:

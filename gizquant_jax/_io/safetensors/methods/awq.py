@@ -1,6 +1,5 @@
 """AWQ's layers in the gemm packing, as AutoAWQ and auto-round write them."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._io.checkpoint import Entry
-from gizquant_jax._io.safetensors.methods import layers, overrides, streams, weights
+from gizquant_jax._io.safetensors.methods import auto_round, layers, overrides, streams, weights
 from gizquant_jax._io.safetensors.methods.layers import WORDS, Layer
 from gizquant_jax._io.safetensors.methods.settings import Settings, unsupported
 from gizquant_jax._io.safetensors.methods.streams import Codes
@@ -24,7 +23,7 @@ _unpack = jax.jit(streams.unpack, static_argnums=1)
 def detect(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> bool:
     settings = Settings.of(config)
     if settings.method == "auto-round":
-        return overrides.auto_round_layout(settings) == "gemm"
+        return auto_round.layout(settings) == "gemm"
     return settings.method == "awq"
 
 
@@ -34,10 +33,9 @@ def from_tensors(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dic
     if settings.method == "awq":
         for key in ("version", "format", "checkpoint_format"):
             settings.choice(key, ("gemm",), "gemm")
-        settings.choice("zero_point", (True,), True)
         if settings.get("backend") == "llm-awq":  # Its layout is gemv_fast, whatever `version` is.
             raise unsupported(settings.describe("backend"))
-    read = functools.partial(overrides.read_layer, settings, _read_layer)
+    read = overrides.layer_reader(settings, _read_layer)
     return layers.imported("AWQ", tensors, lambda layer: "qweight" in layer, read)
 
 
@@ -56,6 +54,7 @@ def _read_layer(layer: Layer, settings: Settings) -> Entry:
     grid = Grid((8 * words, inputs), settings.group_size(128))
     outputs, groups = grid.scales_shape
     scales = layer.claim("scales", FLOAT_DTYPES, (groups, outputs), why=why)
+    # Symmetric layers, whose config says zero_point=false, store their zero points all the same.
     qzeros = layer.claim("qzeros", WORDS, (groups, words), why=why)
     return weights.integers(
         grid,

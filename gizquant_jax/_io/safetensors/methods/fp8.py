@@ -1,20 +1,21 @@
 """The method "fp8": DeepSeek's and Qwen's blocks, or one scale for each weight."""
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._io.checkpoint import Entry
 from gizquant_jax._io.safetensors.methods import layers, weights
-from gizquant_jax._io.safetensors.methods.layers import E4M3, E8M0, FLOAT8, Layer
-from gizquant_jax._io.safetensors.methods.settings import Settings, disagreement
+from gizquant_jax._io.safetensors.methods.layers import E8M0, FLOAT8, Layer
+from gizquant_jax._io.safetensors.methods.settings import Settings, disagreement, unsupported
 from gizquant_jax._io.safetensors.methods.weights import Grid
 
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale")
 """Each of them multiplies, in spite of the first one's name."""
 _SCALE_DTYPES = (*FLOAT_DTYPES, *E8M0)
-_ELEMENTS = {"e4m3": E4M3, "e4m3fn": E4M3, "e5m2": "float8_e5m2"}
+_ELEMENT = re.compile(r"e4m3|e5m2")
 _FP4_GROUP_SIZE = 32
 
 
@@ -42,12 +43,20 @@ def from_tensors(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dic
     )
 
 
+def _dtypes(settings: Settings) -> list[str]:
+    """Those that `fmt` allows. Loaders go by the tensor's dtype, so writers spell `fmt` freely."""
+    fmt = str(settings.get("fmt", "")).lower()
+    if "fnuz" in fmt:  # AMD's variant has another exponent bias.
+        raise unsupported(settings.describe("fmt"))
+    element = _ELEMENT.search(fmt)
+    return [dtype for dtype in FLOAT8 if not element or element[0] in dtype]
+
+
 def _read_layer(settings: Settings, layer: Layer) -> Entry:
     scale_name = next((name for name in _SCALE_NAMES if name in layer), _SCALE_NAMES[0])
     if layer.has("weight", ("int8",)):
         return _read_fp4_expert(settings, layer, scale_name)
-    dtypes = [_ELEMENTS[settings.choice("fmt", _ELEMENTS)]] if settings.get("fmt") else FLOAT8
-    weight = layer.claim_matrix("weight", dtypes, stacked=True)
+    weight = layer.claim_matrix("weight", _dtypes(settings), stacked=True)
     grid = Grid.whole(weight.spec.shape)
     if settings.get("weight_block_size"):  # Short blocks at the edges hide it from the shapes.
         outputs, inputs = settings.block("weight_block_size")

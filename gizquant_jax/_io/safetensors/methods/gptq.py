@@ -8,7 +8,7 @@ import numpy as np
 
 from gizquant_jax._core.numbers import FLOAT_DTYPES, ceil_div
 from gizquant_jax._io.checkpoint import Entry
-from gizquant_jax._io.safetensors.methods import layers, overrides, streams, weights
+from gizquant_jax._io.safetensors.methods import auto_round, layers, overrides, streams, weights
 from gizquant_jax._io.safetensors.methods.layers import WORDS, Layer
 from gizquant_jax._io.safetensors.methods.settings import Settings, disagreement
 from gizquant_jax._io.safetensors.methods.streams import Codes
@@ -20,14 +20,14 @@ _IS_V1 = {"gptq": True, "gptq_v2": False}
 def detect(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> bool:
     settings = Settings.of(config)
     if settings.method == "auto-round":
-        return overrides.auto_round_layout(settings) in _IS_V1
+        return auto_round.layout(settings) in _IS_V1
     return settings.method == "gptq"
 
 
 def from_tensors(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dict[str, Entry]:
     settings = Settings.of(config)
     _layout(settings)
-    read = functools.partial(overrides.read_layer, settings, _read_layer)
+    read = overrides.layer_reader(settings, _read_layer)
     return layers.imported("GPTQ", tensors, lambda layer: "qweight" in layer, read)
 
 
@@ -35,7 +35,7 @@ def _layout(settings: Settings) -> str:
     settings.refuse_extensions()
     settings.choice("pack_dtype", ("int32", "torch.int32"), "int32")
     if settings.method == "auto-round":
-        return overrides.auto_round_layout(settings)
+        return auto_round.layout(settings)
     keys = [key for key in ("checkpoint_format", "format") if settings.get(key)]
     layouts = {settings.choice(key, _IS_V1) for key in keys}
     if len(layouts) > 1:

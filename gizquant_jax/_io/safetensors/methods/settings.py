@@ -1,7 +1,6 @@
 """The settings by which a config.json, or a file beside it, announces quantized weights."""
 
 import dataclasses
-import functools
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -26,6 +25,7 @@ _METHOD_SYNONYMS = {
     "intel/auto-round": "auto-round",
     "compressed_tensors": "compressed-tensors",
     "mlx": "MLX",
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8"), "modelopt"),
     "sparseml": "compressed-tensors",
 }
 _MUST_AGREE = ("checkpoint_format", "format", "packing_format", "quant_algo")
@@ -34,7 +34,6 @@ _CHANGES_THE_MODEL = re.compile(r"rotat|hadamard|transform(?!ers)|spars|adapter|
 """Other unknown keys pass: writers use countless ones for their recipes, which change no layer."""
 
 _Result = TypeVar("_Result")
-_compiled = functools.lru_cache(1 << 16)(re.compile)  # A config may have more than `re` keeps.
 
 
 def is_size(value: Any) -> TypeGuard[int]:
@@ -111,16 +110,6 @@ class Settings:
         for key, value in self.values.items():
             if value and key not in understood and _CHANGES_THE_MODEL.search(key):
                 raise unsupported(f"the config's {key}")
-
-
-def matches(pattern: str, layer: str) -> bool:
-    """Whether a regular expression from a config matches the start of a layer's name."""
-    try:
-        return _compiled(pattern).match(layer) is not None
-    except re.error as error:
-        raise GizquantError(
-            f"the config's pattern {pattern!r} is invalid ({error}); mend it"
-        ) from None
 
 
 def first_that_fits(candidates: Iterable[Settings], read: Callable[[Settings], _Result]) -> _Result:
