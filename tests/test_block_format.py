@@ -8,8 +8,7 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax._core import packing
-from gizquant_jax._formats.base import ScaleSpec
-from gizquant_jax._formats.floats import F8Weight
+from gizquant_jax._formats.decoding import ScaleSpec
 from gizquant_jax._formats.registry import FORMATS
 from tests.helpers import assert_same, dense, distance, gaussian
 
@@ -27,7 +26,6 @@ class Pairs(gq.Format):
     name = "pairs"
     bits = 4
     vector_size = 2
-    weight_type = F8Weight
 
     @property
     def scale_specs(self):

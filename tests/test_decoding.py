@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import gizquant_jax as gq
-from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.levels import CustomLevels
 from tests.helpers import EVERY, distance, gaussian
@@ -39,7 +38,7 @@ def test_a_rotation_is_known_by_its_entries():
 OVERRIDES = {
     "table": (lambda self, codebook: codebook * codebook, LEVELS * abs(LEVELS) * BY_INPUT),
     "levels": (
-        lambda self, codebook, codes: packing.unsigned_level(codes, 4),
+        lambda self, codebook, codes: (codes >> 28).astype(jnp.float32),
         CODES * BY_INPUT,
     ),
     "factors": (lambda self, read, group: (read("scales") ** 2,), LEVELS * BY_INPUT**2),

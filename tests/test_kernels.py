@@ -15,8 +15,8 @@ from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.chips import Chip
 from gizquant_jax._core import jax_compat
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._formats.base import Format, ScaleSpec
-from gizquant_jax._formats.floats import F8Weight
+from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.decoding import ScaleSpec
 from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax._formats.trellis import RingFormat
 from gizquant_jax._ops import selftest
@@ -164,7 +164,6 @@ class Cubic(ScalarFormat):
 
     name = "cubic"
     bits = 4
-    weight_type = F8Weight
 
     @property
     def scale_specs(self):

@@ -162,16 +162,6 @@ def as_unsigned(numbers: Array) -> Array:
     return numbers.astype(jnp.uint32)
 
 
-def unsigned_level(msb_aligned_codes: Array, bits: int) -> Array:
-    """Each code as a float32 from 0 up."""
-    return as_signed(msb_aligned_codes >> (32 - bits)).astype(jnp.float32)
-
-
-def signed_level(msb_aligned_codes: Array, bits: int) -> Array:
-    """Each code, read in two's complement, as a float32."""
-    return (as_signed(msb_aligned_codes) >> (32 - bits)).astype(jnp.float32)
-
-
 def _join_planes(aligned: Callable[[Plane], Array], bits: int) -> Array:
     """MSB-aligned codes from their MSB-aligned planes. Each higher plane goes in front."""
     lowest, *higher = planes(bits)

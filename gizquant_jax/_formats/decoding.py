@@ -158,6 +158,10 @@ class Rotation(NamedTuple):
         return cls("other", size)
 
 
+SIGNED = Rotation("signed", BLOCK_SIZE)
+"""The rotation of q2 to q8, f8, bf16 and f16."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Decoding:
     """How a format's leaves become a weight. `Format.decoding` gives it."""
@@ -191,8 +195,7 @@ class Decoding:
     @property
     def scaled(self) -> bool:
         """Whether each block of the signed rotation has one scale, and no other factor."""
-        has_signed_blocks = self.rotation == Rotation("signed", BLOCK_SIZE)
-        return has_signed_blocks and self.factors == SCALES and self.group_size == BLOCK_SIZE
+        return self.rotation == SIGNED and self.factors == SCALES and self.group_size == BLOCK_SIZE
 
     @property
     def on_int8_grid(self) -> bool:

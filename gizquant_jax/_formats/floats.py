@@ -13,29 +13,12 @@ from gizquant_jax._core.packing import BLOCK_SIZE
 from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.decoding import SCALES, Factors, ScaleSpec
 from gizquant_jax._formats.levels import FloatLevels
-from gizquant_jax._formats.quantized import Quantized, weight_class
 from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.weight_types import F8Weight, HalfWeight
 from gizquant_jax.errors import GizquantError
 
 BF16, F16, F8 = 16, 17, 18
 """The formats' numbers in gizml:quant."""
-
-
-@weight_class
-class F8Weight(Quantized):
-    """A weight in f8."""
-
-    serialized_name = "gizquant_jax.F8Weight"
-
-    scales: Array
-    """bfloat16 `[..., blocks, rows]`."""
-
-
-@weight_class
-class HalfWeight(Quantized):
-    """A weight in bf16 or f16, which has nothing but its codes."""
-
-    serialized_name = "gizquant_jax.HalfWeight"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,9 +16,9 @@ from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.decoding import Factors, ScaleSpec
 from gizquant_jax._formats.ggml_types import TYPES, BlockType, BytePlane, SubScales
 from gizquant_jax._formats.ggml_vectors import VECTOR_TYPES, GGMLVectors
-from gizquant_jax._formats.ggml_weight import GGMLWeight
 from gizquant_jax._formats.levels import IntegerLevels, TableLevels
 from gizquant_jax._formats.scalar import ScalarFormat
+from gizquant_jax._formats.weight_types import GGMLWeight
 from gizquant_jax.errors import GizquantError
 
 K4, K6 = 20, 22

@@ -18,7 +18,7 @@ from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.decoding import ScaleReader, ScaleSpec
-from gizquant_jax._formats.ggml_weight import GGMLWeight
+from gizquant_jax._formats.weight_types import GGMLWeight
 from gizquant_jax.errors import GizquantError
 
 _INPUTS = 256

@@ -11,21 +11,9 @@ from gizquant_jax._core.numbers import FLOAT_DTYPES
 from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.decoding import NIBBLE_BITS, Factors, ScaleSpec
 from gizquant_jax._formats.levels import IntegerLevels
-from gizquant_jax._formats.quantized import Quantized, weight_class
 from gizquant_jax._formats.scalar import ScalarFormat, check_block_size, check_choice
+from gizquant_jax._formats.weight_types import IntegerWeight
 from gizquant_jax.errors import GizquantError
-
-
-@weight_class
-class IntegerWeight(Quantized):
-    """A weight in one of ONNX's integer types."""
-
-    serialized_name = "gizquant_jax.IntegerWeight"
-
-    scales: Array
-    """`[..., blocks, rows]`."""
-    zero_points: Array | None = None
-    """`[..., blocks, rows]`. Without them, 0 if codes are signed and the middle code if not."""
 
 
 class GroupedIntegers(ScalarFormat):

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gizquant_jax._core import narrow_floats, packing
+from gizquant_jax._core import narrow_floats
+from gizquant_jax._core.packing import as_signed
 from gizquant_jax._formats.trellis_levels import TrellisLevels as TrellisLevels
 
 
@@ -20,10 +21,10 @@ class IntegerLevels:
 
     def of(self, msb_aligned_codes: Array, bits: int) -> Array:
         if self.encoding == "unsigned":
-            return packing.unsigned_level(msb_aligned_codes, bits)
+            return as_signed(msb_aligned_codes >> (32 - bits)).astype(jnp.float32)
         if self.encoding == "biased":  # Flipping the top bit gives two's complement.
             msb_aligned_codes ^= np.uint32(1 << 31)
-        return packing.signed_level(msb_aligned_codes, bits)
+        return (as_signed(msb_aligned_codes) >> (32 - bits)).astype(jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,8 +17,8 @@ from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.decoding import SCALES, ScaleSpec
 from gizquant_jax._formats.levels import TableLevels
-from gizquant_jax._formats.quantized import Quantized, weight_class
 from gizquant_jax._formats.scalar import ScalarFormat, checked_codebook
+from gizquant_jax._formats.weight_types import CodebookWeight
 from gizquant_jax.codebook import gaussian
 from gizquant_jax.errors import GizquantError
 
@@ -26,18 +26,6 @@ from gizquant_jax.errors import GizquantError
 # of a fine codebook lie beyond the largest of 128 samples, so its best scales are smaller.
 _COARSE_TRIALS = (0.86, 0.95, 1.05, 1.16)
 _FINE_TRIALS = (0.74, 0.79, 0.84, 0.89, 0.95, 1.01, 1.09)
-
-
-@weight_class
-class CodebookWeight(Quantized):
-    """A weight in q2 to q8."""
-
-    serialized_name = "gizquant_jax.CodebookWeight"
-
-    scales: Array
-    """bfloat16 `[..., blocks, rows]`."""
-    codebook: Array
-    """bfloat16 `[..., values]`: the magnitudes if it is mirrored, or else all its values."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +92,7 @@ class Codebook(ScalarFormat):
         values = checked_codebook(codebook, self.bits).astype(jnp.bfloat16)
         if mirrored:
             values = values[len(values) // 2 :]
-        return Codebook(self.bits, mirrored), values
+        return dataclasses.replace(self, mirrored=mirrored), values
 
     def _sorted_levels(self, codebook: Array) -> Array:
         return jnp.concatenate([-codebook[::-1], codebook]) if self.mirrored else codebook

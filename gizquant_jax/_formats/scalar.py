@@ -142,7 +142,7 @@ class ScalarFormat(Format):
         """The float32 level of each code, in a format without a table."""
         if isinstance(kind := self.level_kind, IntegerLevels | FloatLevels):
             return kind.of(msb_aligned_codes, self.bits)
-        return packing.unsigned_level(msb_aligned_codes, self.bits)
+        return IntegerLevels("unsigned").of(msb_aligned_codes, self.bits)
 
     def factors(self, read: ScaleReader, group: Any) -> tuple[Array, ...]:
         form = self.factor_form

@@ -21,8 +21,8 @@ from gizquant_jax._core.packing import SLAB
 from gizquant_jax._formats import trellis_search
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.decoding import Decoding, ScaleSpec
-from gizquant_jax._formats.quantized import Quantized, weight_class
 from gizquant_jax._formats.trellis_levels import Hash, Mixing, TrellisLevels, window_end
+from gizquant_jax._formats.weight_types import TrellisWeight
 from gizquant_jax.errors import GizquantError
 
 TILE_SIZE = 16
@@ -38,18 +38,6 @@ _PLACE_SHAPE = (4, 2, 2, 2)
 # Each multiplier is the best of 240 drawn at random. Its low `bits` bits are zero, which lets the
 # GPU kernel extract two windows with one shift.
 _MULTIPLIERS = {2: 0x214B2230, 3: 0x425BA848, 4: 0x07A1B7B0, 5: 0xFB1E4B20, 6: 0x613928C0}
-
-
-@weight_class
-class TrellisWeight(Quantized):
-    """A weight in t2 to t6, or in exl3."""
-
-    serialized_name = "gizquant_jax.TrellisWeight"
-
-    row_scales: Array
-    """`[..., 1, rows]`."""
-    column_scales: Array
-    """`[..., columns]`."""
 
 
 class TwoSidedFormat(Format):

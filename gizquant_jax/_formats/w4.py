@@ -20,8 +20,8 @@ from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.decoding import INT8_MAX, Factors, ScaleSpec
 from gizquant_jax._formats.levels import IntegerLevels, TableLevels
-from gizquant_jax._formats.quantized import Quantized, weight_class
 from gizquant_jax._formats.scalar import ScalarFormat, checked_codebook
+from gizquant_jax._formats.weight_types import Int8Weight, W4Weight
 from gizquant_jax.codebook import gaussian
 from gizquant_jax.errors import GizquantError
 
@@ -61,22 +61,6 @@ class Int8Grid(ScalarFormat):
 
 ROW_SCALES = "scale"
 """The leaf, float32 `[..., 1, rows]`, in which every `Int8Grid` has its rows' scales."""
-
-
-@weight_class
-class W4Weight(Quantized):
-    """A weight in W4, or in one of its other widths."""
-
-    serialized_name = "gizquant_jax.W4Weight"
-
-    groups: Array
-    """The scale of each group, E4M3 or float32: `[..., groups, rows]`."""
-    scale: Array
-    """float32 `[..., 1, rows]`."""
-    codebook: Array | None = None
-    """float32 `[..., values]`. Without it, levels are whole numbers centred on 0."""
-    correction: Array | None = None
-    """Added to each group, in the rotated basis: `[..., groups, rows]`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -230,16 +214,6 @@ class W4(Int8Grid):
         group_scales = jnp.minimum(group_scales, E4M3_MAX)
         group_scales = scale_search.rounded_up(group_scales, self.group_dtype)
         return {**corrections, "groups": group_scales, ROW_SCALES: row_scales[..., 0]}
-
-
-@weight_class
-class Int8Weight(Quantized):
-    """A weight in int8_tensorwise."""
-
-    serialized_name = "gizquant_jax.Int8Weight"
-
-    scale: Array
-    """float32 `[..., 1, rows]`."""
 
 
 @dataclasses.dataclass(frozen=True)

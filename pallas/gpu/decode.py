@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from gizquant_jax._core.packing import BLOCK_SIZE, RUNS
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import as_scalar
+from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
 from gizquant_jax.pallas.gpu import copies, dequant, hadamard, per_thread, schedule
 from gizquant_jax.pallas.gpu.dequant import Dequantizer
@@ -138,7 +139,7 @@ def _decode(
     size = hadamard.block_size(rotation)
     threads = Threads(WGMMA_ROWS, target)
     pipeline = Pipeline(as_scalar(q.scheme), columns, threads, stages=2)
-    operands = pipeline.operands(q, table)
+    operands = WeightRefs(q.codes, common.loadable_scales(q), table)
     exchanged_dtype = result.dtype if rotation is None else jnp.float32
     exchange = per_thread.exchange_buffer(threads.rows, size, exchanged_dtype)
     if not schedule.resident_programs([pipeline.scratch(operands), exchange], target):

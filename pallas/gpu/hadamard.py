@@ -15,7 +15,6 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gizquant_jax._core.packing import BLOCK_SIZE
-from gizquant_jax.errors import GizquantError
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Ref
 from gizquant_jax.pallas.gpu import per_thread
@@ -51,10 +50,7 @@ def constants(rotation: np.ndarray) -> np.ndarray:
     tiles = matrix.reshape(_SIDE, _SIDE, _SIDE, _SIDE).swapaxes(1, 2)
     inner = np.sign(tiles[0, 0])
     outer = np.sign((tiles * inner).sum(axis=(2, 3)))
-    if not np.array_equal(np.kron(outer, inner), matrix):
-        raise GizquantError(
-            'the GPU kernels rotate only by Hadamard matrices; use implementation="xla"'
-        )
+    assert np.array_equal(np.kron(outer, inner), matrix)  # `common.unsupported` sees to it.
     # Each product leaves its columns in `MMA_ORDER`, which these two orders make up for.
     inner, outer = inner[np.argsort(MMA_ORDER)], outer[:, MMA_ORDER]
     return np.stack([input_signs, inner.ravel(), outer.ravel(), result_signs]).astype(np.int8)

@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 from gizquant_jax import tiles
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
 from gizquant_jax._core.token_groups import Groups
+from gizquant_jax._formats.decoding import SIGNED
 from gizquant_jax._formats.levels import TrellisLevels
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax.pallas import common
@@ -60,7 +61,7 @@ def stays_fused(x: Array, groups: Groups) -> bool:
 def linear(x: Array, q: Quantized, target: GpuTarget, groups: Groups = None) -> Array:
     """float32 `[tokens, rows]` for padded activations `[tokens, columns]`."""
     rotation = q.scheme.rotation
-    if len(x) <= staging.MAX_TOKENS and staging.can_rotate(rotation):
+    if len(x) <= staging.MAX_TOKENS and q.scheme.decoding.rotation == SIGNED:
         y = _fused_matmul(x, q, target, groups, rotates=True) * (1 / staging.ROTATION_GAIN)
     else:
         if rotation is not None:

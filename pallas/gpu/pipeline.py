@@ -19,7 +19,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from gizquant_jax._core.narrow_floats import E4M3
 from gizquant_jax._core.packing import BLOCK_SIZE, SLAB
 from gizquant_jax._formats.base import Format
-from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.common import Block, Ref
@@ -97,9 +96,6 @@ class Pipeline:
         """How many values of a scale array a row needs for one chunk."""
         superblocks = self.chunk_inputs // self.scheme.superblock_size
         return max(superblocks * self.scheme.scale_specs[name].values_per_superblock, 1)
-
-    def operands(self, q: Quantized, table: Array | None) -> WeightRefs:
-        return WeightRefs(q.codes, common.loadable_scales(q), table)
 
     def scratch(self, operands: WeightRefs, other_copies: int = 0) -> Scratch:
         """The types to allocate. `other_copies` is how many `run`'s `also_fetch` starts."""

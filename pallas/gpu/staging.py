@@ -35,11 +35,6 @@ _LANE_INPUTS = BLOCK_SIZE // LANES
 _SIGN_BIT = 0x8000
 
 
-def can_rotate(matrix: np.ndarray | None) -> bool:
-    """Whether this is the one rotation that staging can do."""
-    return matrix is not None and np.array_equal(matrix, rotation.signed_hadamard())
-
-
 def _left_operand(matrix: np.ndarray) -> np.ndarray:
     """A 16 x 16 matrix as the four registers of each lane that `mma` takes: uint32 `[4, 32]`."""
     pairs = np.ascontiguousarray(matrix.astype(jnp.bfloat16)).view(np.uint32)

@@ -107,44 +107,29 @@ def _accumulator(
     return accumulate
 
 
-def _bfloat16_kernel(
-    pipeline: Pipeline, few_tokens: bool, target: TpuTarget
-) -> Callable[..., None]:
+def _kernel(
+    pipeline: Pipeline,
+    target: TpuTarget,
+    x_ref: Ref,
+    weight: WeightRefs,
+    table_ref: Ref,
+    out_ref: Ref,
+    scale_buffers: ScaleBuffers,
+) -> None:
     scheme = pipeline.scheme
-    scale_products = few_tokens and scheme.decoding.scaled and dequant.has_bfloat16_levels(scheme)
+    dequantizer = Dequantizer.load(table_ref, target.interpret)
+    clear_at_first_step(out_ref, _INPUT_AXIS)
     int8_grid = scheme.decoding.multiplies_as_int8
-
-    def kernel(
-        x_ref: Ref, weight: WeightRefs, table_ref: Ref, out_ref: Ref, scale_buffers: ScaleBuffers
-    ) -> None:
-        dequantizer = Dequantizer.load(table_ref, target.interpret)
-        clear_at_first_step(out_ref, _INPUT_AXIS)
-        decode_block: Callable[[Block], Array]
-        if scale_products:
-            decode_block = dequantizer.bfloat16_levels
-        else:
-            decode_block = functools.partial(dequantizer.bfloat16_weights, int8_grid=int8_grid)
-        accumulate = _accumulator(x_ref, out_ref, decode_block, scale_products)
-        pipeline.run(weight, scale_buffers, accumulate, _INPUT_AXIS)
-        if int8_grid:
-
-            @pl.when(pl.program_id(_INPUT_AXIS) == pipeline.steps - 1)
-            def apply_row_scales() -> None:
-                out_ref[...] *= weight.scale_arrays[ROW_SCALES][...]
-
-    return kernel
-
-
-def _int8_kernel(pipeline: Pipeline, target: TpuTarget) -> Callable[..., None]:
-    def kernel(
-        x_ref: Ref, weight: WeightRefs, table_ref: Ref, out_ref: Ref, scale_buffers: ScaleBuffers
-    ) -> None:
-        dequantizer = Dequantizer.load(table_ref, target.interpret)
-        clear_at_first_step(out_ref, _INPUT_AXIS)
+    scales_levels = scheme.decoding.scaled and dequant.has_bfloat16_levels(scheme)
+    if x_ref.dtype == jnp.int8:
         accumulate = _accumulator(x_ref, out_ref, dequantizer.int8_weights)
-        if not common.has_grid_table(pipeline.scheme):
-            pipeline.run(weight, scale_buffers, accumulate, _INPUT_AXIS)
-            return
+    elif scales_levels and x_ref.shape[0] <= _FEW_TOKENS:
+        accumulate = _accumulator(x_ref, out_ref, dequantizer.bfloat16_levels, scale_products=True)
+    else:
+        weights = functools.partial(dequantizer.bfloat16_weights, int8_grid=int8_grid)
+        accumulate = _accumulator(x_ref, out_ref, weights)
+
+    if x_ref.dtype == jnp.int8 and common.has_grid_table(scheme):
         # The table ignores a scale's sign. No encoder writes negative scales, so groups that have
         # one are summed in a second pass. Negating the total after both passes subtracts them.
         scale_bytes = weight.scale_arrays[common.GROUP_SCALES][...]
@@ -155,7 +140,14 @@ def _int8_kernel(pipeline: Pipeline, target: TpuTarget) -> Callable[..., None]:
             pipeline.run(weight, scale_buffers, accumulate, _INPUT_AXIS, only_sign=sign_bit)
             out_ref[...] *= 1 - 2 * any_negative
 
-    return kernel
+    else:
+        pipeline.run(weight, scale_buffers, accumulate, _INPUT_AXIS)
+
+    if int8_grid and x_ref.dtype != jnp.int8:
+
+        @pl.when(pl.program_id(_INPUT_AXIS) == pipeline.steps - 1)
+        def apply_row_scales() -> None:
+            out_ref[...] *= weight.scale_arrays[ROW_SCALES][...]
 
 
 def tokens_of_step(x: Array, groups: Groups, most: int = _MAX_STEP_TOKENS) -> int:
@@ -176,19 +168,14 @@ def _matmul(x: Array, q: Quantized, target: TpuTarget, groups: Groups = None) ->
     rows, columns = q.padded
     step_tokens = tokens_of_step(x, groups)
     lanes = rows_of_step(rows)
-    few_tokens = step_tokens <= _FEW_TOKENS
-    chunk_inputs = 2048 if few_tokens else 512
+    chunk_inputs = 2048 if step_tokens <= _FEW_TOKENS else 512
     pipeline = Pipeline(as_scalar(q.scheme), columns, lanes, chunk_inputs)
-    if x.dtype == jnp.int8:
-        kernel, sum_dtype = _int8_kernel(pipeline, target), jnp.int32
-    else:
-        kernel, sum_dtype = _bfloat16_kernel(pipeline, few_tokens, target), jnp.float32
-
+    sum_dtype = jnp.int32 if x.dtype == jnp.int8 else jnp.float32
     table = common.of_each_expert(lambda q: dequant.table(q, lanes), q, groups)
     x_shape = (step_tokens, pipeline.step_inputs)
     x_spec = pl.BlockSpec(x_shape, lambda row, token, step: (token, step))
     return ragged.call(
-        kernel,
+        functools.partial(_kernel, pipeline, target),
         f"gizquant_matmul_{q.scheme.name}",
         (pl.cdiv(rows, lanes), pl.cdiv(len(x), step_tokens), pipeline.steps),
         target,
