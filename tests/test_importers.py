@@ -38,8 +38,6 @@ def test_the_owners_files(case, tmp_path):
             assert_means(tensors[name], weight, 3e-4 if case.startswith("exl3") else 1e-6)
         assert all("input_" in name or "bias" in name for name in tensors.keys() - set(expected))
     gq.save(tmp_path / "ours", tensors, metadata_from=DATA / "hub" / case)
-    assert reading.read(DATA / "hub" / case).imported
-    assert not reading.read(tmp_path / "ours").imported
     assert_same(gq.load(tmp_path / "ours"), tensors)
     assert {file.name for file in (tmp_path / "ours").iterdir()} <= {
         "model.safetensors",

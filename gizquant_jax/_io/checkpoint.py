@@ -122,8 +122,6 @@ class Checkpoint:
     gguf_keys: GGUFKeys = dataclasses.field(default_factory=dict)
     graph: Any = None
     """The ONNX model that the entries belong to."""
-    imported: bool = False
-    """Whether it is another quantizer's safetensors, and not just ComfyUI's W4 or INT8."""
 
     def sidecar_file(self, name: str) -> Path | None:
         return next((path for path in self.sidecar_files if path.name == name), None)

@@ -11,7 +11,6 @@ import jax
 from jax import ShapeDtypeStruct
 
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
-from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._io import file_names, manifest
 from gizquant_jax._io.checkpoint import (
     Checkpoint,
@@ -64,9 +63,7 @@ def read(path: Path, sidecar_files: Sequence[Path] = ()) -> Checkpoint:
             config = settings.gathered(sidecar_files, tensors)
             entries = importers.run({**config, comfy.KEY: markers}, tensors)
         sources = (path, *files) if is_index else (path,)
-        schemes = (entry.packed_spec.scheme for entry in entries.values() if entry.packed)
-        imported = not is_ours and not all(isinstance(scheme, Int8Grid) for scheme in schemes)
-        checkpoint = Checkpoint(entries, files=sources, metadata=metadata, imported=imported)
+        checkpoint = Checkpoint(entries, files=sources, metadata=metadata)
         return description.applied(checkpoint)
 
 

@@ -10,8 +10,10 @@ from gizquant_jax.errors import GizquantError
 
 _SPARE_SECONDS = 1.0
 _SECONDS_PER_MATCH = 1e-4
-"""A usual match takes a hundredth of this."""
+"""A usual match takes a twentieth of this."""
 _MAX_UNROLLED_LENGTH = 1_000_000
+_CHOICE = regex.compile(r"[*+?{|]")
+"""Without one of these, a match cannot backtrack."""
 _REPEAT = regex.compile(r"(\)\s*)?(?:\+|\{\s*(\d{1,9}))")
 
 
@@ -40,21 +42,25 @@ class Patterns:
     def __init__(self, keys: Iterable[str], prefix: str) -> None:
         """Each key is a pattern, perhaps after `prefix`."""
         self._compiled = {key: _compiled(key.removeprefix(prefix)) for key in keys}
+        self._timed = {key for key in self._compiled if _CHOICE.search(key.removeprefix(prefix))}
         self._seconds_left = _SPARE_SECONDS
 
     def matching(self, layer: str) -> Iterator[str]:
         """The keys whose patterns match the start of a layer's name, in their order."""
         for key, pattern in self._compiled.items():
-            self._seconds_left += _SECONDS_PER_MATCH
-            start = time.thread_time()
-            try:
-                match = pattern.match(layer, timeout=_SPARE_SECONDS)
-                self._seconds_left -= time.thread_time() - start
-            except (TimeoutError, MemoryError):
-                self._seconds_left = -math.inf
-            if self._seconds_left < 0:
-                raise GizquantError(
-                    f"the config's pattern {key!r:.200} takes too long to match; simplify it"
-                )
-            if match:
+            # A mixture may have a plain name for each expert, and a clock costs more than those do.
+            if self._timed_match(key, layer) if key in self._timed else pattern.match(layer):
                 yield key
+
+    def _timed_match(self, key: str, layer: str) -> bool:
+        start = time.thread_time()
+        try:
+            match = self._compiled[key].match(layer, timeout=_SPARE_SECONDS)
+            self._seconds_left += _SECONDS_PER_MATCH - (time.thread_time() - start)
+        except (TimeoutError, MemoryError):
+            self._seconds_left = -math.inf
+        if self._seconds_left < 0:
+            raise GizquantError(
+                f"the config's pattern {key!r:.200} takes too long to match; simplify it"
+            )
+        return match is not None
