@@ -27,8 +27,7 @@ from gizquant_jax._core.token_groups import Groups, per_token
 from gizquant_jax._formats import activations
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
-from gizquant_jax._formats.trellis import RingFormat, TwoSidedFormat
-from gizquant_jax._formats.w4 import ROW_SCALES, Int8Grid
+from gizquant_jax._formats.w4 import ROW_SCALES
 from gizquant_jax.pallas import common
 from gizquant_jax.pallas.gpu_target import GpuTarget
 from gizquant_jax.pallas.tpu_target import TpuTarget
@@ -64,7 +63,7 @@ def labels_of(q: Quantized) -> Quantized:
         labels[name] = "in out" if spec.values_per_superblock else "- out"
     if q.codebook is not None:
         labels["codebook"] = "-"
-    if isinstance(q.scheme, TwoSidedFormat):
+    if q.scheme.decoding.two_sided:
         labels["column_scales"] = "in"
     return q.replace(**labels)
 
@@ -203,7 +202,7 @@ class MatmulOp(WeightOperation):
     @property
     def on_int8_grid(self) -> bool:
         """Whether this is W4A8: INT8 weights, and INT8 activations with a scale for each token."""
-        return self.int8 and isinstance(self.scheme, Int8Grid)
+        return self.int8 and self.scheme.decoding.on_int8_grid
 
     def labels(self, x: Array, q: Quantized, groups: Groups) -> tuple[Any, Any]:
         summed, other = ("out", "in") if self.transposed else ("in", "out")
@@ -215,11 +214,11 @@ class MatmulOp(WeightOperation):
 
     def unsupported(self) -> dict[Kind, str | None]:
         reasons = super().unsupported()
-        native = native_trellis if isinstance(self.scheme, TwoSidedFormat) else native_linear
+        native = native_trellis if self.scheme.decoding.two_sided else native_linear
         reasons["native"] = native.unsupported(self.scheme)
         if self.transposed:
             reasons["native"] = "it sums over the outputs"
-        elif isinstance(self.scheme, RingFormat):  # A trellis has this one Pallas kernel.
+        elif self.scheme.decoding.is_trellis:  # The product is its only Pallas kernel.
             reasons["pallas"] = None
         if self.precise and not self.on_int8_grid:
             reasons["pallas"] = "the kernels multiply in bfloat16, and more precision was asked for"
@@ -236,7 +235,7 @@ class MatmulOp(WeightOperation):
         precision = lax.Precision.HIGHEST if self.precise else None
         in_bfloat16 = x.dtype == jnp.bfloat16 and chip.platform != "cpu" and not self.precise
         operand_type = jnp.bfloat16 if in_bfloat16 else jnp.float32
-        if isinstance(self.scheme, TwoSidedFormat):
+        if self.scheme.decoding.two_sided:
             multiply = xla.transposed_matmul if self.transposed else xla.matmul
             return self._two_sided(
                 x, q, None, lambda x: multiply(x.astype(operand_type), q, budget, precision)
@@ -265,7 +264,7 @@ class MatmulOp(WeightOperation):
     def by_pallas(self, kernels: Kernels, x: Array, q: Quantized, groups: Groups = None) -> Array:
         module, q = kernels.module, kernels.reordered(q)
         options = kernels.target, groups
-        if isinstance(self.scheme, RingFormat):
+        if self.scheme.decoding.is_trellis:
             return self._two_sided(x, q, groups, lambda x: module.linear_levels(x, q, *options))
         if self.transposed:
             return module.linear_transposed(x, q, *options)
@@ -304,7 +303,7 @@ class MatmulOp(WeightOperation):
         def by_levels(x: Array) -> Array:
             return native_trellis.linear_call(x, q, groups).run()[0]
 
-        if isinstance(self.scheme, TwoSidedFormat):
+        if self.scheme.decoding.two_sided:
             return self._two_sided(x, q, groups, by_levels)
         [y] = self.native_call(x, q, groups).run()
         return y
@@ -328,7 +327,7 @@ class DecodeOp(WeightOperation):
         return ShapeDtypeStruct(q.padded, self.dtype)
 
     def by_xla(self, chip: Chip, q: Quantized) -> Array:
-        decode = two_sided.decode if isinstance(self.scheme, TwoSidedFormat) else xla.decode
+        decode = two_sided.decode if self.scheme.decoding.two_sided else xla.decode
         return decode(q, self.dtype, chip.decode_budget(q.size))
 
     def by_pallas(self, kernels: Kernels, q: Quantized) -> Array:

@@ -1,7 +1,7 @@
 """What `encode` does to one matrix on one device. `definitions` has the other operations."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ class EncodeOp(WeightOperation):
     """Whether each weight takes its nearest code, with no hessian, importance or key."""
 
     def unsupported(self) -> dict[Kind, str | None]:
-        if isinstance(self.scheme, Trellis):
+        if self.scheme.decoding.is_trellis:
             native = None
         elif self.plain:
             native = native_encode.unsupported(self.scheme)
@@ -67,7 +67,7 @@ class EncodeOp(WeightOperation):
         # An axis cannot be sharded if error feedback runs along it, or if one scale spans it.
         specs = self.scheme.scale_specs.values()
         has_row_scales = not all(spec.values_per_superblock for spec in specs)
-        has_column_scales = isinstance(self.scheme, Trellis)
+        has_column_scales = self.scheme.decoding.two_sided
         inputs = "-" if guides.hessian is not None or has_row_scales else "in"
         outputs = "-" if guides.output_hessian is not None or has_column_scales else "out"
         weight_labels = f"{inputs} {outputs}" if self.inputs_first else f"{outputs} {inputs}"
@@ -79,15 +79,14 @@ class EncodeOp(WeightOperation):
         return jax.eval_shape(lambda leaves: self._weight(leaves, w, TILE_LAYOUT), specs)
 
     def by_xla(self, chip: Chip, w: Array, guides: Guides) -> Quantized:
-        if isinstance(self.scheme, Trellis):
+        if self.scheme.decoding.is_trellis:
             leaves = self._by_search(chip, w, guides, trellis.search_by_xla(chip.encode_budget))
         else:
             leaves = self._by_rounding(chip, w, guides)
         return self._weight(leaves, w, "cpu")
 
     def _by_search(self, chip: Chip, w: Array, guides: Guides, search: trellis.Search) -> Leaves:
-        assert isinstance(self.scheme, Trellis)
-        settings = self.scheme, self._view(w), chip.encode_budget
+        settings = cast("Trellis", self.scheme), self._view(w), chip.encode_budget
         return trellis.encode(w, guides.hessian, guides.output_hessian, *settings, search)
 
     def _by_rounding(self, chip: Chip, w: Array, guides: Guides) -> Leaves:
@@ -113,12 +112,13 @@ class EncodeOp(WeightOperation):
         return output_feedback.round_rows(w, output_hessian, scheme, self._view(w), encode)
 
     def by_native(self, w: Array, guides: Guides) -> Quantized:
-        if isinstance(self.scheme, Trellis):
+        if self.scheme.decoding.is_trellis:
 
             def encode_matrix(operands: tuple[Array, Guides]) -> Leaves:
                 return self._by_search(Chip("cpu"), *operands, native_trellis.search)
 
             return self._weight(lax.map(encode_matrix, (w, guides)), w, "cpu")
-        assert isinstance(self.scheme, Codebook) and guides.codebook is not None
-        codes, scales = native_encode.call(w, guides.codebook, self.scheme, self._view(w)).run()
+        assert guides.codebook is not None
+        scheme = cast("Codebook", self.scheme)
+        codes, scales = native_encode.call(w, guides.codebook, scheme, self._view(w)).run()
         return self._weight({"codes": codes, "scales": scales}, w, "cpu")

@@ -10,7 +10,6 @@ from jax import Array, ShapeDtypeStruct
 
 from gizquant_jax._backends.dispatch import Chip
 from gizquant_jax._core.token_groups import TokenGroups
-from gizquant_jax._formats.input_map import MappedWeight
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops import primitive
 from gizquant_jax._ops.definitions import Operation
@@ -63,11 +62,11 @@ class RaggedInputMapOp(InputMapOp):
 
 
 def _mapped(x: Array, q: Quantized, groups: TokenGroups | None, transposed: bool) -> Array:
-    if not isinstance(q, MappedWeight):
+    if not q.scheme.decoding.maps_inputs:
         return x
-    kind = InputMapOp if groups is None else RaggedInputMapOp
-    operation = kind(transposed=transposed)
-    return primitive.apply(operation, x.ndim - 2, x, q.input_order, q.input_scales, groups)
+    operation = (InputMapOp if groups is None else RaggedInputMapOp)(transposed=transposed)
+    order, scales = q.leaves.get("input_order"), q.leaves.get("input_scales")
+    return primitive.apply(operation, x.ndim - 2, x, order, scales, groups)
 
 
 def to_stored_columns(x: Array, q: Quantized, groups: TokenGroups | None = None) -> Array:
@@ -76,5 +75,5 @@ def to_stored_columns(x: Array, q: Quantized, groups: TokenGroups | None = None)
 
 
 def from_stored_columns(rows: Array, q: Quantized, groups: TokenGroups | None = None) -> Array:
-    """Stored rows `[*stack, rows, columns]`, or sums of them, as the layer sees them."""
+    """Stored rows `[*stack, rows, columns]`, or sums of them, with the map undone."""
     return _mapped(rows, q, groups, transposed=True)

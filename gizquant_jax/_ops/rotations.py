@@ -12,7 +12,6 @@ from jax.typing import ArrayLike, DTypeLike
 from gizquant_jax import tiles
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Implementation
-from gizquant_jax._formats.input_map import InputMapped
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import primitive
@@ -28,7 +27,7 @@ def _rotate_op(
     choice, dtype = dispatch.choose(implementation), np.dtype(dtype)
     scheme = format.scheme if isinstance(format, Quantized) else parse_format(format)
     layout = format.layout if isinstance(format, Quantized) else "cpu"
-    if isinstance(scheme, InputMapped):
+    if scheme.decoding.maps_inputs:
         raise GizquantError(
             f"this {scheme.name} weight has an order or scales of its own for its inputs, which "
             "are no rotation; `linear` applies them"

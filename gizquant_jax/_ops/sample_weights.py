@@ -13,7 +13,6 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Layout, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
-from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax._ops.definitions import reordered
 from gizquant_jax._ops.encode_op import EncodeOp, Guides
 
@@ -44,7 +43,7 @@ def sample_weight(
     scheme = parse_format(format)
     if scheme.fallback(inputs) != scheme:
         inputs += -inputs % scheme.input_multiple
-    make = _enlarged if scheme.encodes and isinstance(scheme, ScalarFormat) else _random_bits
+    make = _enlarged if scheme.encodes and scheme.decoding.is_scalar else _random_bits
     return _relayout(make(scheme, View((outputs, inputs), (1,))), layout)
 
 

@@ -1,4 +1,4 @@
-"""Each kernel against XLA's reference, on ragged shapes and on the device at hand.
+"""The cases of `gizquant selftest`, which compare each kernel with XLA's path on this device.
 
 CI executes the PTX of these same cases.
 """
@@ -18,25 +18,23 @@ from jax.typing import ArrayLike, DTypeLike
 from gizquant_jax._backends import verdicts
 from gizquant_jax._backends.dispatch import Chip, Implementation
 from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.levels import TableLevels, TrellisLevels
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format, spell
-from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
-from gizquant_jax._formats.trellis import RingFormat
-from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops import api as ops
 from gizquant_jax._ops import trials
 from gizquant_jax._ops.sample_weights import sample_experts, sample_tokens, sample_weight
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.pallas import common
 
-# Outputs and inputs. Each ends within a block. The long side is cut into parts of unequal lengths
-# (split-K), and even so each part has more chunks than the pipeline has stages.
+# Outputs and inputs, none a multiple of a block. Split-K cuts the long side of WIDE and TALL into
+# unequal parts, each of which still has more chunks than the pipeline has stages.
 SMALL = (150, 300)
 WIDE = (20, 16_600)
 TALL = (8_300, 100)
 
 _GROUPS = (5, 0, 37, 1, 0, 0)
-"""Of a ragged product. One spans several tiles of tokens, and others share a tile."""
+"""The group sizes of a ragged product. One spans several tiles, and others share a tile."""
 
 _BFLOAT16_TOLERANCE = 1e-2
 """The kernels round weights and activations to bfloat16, each by up to 0.4%."""
@@ -140,18 +138,24 @@ def _relayout(q: Quantized) -> Check:
     return Check(Partial(both_ways, q))
 
 
-def _shortcut(scheme: Format) -> Hashable:
-    return scheme.shortcut if isinstance(scheme, ScalarFormat) else type(scheme)
+def _levels(scheme: Format) -> Hashable:
+    """Formats that agree in this get their levels by the same instructions."""
+    decoding = scheme.decoding
+    if decoding.on_int8_grid:
+        return "INT8 grid", scheme.bits == 4
+    if isinstance(decoding.levels, TrellisLevels):
+        return decoding.levels.hash.mixing
+    return TableLevels if isinstance(decoding.levels, TableLevels) else decoding.levels
 
 
 def _table(scheme: Format) -> Hashable:
     """Each expert has a table of its own, which a kernel holds in one of these ways."""
-    has_table = _shortcut(scheme) in (Shortcut.TABLE, Shortcut.INT8_GRID_TABLE)
-    return (_shortcut(scheme), scheme.bits == 4) if has_table else None
+    has_table = _levels(scheme) in (TableLevels, ("INT8 grid", True))
+    return (_levels(scheme), scheme.bits == 4) if has_table else None
 
 
 def _rotation(scheme: Format) -> Hashable:
-    return None if scheme.rotation is None else scheme.rotation.tobytes()
+    return scheme.decoding.rotation
 
 
 def _has_every_kernel(scheme: Format) -> bool:
@@ -159,7 +163,7 @@ def _has_every_kernel(scheme: Format) -> bool:
 
 
 def _has_product(scheme: Format) -> bool:
-    return _has_every_kernel(scheme) or isinstance(scheme, RingFormat)
+    return _has_every_kernel(scheme) or scheme.decoding.is_trellis
 
 
 def _is_rotated(scheme: Format) -> bool:
@@ -167,37 +171,35 @@ def _is_rotated(scheme: Format) -> bool:
 
 
 def _is_int8(scheme: Format) -> bool:
-    return _has_every_kernel(scheme) and isinstance(scheme, Int8Grid)
+    return _has_every_kernel(scheme) and scheme.decoding.on_int8_grid
 
 
 class _Kernel(NamedTuple):
     check: Callable[[Quantized], Check]
     shape: tuple[int, int] = SMALL
     variant: Callable[[Format], Hashable] = lambda scheme: scheme
-    """Of the formats that have the same one, only the first is checked."""
+    """Of the formats with the same variant, only the first is checked."""
     takes: Callable[[Format], bool] = _has_every_kernel
 
 
-# Each format has its own dequantizing, which the long products and `decode` check. Other counts and
-# types of tokens take other routes around that.
+# The long products and `decode` check each format's own dequantizer. The other cases check the code
+# around it, which depends on the number and type of the tokens, and little on the format.
 _KERNELS = {
     "linear, long": _Kernel(partial(_linear, 11, jnp.bfloat16), WIDE, takes=_has_product),
-    "linear, few tokens": _Kernel(partial(_linear, 3, np.float32), SMALL, _shortcut, _has_product),
+    "linear, few tokens": _Kernel(partial(_linear, 3, np.float32), SMALL, _levels, _has_product),
     "linear, float16": _Kernel(partial(_linear, 3, np.float16), SMALL, _rotation),
     "linear, 20 tokens": _Kernel(partial(_linear, 20, np.float32), SMALL, _rotation),
-    "linear, some tokens": _Kernel(
-        partial(_linear, 140, np.float32), SMALL, _shortcut, _has_product
-    ),
+    "linear, some tokens": _Kernel(partial(_linear, 140, np.float32), SMALL, _levels, _has_product),
     "linear, many tokens": _Kernel(partial(_linear, 530, np.float32), SMALL, _rotation),
     "linear, W4A8": _Kernel(partial(_linear_int8, 3), WIDE, takes=_is_int8),
-    "linear, W4A8, many": _Kernel(partial(_linear_int8, 530), SMALL, _shortcut, _is_int8),
+    "linear, W4A8, many": _Kernel(partial(_linear_int8, 530), SMALL, _levels, _is_int8),
     "transposed, long": _Kernel(partial(_transposed, 3), TALL),
     "transposed, some tokens": _Kernel(partial(_transposed, 140), SMALL, _rotation),
     "transposed, many tokens": _Kernel(partial(_transposed, 530), SMALL, _rotation),
     "ragged, few tokens": _Kernel(partial(_ragged, (0, 2, 0, 1)), SMALL, _table, _has_product),
     "ragged, some tokens": _Kernel(partial(_ragged, _GROUPS), SMALL, _rotation, _has_product),
     "ragged, W4A8": _Kernel(
-        partial(_ragged, _GROUPS, activations="int8"), SMALL, _shortcut, _is_int8
+        partial(_ragged, _GROUPS, activations="int8"), SMALL, _levels, _is_int8
     ),
     "ragged, transposed": _Kernel(partial(_ragged, _GROUPS, backward=True), SMALL, _rotation),
     "decode": _Kernel(_decode),
@@ -219,7 +221,7 @@ def cases(formats: Iterable[FormatLike]) -> list[Case]:
 
 
 def check_of(q: Quantized, kernel: str) -> Check:
-    """Its call is a pytree of the arrays that it needs, so it can be an argument under `jit`."""
+    """The check's call is a pytree of its arrays, so it can be an argument under `jit`."""
     return _KERNELS[kernel].check(q)
 
 
@@ -235,7 +237,7 @@ def compare(q: Quantized, kernel: str, check: Check, result: ArrayLike | None = 
 
 
 def outcome_of(case: Case) -> Outcome:
-    """A kernel that the compiler or the device refuses has failed, and the others can still run."""
+    """An error from the compiler or the device counts as a failure, so later cases still run."""
     q = sample_weight(case.scheme, Chip.default().layout, *case.shape)
     check = check_of(q, case.kernel)
     try:

@@ -14,7 +14,6 @@ from jax import Array, NamedSharding, P, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
 from gizquant_jax._core.jax_compat import varying_like
-from gizquant_jax._formats.input_map import MappedWeight
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops.definitions import Blocks, labels_of
 from gizquant_jax.errors import GizquantError
@@ -181,9 +180,9 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
         raise GizquantError(f"{spec} has more axes than a weight of shape {q.shape}")
     split, stack = _split_of(q, entries), stack_labels(len(q.stack))
     leaf_labels = labels_of(q)
-    if isinstance(q, MappedWeight):
+    if q.scheme.decoding.maps_inputs:
         # Any stored column may belong to any input, so every shard needs the whole order.
-        label = "in" if q.input_order is None else UNSPLIT
+        label = UNSPLIT if "input_order" in q.leaves else "in"
         input_leaves = q.leaves.keys() & {"input_order", "input_scales"}
         leaf_labels = leaf_labels.replace(**dict.fromkeys(input_leaves, label))
     specs = jax.tree.map(lambda labels: spec_for(stack + labels.split(), split), leaf_labels)
