@@ -7,6 +7,7 @@ rows and columns, and "token" with the activations' rows. An axis labelled "-" i
 
 import abc
 import dataclasses
+import functools
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
@@ -229,6 +230,9 @@ class MatmulOp(WeightOperation):
         return dataclasses.replace(super().request(), binding=not self.transposed)
 
     def by_xla(self, chip: Chip, x: Array, q: Quantized, groups: Groups = None) -> Array:
+        return activations.within_range(lambda x: self._by_xla(chip, x, q), x)
+
+    def _by_xla(self, chip: Chip, x: Array, q: Quantized) -> Array:
         rows, columns = q.padded
         tokens = x.shape[0] if isinstance(x.shape[0], int) else _TOKENS_IF_SYMBOLIC
         budget = chip.decode_budget(rows * columns, tokens)
@@ -265,7 +269,10 @@ class MatmulOp(WeightOperation):
         module, q = kernels.module, kernels.reordered(q)
         options = kernels.target, groups
         if self.scheme.decoding.is_trellis:
-            return self._two_sided(x, q, groups, lambda x: module.linear_levels(x, q, *options))
+            by_levels = functools.partial(
+                module.linear_levels, q=q, target=kernels.target, groups=groups
+            )
+            return activations.within_range(lambda x: self._two_sided(x, q, groups, by_levels), x)
         if self.transposed:
             return module.linear_transposed(x, q, *options)
         if not self.int8:
@@ -284,6 +291,7 @@ class MatmulOp(WeightOperation):
     def _two_sided(
         self, x: Array, q: Quantized, groups: Groups, product: two_sided.Product
     ) -> Array:
+        """A two-sided format's scales and rotations, around the `product` with its levels."""
         if self.transposed:
             return two_sided.transposed_matmul(x, q, groups, product)
         return two_sided.matmul(x, q, groups, product, self.int8)
@@ -304,7 +312,7 @@ class MatmulOp(WeightOperation):
             return native_trellis.linear_call(x, q, groups).run()[0]
 
         if self.scheme.decoding.two_sided:
-            return self._two_sided(x, q, groups, by_levels)
+            return activations.within_range(lambda x: self._two_sided(x, q, groups, by_levels), x)
         [y] = self.native_call(x, q, groups).run()
         return y
 
