@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from pathlib import Path
 
 from gizquant_jax._core import display
@@ -13,6 +14,8 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 @functools.cache
 def limit() -> int:
     """The bytes of memory that the machine has, or that its container may use."""
+    if not hasattr(os, "sysconf"):  # Windows refuses an allocation that it cannot back.
+        return sys.maxsize
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     quota = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
     return physical if quota == "max" else min(physical, int(quota))

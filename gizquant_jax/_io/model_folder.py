@@ -24,7 +24,8 @@ from gizquant_jax.errors import GizquantError
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _READ_BY_LOADERS = (
     *("config.json", "generation_config.json", "*processor_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "tekken.json", "*.tiktoken"),
+    *("tokenizer.json", "tokenizer_config.json", "tekken.json", "*.tiktoken"),
+    *("tokenizer.model", "tokenizer.model.v[0-9]"),
     *("spiece.model", "sentencepiece*.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", file_names.ADAPTER_CONFIG),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
