@@ -1,6 +1,7 @@
 """A kernel is compared with XLA's path before its first use. The faults here are planted."""
 
 import collections
+import dataclasses
 import functools
 import json
 import os
@@ -195,6 +196,24 @@ def test_another_jax_or_library_has_other_verdicts(start, monkeypatch):
         monkeypatch.setattr(*change)
         folders.add(verdicts.folder(jax.devices()[0]))
     assert len(folders) == 3
+
+
+def test_a_format_of_the_user_s_is_tried_by_each_process(start):
+    @dataclasses.dataclass(frozen=True)
+    class Own(gq.formats.ScalarFormat):
+        name, bits = "own", 4
+
+        def nearest_codes(self, values, factors, codebook, threshold):
+            return jnp.clip(jnp.round(values * 100), 0, 15).astype(jnp.uint32)
+
+        def apply_factors(self, level, *factors):
+            return level / 100
+
+    q = gq.encode(gaussian(16, 128), Own())
+    start()
+    assert gq.plan(q).implementation == "pallas"
+    start("wrong")
+    assert gq.plan(q).implementation == "xla"
 
 
 def test_trials_need_no_disk(start, q, tmp_path, caplog):
