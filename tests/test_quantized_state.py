@@ -212,6 +212,15 @@ def test_one_large_gradient_does_not_hold_back_the_others(shape, large, bits):
     assert nbytes(state) < 0.51 * nbytes(float_state)
 
 
+@pytest.mark.parametrize(("bits", "tolerance"), [(8, 0.04), (4, 0.35)])
+def test_a_large_row_and_a_large_column_cost_a_matrix_no_precision(bits, tolerance):
+    gradients, adam = 0.5 + gaussian(30, 64, 64), optax.adam(1e-2)
+    gradients[:, 7] *= 1e4
+    gradients[:, :, 9] *= 1e4
+    found, _ = steps_of(quantized_state(adam, bits), gradients)
+    assert distance(found, steps_of(adam, gradients)[0]) < tolerance
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_vector_s_moments_move_by_steps_far_below_bfloat16_s(bits):
     optimizer = quantized_state(optax.scale_by_rms(decay=0.9995, initial_scale=1.0), bits)

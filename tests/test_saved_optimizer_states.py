@@ -87,7 +87,7 @@ def test_a_state_from_safetensors_goes_on_as_it_would_have(bits):
         assert distance(found[name], wanted[name]) < {8: 0.03, 4: 0.25}[bits]
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, pytest.param(4, marks=pytest.mark.slow)])
 def test_orbax_and_a_cast_both_widen_the_codes_and_keep_their_values(bits):
     template = jax.jit(optimizer_of(bits).init)(PARAMS)
     loaded = gq.load(GOLDEN / f"state-{bits}.safetensors", like=template)

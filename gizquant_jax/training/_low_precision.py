@@ -40,7 +40,7 @@ class _Narrower(Interpreter):
         x, contracting, batch = product.x, product.contracting, product.batch
         x_rows, batch_shape, token_shape = _as_rows(x, batch.x, contracting.x)
         w_rows, _, output_shape = _as_rows(product.weight.dense(), batch.weight, contracting.weight)
-        # The golden ratio's multiples, so that no two products get seeds that are alike.
+        # Multiples of the golden ratio keep the seeds of different products far apart.
         offset = jnp.uint32(next(self.product_numbers) * 0x9E3779B9 % (1 << 32))
         seeds = None if self.seeds is None else self.seeds + offset
         y = _products.linear(x_rows, w_rows, self.format, seeds)

@@ -34,6 +34,8 @@ _MAGNITUDES = {
 }
 _FEWEST_VALUES_FOR_A_SCALE = 16
 _SMALLEST_SCALE = 2.0**-100
+_ORDINARY_EXCESS, _LARGEST_EXCESS = 2, 64
+"""In powers of two: how far a peak may stand out undamped, and the most that it is damped."""
 
 
 class Storage(enum.Enum):
@@ -87,16 +89,41 @@ def _peaks(magnitudes: Array, axis: int | None) -> Array:
     return jnp.where(jnp.isfinite(peaks), jnp.maximum(peaks, _SMALLEST_SCALE), jnp.nan)
 
 
+def _damping(peaks: Array) -> Array:
+    """Powers of two that bring the peaks far above the typical one down towards it."""
+    exponents, is_used = exponent_of(peaks), peaks > _SMALLEST_SCALE
+    typical = jnp.where(is_used, exponents, 0).sum() / jnp.maximum(is_used.sum(), 1)
+    excess = exponents - typical.astype(jnp.int32) - _ORDINARY_EXCESS
+    return power_of_two(-jnp.clip(excess, 0, _LARGEST_EXCESS))
+
+
+def _column_peaks(magnitudes: Array, axes: list[int | None]) -> Array:
+    """The peaks along the first of the axes, with outstanding rows along the others damped.
+
+    Undamped, one large row would set every column's scale to its own noisy value there. Large
+    columns are damped while such rows are sought, for the same reason.
+    """
+    columns, *others = axes
+    peaks = _peaks(magnitudes, columns)
+    if not others:
+        return peaks
+    column_damping = _damping(peaks)
+    for axis in others:
+        magnitudes *= _damping(_peaks(magnitudes * column_damping, axis))
+    return _peaks(magnitudes, columns)
+
+
 def _covering_on_grid(peaks: Array, significands: Array | float) -> Array:
     """The least scales of the form `significand * 2 ** n` that cover the peaks."""
     return significands * power_of_two(exponent_of(peaks / significands * (1 - 2.0**-20)) + 1)
 
 
 def _covering_scales(peaks: Array, signed: bool, previous: Array, rows_rest: Array) -> Array:
-    """Values stay on their grid if a scale moves by a power of two. Any other rounds them afresh.
+    """bfloat16 scales that are no smaller than the peaks.
 
-    So that is how a second moment's scales move, as its values change by far less than a code at
-    each step. A first moment's fit tightly, unless some of its rows did not change.
+    If a scale changes by a power of two, its values stay on their grid, while any other change
+    rounds them all again. A second moment changes by far less than a code at each step, so its
+    scales are powers of two. A first moment's fit tightly, unless some of its rows did not change.
     """
     if signed:
         previous = jnp.maximum(previous.astype(jnp.float32), _SMALLEST_SCALE)
@@ -129,9 +156,12 @@ def _code_bytes(codes: Array, bits: int) -> Array:
 
 def _encoded(moment: Array, previous: Scales, rows_rest: Array, seed: Array) -> Packed:
     grid = _MAGNITUDES[previous.bits, previous.signed]
-    magnitudes, by_axis = jnp.abs(moment.astype(jnp.float32)), []
-    for axis, earlier in zip(_scale_axes(moment.shape), previous.by_axis, strict=True):
-        scales = _covering_scales(_peaks(magnitudes, axis), previous.signed, earlier, rows_rest)
+    magnitudes = jnp.abs(moment.astype(jnp.float32))
+    by_axis: list[Array] = []
+    axes = _scale_axes(moment.shape)
+    for axis, earlier in zip(axes, previous.by_axis, strict=True):
+        peaks = _peaks(magnitudes, axis) if by_axis else _column_peaks(magnitudes, axes)
+        scales = _covering_scales(peaks, previous.signed, earlier, rows_rest)
         magnitudes *= 1 / scales.astype(jnp.float32)  # XLA would keep a quotient in memory.
         by_axis.append(scales)
     codes = grid.encode(magnitudes * grid.largest, seed)

@@ -80,9 +80,10 @@ def map_moments(function: Callable[[Any, Place, Field], Any], state: Any) -> Any
     def of_field(node: Any, name: str) -> Any:
         field, field_index = _field(type(node), name), next(field_indices)
         leaves, structure = jax.tree.flatten(getattr(node, name))
-        return structure.unflatten(
+        mapped = [
             function(leaf, Place(index, field_index), field) for index, leaf in enumerate(leaves)
-        )
+        ]
+        return jax.tree.unflatten(structure, mapped)
 
     def of_node(node: Any) -> Any:
         if not _holds_moments(node):

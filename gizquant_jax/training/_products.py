@@ -1,7 +1,7 @@
 """A matrix product whose forward pass and both backward products take 8-bit operands.
 
 Each of the three rotates its two operands along the axis that it sums over, which spreads outliers
-and leaves the product as it is. Then every row gets a scale of its own, which leaves the sum too.
+and leaves the product as it is. Then every row gets its own scale, which factors out of the sum.
 """
 
 import functools
@@ -23,18 +23,18 @@ from gizquant_jax.training._stochastic import Minifloat
 OperandFormat = Literal["int8", "fp8"]
 
 SEEDS = 4
-"""One for each operand of the two backward products."""
+"""The number of seeds: one for each operand of the two backward products."""
 
 _ROTATION_SIZES = (128, 64, 32)
 _LARGEST = {"int8": 127, "fp8": 448}
 _E4M3, _E4M3_STEP = Minifloat(4, 3), 2.0**-9
-"""Its smallest value above zero is that step."""
+"""E4M3's magnitudes, and its smallest value above zero."""
 _LONGEST_INT32_SUM = 1 << 17
-"""This many products of 127 and 127 still fit."""
+"""A sum of this many products of 127 and 127 still fits in int32."""
 
 
 def _spec(array: Array) -> list[Any]:
-    """What splits each axis along explicit mesh axes."""
+    """The array's `PartitionSpec` over explicit mesh axes, with an entry for every axis."""
     spec = jax.typeof(array).sharding.spec
     return [*spec, *[None] * (array.ndim - len(spec))]
 
@@ -48,7 +48,7 @@ def _in_parts(rows: Array, size: int) -> Array:
 
 
 def _rotated(rows: Array) -> tuple[Array, int]:
-    """float32 rows, and the factor by which the product of two such is too large."""
+    """Rows times an unnormalized Hadamard matrix, in float32, and the gain of their products."""
     length = rows.shape[-1]
     size = next((size for size in _ROTATION_SIZES if length % size == 0), _ROTATION_SIZES[-1])
     # Without the random signs, a common offset of all values would become one large outlier.
@@ -124,7 +124,7 @@ def _product(
 
 
 def _result_spec(x: Array, w: Array) -> list[Any]:
-    """The tokens keep their split, and the outputs too if other mesh axes make it."""
+    """The result is split as the tokens are, and as the outputs are if those use other axes."""
     (stack, tokens, _), outputs = _spec(x), _spec(w)[1]
     taken = set(jax.tree.leaves((stack, tokens)))
     return [stack, tokens, None if taken & set(jax.tree.leaves(outputs)) else outputs]
@@ -140,7 +140,7 @@ def _forward(x: Array, w: Array, seeds: Array | None, format: OperandFormat) -> 
 
 
 def _backward(format: OperandFormat, residuals: Any, cotangent: Array) -> tuple[Array, Array, None]:
-    """With seeds, both operands are rounded at random. Otherwise the other one would add a bias."""
+    """With seeds, both operands round stochastically, as one rounded to nearest adds a bias."""
     x, w, seeds = residuals
     for_x, for_w = (None, None) if seeds is None else (seeds[:2], seeds[2:])
     cotangent = cotangent.astype(jnp.result_type(x, w))

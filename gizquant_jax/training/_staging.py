@@ -61,7 +61,7 @@ def in_stages(
         run(stage)
         yield read(result)
     run(last_stage)
-    yield jax.tree.structure(rest).unflatten(map(read, other_results))
+    yield jax.tree.unflatten(jax.tree.structure(rest), map(read, other_results))
 
 
 def _by_stage(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[list[JaxprEqn]]:
