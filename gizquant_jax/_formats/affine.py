@@ -2,10 +2,7 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
 
 from gizquant_jax import rotation
 from gizquant_jax._core.numbers import FLOAT_DTYPES
@@ -73,14 +70,6 @@ class Affine(GroupedIntegers):
 def _can_pack(bits: int, block_size: int | None) -> bool:
     """Whether zero points fit in half a byte, and each 128 inputs have an even number of them."""
     return bits <= NIBBLE_BITS and block_size is not None and 64 % block_size == 0
-
-
-def pack_zero_points(zero_points: ArrayLike) -> Array:
-    """uint8 `[..., blocks]` as half as many bytes, with the even blocks in the low halves."""
-    zero_points = jnp.asarray(zero_points, jnp.uint8)
-    padding = [(0, 0)] * (zero_points.ndim - 1) + [(0, zero_points.shape[-1] % 2)]
-    zero_points = jnp.pad(zero_points, padding)
-    return zero_points[..., 0::2] | (zero_points[..., 1::2] << NIBBLE_BITS)
 
 
 def integers(

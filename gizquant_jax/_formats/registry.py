@@ -75,13 +75,18 @@ def option_value(text: str) -> Any:
     return _OPTION_WORDS.get(text, text)
 
 
+def is_built_in(scheme: Format) -> bool:
+    """Whether all of a format's methods are the library's. A user's subclass may override any."""
+    return type(scheme) in _BUILT_IN_CLASSES
+
+
 def options_of(scheme: Format) -> dict[str, Any]:
     """What a format's name leaves open."""
     if isinstance(scheme, InputMapped):
         flags = {name: True for name in input_map.OPTIONS if getattr(scheme, name)}
         return options_of(scheme.stored) | flags
     fields = dataclasses.fields(scheme)  # type: ignore[arg-type]
-    in_the_name = _FIELDS_IN_THE_NAME if type(scheme) in _BUILT_IN_CLASSES else ()
+    in_the_name = _FIELDS_IN_THE_NAME if is_built_in(scheme) else ()
     names = [field.name for field in fields if field.name not in in_the_name]
     return {name: getattr(scheme, name) for name in names}
 

@@ -41,11 +41,6 @@ class Int8Grid(ScalarFormat):
     def rotation(self) -> np.ndarray | None:
         return rotation.regular_hadamard(self.rotation_size) if self.rotation_size else None
 
-    @property
-    def has_offsets(self) -> bool:
-        """Whether something is added afterwards, so that a product of integers is not enough."""
-        return False
-
     def fallback(self, inputs: int) -> Format | None:
         if inputs % self.file_multiple == 0:
             return self
@@ -112,10 +107,6 @@ class W4(Int8Grid):
     @property
     def name(self) -> str:
         return f"w{self.bits}"
-
-    @property
-    def has_offsets(self) -> bool:
-        return self.correction_dtype is not None
 
     @property
     def file_multiple(self) -> int:

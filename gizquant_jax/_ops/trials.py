@@ -25,6 +25,7 @@ from gizquant_jax._backends.verdicts import Verdict
 from gizquant_jax._core import jax_compat
 from gizquant_jax._core.token_groups import TokenGroups
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.registry import is_built_in
 from gizquant_jax._ops.definitions import Kernels, MatmulOp, Operation, WeightOperation, as_matrix
 from gizquant_jax._ops.sample_weights import sample_experts, sample_tokens, sample_weight
 from gizquant_jax.errors import DenseWarning, GizquantError
@@ -152,7 +153,7 @@ class Case:
             operands = self.operands()
             expected = jax.device_get(jax.jit(functools.partial(operation.by_xla, chip))(*operands))
         # What a user's own format computes can change while its description stays the same.
-        built_in = type(operation.scheme).__module__.startswith("gizquant_jax.")
+        built_in = is_built_in(operation.scheme)
 
         def trial() -> Verdict:
             try:

@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.trellis import RingFormat
 from gizquant_jax._formats.unpacked import take_rows
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax._ops import api as ops
@@ -106,7 +105,7 @@ def _rows_can_move(entry: Entry) -> bool:
     if not entry.packed:
         return True
     weight = entry.packed_spec
-    return weight.input_axes == (1,) and not isinstance(weight.scheme, RingFormat)
+    return weight.input_axes == (1,) and weight.scheme.decoding.has_separate_rows
 
 
 def _mapped(entry: Entry, spec: Any, change: Callable[[Any], Any]) -> Entry:

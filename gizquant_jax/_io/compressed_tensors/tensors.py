@@ -9,11 +9,13 @@ from jax import Array, lax
 
 from gizquant_jax._core import byte_packing
 from gizquant_jax._core.narrow_floats import E4M3
-from gizquant_jax._formats.affine import Affine
 from gizquant_jax._formats.base import TENSOR_SCALE, Format
-from gizquant_jax._formats.integer import Integer
+from gizquant_jax._formats.decoding import SCALES
+from gizquant_jax._formats.ggml import GGUF_FORMATS
+from gizquant_jax._formats.levels import FloatLevels, IntegerLevels
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.scaled import MXFP4, MXFP8, NVFP4, BlockFloat
+from gizquant_jax._formats.scalar import known_factors
+from gizquant_jax._formats.scaled import MXFP4, MXFP8, NVFP4
 from gizquant_jax._formats.unpacked import to_rows
 from gizquant_jax.errors import GizquantError
 
@@ -57,15 +59,23 @@ def settings_of(scheme: Format) -> Settings | None:
     """None for a format whose values compressed-tensors cannot hold."""
     if scheme in _FIXED_SETTINGS:
         return _FIXED_SETTINGS[scheme]
-    if isinstance(scheme, BlockFloat):
-        has_float_scales = scheme.scale_dtype in ("float32", "float16", "bfloat16")
-        if has_float_scales and scheme.element_dtype == E4M3:
-            return Settings(FP8, "float", 8, scheme.block_size)
-    elif isinstance(scheme, Integer | Affine):
-        is_plain = scheme.rotation is None and scheme.zero_points not in ("float", "offset")
-        if is_plain and scheme.bits in (4, 8):
-            return Settings(INTEGERS, "int", scheme.bits, scheme.block_size, not scheme.zero_points)
-    return None
+    decoding, specs = scheme.decoding, scheme.scale_specs
+    factors = decoding.factors
+    if not factors or factors.scales != "scales" or factors.offsets or decoding.rotation:
+        return None
+    group_size = scheme.group_size if specs["scales"].values_per_superblock else None
+    if decoding.levels == FloatLevels("float8_e4m3fn") and factors == SCALES:
+        return Settings(FP8, "float", 8, group_size)
+    if not isinstance(decoding.levels, IntegerLevels) or scheme in GGUF_FORMATS.values():
+        return None
+    if factors.zero_points and jnp.issubdtype(specs["zero_points"].dtype, jnp.floating):
+        return None
+    settings = Settings(INTEGERS, "int", scheme.bits, group_size, not factors.zero_points)
+    return settings if scheme.bits in (4, 8) else None
+
+
+def _lowest_level(scheme: Format) -> int:
+    return -(1 << (scheme.bits - 1)) if scheme.decoding.levels == IntegerLevels("signed") else 0
 
 
 def _words(codes: Array, bits: int) -> Array:
@@ -82,13 +92,13 @@ def _arrays(weight: Quantized) -> dict[str, Array]:
     codes, scale_arrays = to_rows(weight)
     groups = weight.view.inputs // (settings.group_size or weight.view.inputs)
     arrays = {"weight_scale": scale_arrays["scales"][:, :groups]}
-    if isinstance(scheme, Integer | Affine):
+    if settings.format == INTEGERS:
         # Codes and zero points count from the lowest level, and are not in two's complement.
-        flip = np.uint8(1 << (scheme.bits - 1) if scheme.signed else 0)
+        flip = np.uint8(-_lowest_level(scheme))
         arrays["weight_packed"] = _words(codes ^ flip, scheme.bits)
-        if scheme.zero_points:
+        if not settings.symmetric:
             zero_points = scale_arrays["zero_points"].view(jnp.uint8) ^ flip
-            if scheme.zero_points == "packed":
+            if known_factors(scheme).packed_zero_points:
                 zero_points = byte_packing.unpack(zero_points, 4)
             arrays["weight_zero_point"] = _words(zero_points[:, :groups].T, scheme.bits).T
     elif scheme.bits == 4:
@@ -102,9 +112,10 @@ def _arrays(weight: Quantized) -> dict[str, Array]:
 
 def check_zero_points(name: str, weight: Quantized) -> None:
     """Memory gives each zero point a byte, and the file only as many bits as a code."""
-    scheme = weight.scheme
-    if isinstance(scheme, Integer | Affine) and scheme.zero_points == "integer":
-        zero_points, (lowest, highest) = np.asarray(weight.leaves["zero_points"]), scheme.limits
+    scheme, factors = weight.scheme, weight.scheme.decoding.factors
+    if factors and factors.zero_points and not factors.packed_zero_points:
+        zero_points, lowest = np.asarray(weight.leaves["zero_points"]), _lowest_level(scheme)
+        highest = lowest + (1 << scheme.bits) - 1
         if not lowest <= zero_points.min() <= zero_points.max() <= highest:
             raise GizquantError(
                 f"compressed-tensors cannot hold {name!r}: it has a zero point outside {lowest} to "
@@ -115,6 +126,6 @@ def check_zero_points(name: str, weight: Quantized) -> None:
 def tensors_of(weight: Quantized, abstract: bool = False) -> dict[str, Any]:
     """A layer's tensors by the last part of their names, or only their shapes and dtypes."""
     tensors = jax.eval_shape(_arrays, weight) if abstract else jax.device_get(_arrays(weight))
-    if isinstance(weight.scheme, Integer | Affine):
+    if isinstance(weight.scheme.decoding.levels, IntegerLevels):
         tensors["weight_shape"] = np.array(weight.shape, np.int64)
     return tensors

@@ -13,7 +13,6 @@ import numpy as np
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.tensor_kinds import Kind, kinds_of
 from gizquant_jax._formats.base import TENSOR_SCALE, Format
-from gizquant_jax._formats.input_map import InputMapped
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scaled import NVFP4
@@ -68,7 +67,7 @@ def prepared(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
 def check_format(scheme: Format, subject: str) -> Settings:
     settings = settings_of(scheme)
     if settings is None:
-        is_mapped = isinstance(scheme, InputMapped)
+        is_mapped = scheme.decoding.maps_inputs
         described = f"{scheme.name} with permuted or scaled inputs" if is_mapped else spell(scheme)
         raise GizquantError(
             f"compressed-tensors cannot hold {subject} in {described}; use the format int4, uint4, "

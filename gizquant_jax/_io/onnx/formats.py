@@ -10,4 +10,5 @@ _NAMES = ("int2", "uint2", "int4", "uint4", "int8", "uint8")
 
 def is_onnx_format(scheme: Format) -> TypeGuard[Integer]:
     # A format whose inputs are permuted or scaled has the name of the one that it wraps.
-    return scheme.name in _NAMES and not scheme.decoding.maps_inputs
+    # A permuted weight, or a subclass that decodes otherwise, has the name but not the factors.
+    return scheme.name in _NAMES and scheme.decoding.factors is not None

@@ -14,9 +14,11 @@ from jax import Array, ShapeDtypeStruct
 from gizquant_jax._core import byte_packing, packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.numbers import FLOAT_DTYPES
+from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.scalar import known_factors
 from gizquant_jax._formats.unpacked import from_rows, to_rows
-from gizquant_jax._formats.w4 import W4, Int8Grid, Int8Tensorwise
+from gizquant_jax._formats.w4 import W4, Int8Tensorwise
 from gizquant_jax._io.checkpoint import Entry, parse_json, require
 from gizquant_jax._io.safetensors.methods import comfy_layouts, layers
 from gizquant_jax._io.safetensors.methods.comfy_layouts import DEFAULT_ROTATION, HARMLESS_SETTINGS
@@ -162,7 +164,7 @@ def _require_floats(parts: Mapping[str, Entry], name: str, *shapes: tuple[int, .
     require(fits, f"{name} is {spec.dtype}{list(spec.shape)}, not floats {list(shapes[0])}")
 
 
-def _view(scheme: Int8Grid, outputs: int, inputs: int) -> View:
+def _view(scheme: Format, outputs: int, inputs: int) -> View:
     require(inputs % scheme.file_multiple == 0, f"{inputs} inputs do not fill its rotation")
     return View((outputs, inputs), (1,))
 
@@ -209,7 +211,7 @@ def _read_w4(parts: Mapping[str, Entry], settings: Mapping[str, Any]) -> Entry:
     _require_floats(parts, "weight_s_channel", (outputs,), (1, outputs), (outputs, 1))
     if scheme.has_codebook:
         _require_floats(parts, "weight_codebook", (1 << scheme.bits,))
-    if scheme.has_offsets:
+    if scheme.correction_dtype:
         _require_floats(parts, "weight_correction", (view.inputs // scheme.group_size, outputs))
 
     def read() -> Quantized:
@@ -218,7 +220,7 @@ def _read_w4(parts: Mapping[str, Entry], settings: Mapping[str, Any]) -> Entry:
             "groups": arrays["weight_s_rel"].view(jnp.dtype(scheme.group_dtype)),
             "scale": arrays["weight_s_channel"].astype(np.float32).reshape(-1, 1),
         }
-        if scheme.has_offsets:
+        if scheme.correction_dtype:
             scales["correction"] = arrays["weight_correction"].T
         codebook = arrays["weight_codebook"].astype(np.float32) if scheme.has_codebook else None
         codes = _codes_from_planes(arrays["weight"].view(np.uint8), scheme.bits)
@@ -238,34 +240,33 @@ def _codes_from_planes(data: Array, bits: int) -> Array:
     return functools.reduce(jnp.bitwise_or, planes)
 
 
-def _comfy_kitchen_runs(scheme: W4) -> bool:
-    """Only 4 bits have all the options. 3 bits need a codebook, and 5 and 6 take none."""
-    if scheme.bits == 4:
+def _comfy_kitchen_runs(scheme: Format) -> bool:
+    """Of W4's widths only 4 has all the options. 3 bits need a codebook, and 5 and 6 take none."""
+    if scheme.bits in (4, 8):
         return True
-    has_usual_levels = scheme.has_codebook == (scheme.bits == 3)
-    return has_usual_levels and not scheme.has_offsets and scheme.group_size % 16 == 0
+    has_usual_levels = (scheme.codebook_spec is not None) == (scheme.bits == 3)
+    return has_usual_levels and scheme.decoding.multiplies_as_int8 and scheme.group_size % 16 == 0
 
 
 def can_hold(name: str, weight: Quantized) -> bool:
     """Whether ComfyUI's form can hold this weight. It has no stacks and no padded inputs."""
     scheme = weight.scheme
-    if not isinstance(scheme, Int8Grid) or weight.stack or not weight.size:
+    if not scheme.decoding.on_int8_grid or weight.stack or not weight.size:
         return False
-    if isinstance(scheme, W4) and not _comfy_kitchen_runs(scheme):
-        return False
-    return name.rpartition(".")[2] == "weight" and weight.view.inputs % scheme.file_multiple == 0
+    is_weight = name.rpartition(".")[2] == "weight"
+    fills_rows = weight.view.inputs % scheme.file_multiple == 0
+    return is_weight and fills_rows and _comfy_kitchen_runs(scheme)
 
 
 def _marker_of(entry: Entry) -> dict[str, Any]:
     scheme = entry.packed_spec.scheme
     settings: dict[str, Any] = {"format": _INT8}
-    if isinstance(scheme, W4):
-        settings["format"] = _W4_NAMES[scheme.bits]
-        settings["group_size"] = scheme.group_size
-        settings["convrot_groupsize"] = scheme.rotation_size
-    elif isinstance(scheme, Int8Grid) and scheme.rotation_size:
+    if known_factors(scheme).multipliers:
+        settings = {"format": _W4_NAMES[scheme.bits], "group_size": scheme.group_size}
+    elif scheme.decoding.rotation:
         settings["convrot"] = True
-        settings["convrot_groupsize"] = scheme.rotation_size
+    if scheme.decoding.rotation:
+        settings["convrot_groupsize"] = scheme.decoding.rotation.size
     return settings | entry.marker
 
 
@@ -277,14 +278,14 @@ def _parts_of(weight: Quantized) -> dict[str, Array]:
         byte_packing.pack(codes >> start, width) for start, width in packing.planes(scheme.bits)
     ]
     parts = {"weight": jnp.concatenate(planes, axis=1).view(jnp.int8)}
-    if not isinstance(scheme, W4):
+    if "groups" not in scales:
         return parts | {"weight_scale": scales["scale"]}
     groups = weight.view.inputs // scheme.group_size
     parts["weight_s_rel"] = scales["groups"][:, :groups]
     parts["weight_s_channel"] = scales["scale"][:, 0]
-    if scheme.has_offsets:
+    if "correction" in scales:
         parts["weight_correction"] = scales["correction"][:, :groups].T
-    if scheme.has_codebook:
+    if weight.codebook is not None:
         parts["weight_codebook"] = weight.codebook
     return parts
 

@@ -102,7 +102,7 @@ def _read_layer(config: Mapping[str, Any], layer: Layer) -> Entry:
     column_scales, row_scales = _scales(layer, "suh", columns), _scales(layer, "svh", rows)
 
     def read() -> Quantized:
-        if marker and marker.read().view(np.uint32).item() != scheme.hash.multiplier:
+        if marker and marker.read().view(np.uint32).item() != scheme.level_kind.hash.multiplier:
             raise unsupported(f"a multiplier of its own in {codebook}")
         strands: Any = rings.read().view(np.uint32).reshape(input_tiles, output_tiles, STRANDS, -1)
         leaves = {

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
+from gizquant_jax._core import byte_packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.numbers import FLOAT_DTYPES, ceil_div
 from gizquant_jax._core.packing import BLOCK_SIZE
@@ -123,7 +124,9 @@ def integers(
         if zero_points:
             points = grid.by_row(zero_points())
             is_packed = scheme.zero_points == "packed"
-            arrays["zero_points"] = affine.pack_zero_points(points) if is_packed else points
+            arrays["zero_points"] = (
+                byte_packing.pack(jnp.asarray(points), 4) if is_packed else points
+            )
         return arrays
 
     return packed(scheme, grid.shape, codes, scale_arrays)
