@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import threadpoolctl
 from jax import lax
 
 import gizquant_jax as gq
+from gizquant_jax._core import blas
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._transforms import drift_correction, sensitivity
 from gizquant_jax._transforms.taps import Block
@@ -110,6 +112,94 @@ def test_calibrate_gathers_every_input():
     )
 
 
+def linear_layer(params, x):
+    return x @ params["w"].T
+
+
+def calibrated_loss(batches, mixing, calibrate):
+    """The loss on all inputs of the batches' distribution, relative to that of plain rounding."""
+    w = gaussian(256, 256)
+    errors = (dense(q) - w for q in (calibrate({"w": w}, batches)["w"], weight("q4", 256)))
+    calibrated, plain = (np.square(mixing @ error.T).sum() for error in errors)
+    return calibrated / plain
+
+
+def at_once(params, batches):
+    return gq.quantize(params, "q4", gq.calibrate(linear_layer, params, batches))
+
+
+def by_blocks(params, batches):
+    return gq.quantize_blocks([(linear_layer, params)], "q4", batches, metric="mse")[0]
+
+
+@pytest.mark.parametrize("calibrate", [at_once, pytest.param(by_blocks, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("decay", [1, 0.03])
+def test_too_few_tokens_do_no_harm(decay, calibrate):
+    mixing = np.diag(np.geomspace(1, decay, 256, dtype="f4"))
+    batches = list(gaussian(64, 8, 256, seed=1) @ mixing)
+    for some in (batches[:1], batches[:8], batches, batches[:2] * 32):
+        assert calibrated_loss(some, mixing, calibrate) < 1.005, len(some)
+
+
+def test_ample_tokens_are_trusted_in_full():
+    mixing = np.geomspace(1, 0.03, 256, dtype="f4")[:, None] * gaussian(256, 256, seed=2)
+    batches = [gaussian(8192, 256, seed=1) @ mixing]
+
+    def trusting(params, batches):
+        return {"w": gq.encode(params["w"], "q4", hessian=batches[0].T @ batches[0])}
+
+    found, best = (calibrated_loss(batches, mixing, way) for way in (at_once, trusting))
+    assert found < 1.02 * best < 0.3
+
+
+def test_a_repeated_sentence_counts_once():
+    params = {"table": gaussian(50, 8), "w": gaussian(8, 8)}
+    batch = {"ids": np.tile(np.arange(10), (4, 20)), "mask": np.ones((4, 200), int)}
+    linears = gq.calibrate(lambda p, batch: p["table"][batch["ids"]] @ p["w"], params, [batch])
+    assert linears["w"].tokens == pytest.approx(10, abs=1)
+
+
+def test_a_hessian_with_nan_is_refused_though_its_tokens_are_few():
+    linear = gq.Linear((1,), hessian=np.full((256, 256), np.nan), tokens=np.float32(2))
+    with pytest.raises(gq.GizquantError, match="NaN"):
+        linear.encode(W, "q4")
+
+
+@pytest.mark.parametrize("batches", [[[1, 2, 3], [4]], [[[1, 2], [3]]], [{"ids": [[1, 2], [3]]}]])
+def test_lists_of_tokens_are_refused_with_the_remedy(batches):
+    for call in (
+        lambda: gq.calibrate(linear_layer, {"w": W}, batches),
+        lambda: gq.choose_formats(linear_layer, {"w": W}, batches, bits=4),
+        lambda: gq.quantize_blocks([(linear_layer, {"w": W})], "q4", batches),
+    ):
+        with pytest.raises(gq.GizquantError, match="batches of their own"):
+            call()
+
+
+def test_find_linears_explains_ragged_lists():
+    with pytest.raises(gq.GizquantError, match="differ in length"):
+        gq.find_linears(lambda p, ids: p["w"][jnp.array(ids)], {"w": W}, [[1, 2], [3]])
+
+
+def test_blas_has_one_thread_until_the_last_caller_is_done():
+    def threads():
+        libraries = threadpoolctl.threadpool_info()
+        return {each["num_threads"] for each in libraries if each["user_api"] == "blas"}
+
+    limited = blas.single_threaded(threads)
+    limited()  # This loads SciPy's BLAS.
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        assert blas.single_threaded(lambda: limited() | threads())() <= {1}
+        assert threads() <= {2} and 1 not in threads()
+
+
+def test_progress_is_shown_on_request(capsys):
+    gq.quantize({"w": W}, {"w": "q4"})
+    assert not capsys.readouterr().err
+    gq.quantize({"w": W}, {"w": "q4"}, progress=True)
+    assert "1/1" in capsys.readouterr().err
+
+
 def test_a_budget_spends_where_the_output_depends_on_it():
     def apply(p, x):
         return 10 * x @ p["loud"].T + x @ p["quiet"].T / 10
@@ -201,12 +291,14 @@ def test_drift_correction_is_a_ridge_regression_toward_the_float_model(part, inp
     exact = Block.of(feed_forward, {"up": oriented(up), "down": oriented(down)})
     rounded = exact.with_weights({"up": oriented(rounded_up)}) if part == "down" else exact
     weights = np.linspace(0.5, 1.5, 200, dtype=np.float32)
-    hessian, moments = drift_correction.gather_statistics(
+    hessian, shortfalls, _ = drift_correction.gather_statistics(
         (part,), exact, rounded, np.split(x, 4), np.split(drifted, 4), np.split(weights, 4)
     )
     inputs, goal = (rows * np.sqrt(weights)[:, None] for rows in (inputs, goal))
     view = View(oriented(matrix).shape, (0 if inputs_first else 1,))
-    corrected = drift_correction.corrected_weight(oriented(matrix), view, hessian, moments[part])
+    corrected = drift_correction.corrected_weight(
+        oriented(matrix), view, hessian, shortfalls[part], 1e6
+    )
     corrected = oriented(np.asarray(corrected))
 
     # Ridge regression is least squares with one more sample for each input.

@@ -26,7 +26,7 @@ LAYERS = {
 
 def check(apply, params, x):
     linears = gq.find_linears(apply, params, x)
-    packed = gq.quantize(params, "q4", linears)
+    packed = gq.quantize(params, dict.fromkeys(linears, "q4"), linears)  # Some would grow.
     fused, decoded = gq.fuse(apply, strict=True), gq.dequantize(packed)
     found = value_and_gradients(lambda x, _: fused(packed, x), x, x)
     wanted = value_and_gradients(lambda x, _: apply(decoded, x), x, x)

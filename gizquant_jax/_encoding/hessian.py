@@ -9,9 +9,6 @@ from jax import Array, lax
 from gizquant_jax._core.jax_compat import varying_like
 from gizquant_jax._core.token_groups import TokenGroups
 
-_PRIOR_TOKENS = 16
-"""A hessian of this many tokens is trusted as much as the guess that all inputs are alike."""
-
 
 class OuterProducts(NamedTuple):
     """A running sum of outer products over tokens. It is a pytree, so loops can carry it."""
@@ -60,10 +57,3 @@ class OuterProducts(NamedTuple):
     def mean(self) -> Array:
         """Zero for a matrix of the stack that saw no token."""
         return self.total / jnp.maximum(self.tokens, 1)[..., None, None]
-
-
-def with_prior(hessian: Array, tokens: Array) -> Array:
-    """Hessians `[*stack, inputs, inputs]`, moved toward the identity if they had few tokens."""
-    variance = jnp.diagonal(hessian, axis1=-2, axis2=-1).mean(axis=-1)
-    ridge = variance * _PRIOR_TOKENS / jnp.maximum(tokens, 1)
-    return hessian + ridge[..., None, None] * jnp.eye(hessian.shape[-1], dtype=hessian.dtype)

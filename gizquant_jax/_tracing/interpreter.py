@@ -68,6 +68,9 @@ class Interpreter(abc.ABC):
         """See, and maybe replace, the results of an equation that had lazy operands."""
         return results
 
+    def after_run(self, jaxpr: Any, assigned: set[str]) -> None:  # noqa: B027
+        """See the whole function's jaxpr, and the names of the leaves that it assigned in place."""
+
     def run_on_shard(
         self, jaxpr: Any, operands: Values, manual_axes: tuple[str, ...]
     ) -> tuple[list[Array], Any]:

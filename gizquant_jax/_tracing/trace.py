@@ -1,7 +1,7 @@
 """Calling a function of any pytrees under an interpreter."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +10,9 @@ from jax.tree_util import PyTreeDef
 from gizquant_jax import _trees
 from gizquant_jax._core import jax_compat
 from gizquant_jax._ops import api as ops
+from gizquant_jax._tracing import mutations
 from gizquant_jax._tracing.interpreter import Interpreter, is_lazy
-from gizquant_jax.errors import GizquantError
-
-Path = tuple[Any, ...]
-"""JAX's keys that lead to a leaf of a `Call`."""
+from gizquant_jax._tracing.mutations import Path
 
 
 class Call(NamedTuple):
@@ -31,8 +29,10 @@ class _Outputs:
 
     structure: PyTreeDef
     static_leaves: dict[int, Any]
-    mutated_paths: list[Path]
-    """The jaxpr's last results are the new values of these leaves."""
+    changed_paths: list[Path]
+    """The state that the function assigned in place."""
+    lost_paths: list[Path]
+    """Those that it did not return. The jaxpr's last results are their new values."""
 
 
 def in_first_argument(path: Path) -> bool:
@@ -49,17 +49,6 @@ def _dense_type(weight: Any) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(ops.decode if _trees.is_packed(weight) else lambda array: array, weight)
 
 
-def _unreturned_mutations(
-    leaves_before: Mapping[Path, Any], call_after: Call, results: Sequence[Any]
-) -> Iterator[tuple[Path, Any]]:
-    """The arrays that the function assigned in place, as NNX does, and did not return."""
-    returned_ids = {id(result) for result in results}
-    for path, leaf in jax.tree.leaves_with_path(call_after):
-        changed = leaves_before.get(path) is not leaf
-        if changed and _trees.is_tensor(leaf) and id(leaf) not in returned_ids:
-            yield path, leaf
-
-
 def _trace(
     structure: PyTreeDef, leaves: Mapping[Path, Any], weight_paths: Sequence[Path]
 ) -> tuple[Any, _Outputs]:
@@ -69,13 +58,16 @@ def _trace(
     def function_of_weights(*dense_weights: Any) -> list[Any]:
         traced_leaves = {**leaves, **dict(zip(weight_paths, dense_weights, strict=True))}
         copy = jax.tree.unflatten(structure, traced_leaves.values())
-        results, result_structure = jax.tree.flatten(copy.function(*copy.args, **copy.kwargs))
+        snapshot = mutations.Snapshot(copy)
+        result = copy.function(*copy.args, **copy.kwargs)
+        results, result_structure = jax.tree.flatten(result)
         static_leaves = {
             index: leaf for index, leaf in enumerate(results) if not jax_compat.is_traced(leaf)
         }
-        mutations = dict(_unreturned_mutations(traced_leaves, copy, results))
-        outputs.append(_Outputs(result_structure, static_leaves, list(mutations)))
-        return [*filter(jax_compat.is_traced, results), *mutations.values()]
+        changes = snapshot.changes()
+        lost = mutations.unreturned(changes, result)
+        outputs.append(_Outputs(result_structure, static_leaves, list(changes), list(lost)))
+        return [*filter(jax_compat.is_traced, results), *lost.values()]
 
     jaxpr = jax.make_jaxpr(function_of_weights)(*(_dense_type(leaves[p]) for p in weight_paths))
     return jaxpr, outputs[0]
@@ -96,18 +88,16 @@ def run(interpreter: Interpreter, call: Call, is_weight: Callable[[Path, Any], b
         weight = interpreter.lazy(name_of(path), leaves[path], in_first_argument(path))
         weights[path] = weight.with_sharding_of(aval)
     computed = iter(interpreter.run(jaxpr, list(weights.values())))
+    interpreter.after_run(jaxpr, {name_of(path) for path in outputs.changed_paths})
     results = [
         outputs.static_leaves[index] if index in outputs.static_leaves else next(computed)
         for index in range(outputs.structure.num_leaves)
     ]
 
     # The function changed a copy of its arguments, which the caller never sees.
-    for path, value in zip(outputs.mutated_paths, computed, strict=True):
+    for path, value in zip(outputs.lost_paths, computed, strict=True):
         if interpreter.computes_result and value is not weights.get(path, leaves.get(path)):
-            raise GizquantError(
-                f"the function changes {name_of(path)!r} in place, and that change would be lost; "
-                "have it return the changed module or state too, or put the model in eval mode"
-            )
+            raise mutations.lost_change_error(name_of(path))
 
     given_ids = {id(weight) for weight in weights.values()}
 

@@ -18,9 +18,9 @@ from gizquant_jax._tracing.interpreter import Values, is_lazy
 from gizquant_jax._tracing.lazy_weight import AxisFactor, Indices
 from gizquant_jax._tracing.product import Product
 from gizquant_jax._tracing.ragged_dot import RaggedDot
+from gizquant_jax._transforms.batches import Repeats, checked_batches
 from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
 from gizquant_jax._transforms.watcher import Watcher, split_off_static
-from gizquant_jax.errors import GizquantError
 
 Sums = dict[str, OuterProducts]
 
@@ -106,7 +106,7 @@ def _rows_of_all_inputs(product: Product, linear: Linear) -> Array:
 
 
 def _input_key(product: Product, linear: Linear) -> Hashable:
-    """Equal for products that add the same terms to their weights' sums."""
+    """A key that is equal for products with the same inputs, whose weights can share a hessian."""
     weight = product.weight
     roles = [*range(linear.stack_dims), *linear.input_axes]
 
@@ -128,7 +128,10 @@ def _input_key(product: Product, linear: Linear) -> Hashable:
 
 
 def hessian_owners(finder: Finder, weights: Mapping[str, Any]) -> dict[str, str]:
-    """For each weight, the first that sees the very same inputs, as queries do for keys."""
+    """For each weight, the first weight with the same inputs, whose hessian it shares.
+
+    In attention, for example, the key and value projections share that of the queries.
+    """
     first_with_key: dict[Hashable, str] = {}
     owners = {}
     for name, linear in finder.linears.items():
@@ -155,11 +158,12 @@ def calibrate(apply: Callable[..., Any], params: Any, batches: Iterable[Any]) ->
 
     Returns:
         A `Linear` for each weight by name, with a float32 `hessian` of `[*stack, inputs, inputs]`.
-        Weights with the same input share one array. An expert's is over its own `tokens`. If it
-        saw none that is zero, and `quantize` rounds it as without calibration.
+        Weights with the same input share one array. Its `tokens` count the distinct tokens behind
+        it, which for an expert are its own. `quantize` damps a hessian of few tokens, and rounds
+        as without calibration where they are too few to help.
 
     Raises:
-        GizquantError: If `batches` is empty, or is one array.
+        GizquantError: If `batches` is empty or is one array, or a batch holds Python lists.
 
     Example:
         >>> params = {"w": jnp.ones((2, 16))}
@@ -167,15 +171,14 @@ def calibrate(apply: Callable[..., Any], params: Any, batches: Iterable[Any]) ->
         >>> linears["w"].hessian.tolist()
         [[1.0, 2.0], [2.0, 4.0]]
     """
-    if _trees.is_tensor(batches):
-        raise GizquantError("`batches` is one array; pass a list of batches, such as `[x]`")
-    remaining = iter(batches)
-    first = list(itertools.islice(remaining, 1))
-    if not first:
-        raise GizquantError("`batches` is empty; calibration needs at least one")
-    finder = run_finder(apply, (params, first[0]), {})
+    remaining = checked_batches(batches)
+    first = next(remaining)
+    finder = run_finder(apply, (params, first), {})
     finder.warn_of_unfollowed()
-    return _measured(apply, params, itertools.chain(first, remaining), finder, finder.linears)
+    repeats = Repeats()
+    counted_batches = map(repeats.add, itertools.chain([first], remaining))
+    linears = _measured(apply, params, counted_batches, finder, finder.linears)
+    return {name: repeats.discounted(linear) for name, linear in linears.items()}
 
 
 def calibrate_named(
@@ -209,12 +212,7 @@ def _measured(
     for batch in batches:
         sums = add_batch(arrays, batch, sums)
     hessians = {name: outer_products.mean() for name, outer_products in sums.items()}
-
-    def tokens_of(name: str) -> Array | None:
-        has_experts = any(isinstance(product, RaggedDot) for product in finder.products[name])
-        return sums[name].tokens if has_experts else None
-
     return {
-        name: dataclasses.replace(linears[name], hessian=hessians[owner], tokens=tokens_of(owner))
+        name: dataclasses.replace(linears[name], hessian=hessians[owner], tokens=sums[owner].tokens)
         for name, owner in owners.items()
     }

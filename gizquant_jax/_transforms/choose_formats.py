@@ -18,15 +18,16 @@ from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import api as ops
 from gizquant_jax._transforms import sensitivity
-from gizquant_jax._transforms.linears import Linear, find_linears
+from gizquant_jax._transforms.batches import checked_batches
+from gizquant_jax._transforms.find_linears import Linear, find_linears, is_packed_by_default
 from gizquant_jax._transforms.sensitivity import Metric
 from gizquant_jax.errors import GizquantError, error_context
 
 CODEBOOKS = tuple(f"q{bits}" for bits in range(2, 9))
 
 _CLEAR_GAIN = 0.7
-"""Sensitivities are estimates. To narrow a weight below the uniform format that fits, they have to
-promise a loss of under this share of the loss without that."""
+"""Sensitivities are only estimates. So weights are made narrower than the best uniform format only
+if that promises to cut the loss to under this share."""
 
 
 class Candidate(NamedTuple):
@@ -109,7 +110,7 @@ def _size(chosen: _Choice) -> int:
 
 
 def _uniform(candidates: Mapping[str, Sequence[Candidate]], scheme: Format) -> _Choice:
-    """One format for all weights. One that cannot take it gets the most similar that it can."""
+    """`scheme` for all weights. A weight that cannot take it gets its most similar candidate."""
 
     def dissimilarity(candidate: Candidate) -> tuple[bool, int]:
         return candidate.scheme != scheme, abs(candidate.scheme.bits - scheme.bits)
@@ -152,7 +153,7 @@ def _widened(
 def _sizes_in_memory(
     shape: tuple[int, ...], linear: Linear, formats: Sequence[FormatLike]
 ) -> dict[Format, int]:
-    """A weight's bytes in each format, or in the relative that its width allows."""
+    """A weight's bytes in each format, or in the fallback that its width needs."""
     view = View.of(shape, linear.input_axes, linear.stack_dims)
     sizes = {}
     for requested in map(parse_format, formats):
@@ -216,7 +217,8 @@ def choose_formats(
         params: A pytree with the dense weights.
         batches: One or more sample inputs, such as `[x]`.
         linears: The weights to choose for, from `find_linears` or `calibrate`. By default, all
-            that `apply` multiplies by. Add `Linear((1,))` for a table of embeddings.
+            that `apply` multiplies by. Add `Linear((1,))` for a table of embeddings. Routers and
+            weights that padding would make grow stay dense, outside the budget.
         bits: A budget in bits for each element of those weights, with their scales and padding.
         nbytes: A budget in bytes for those weights, in place of `bits`.
         formats: The formats to choose among. One that cannot take a weight's width gives way to a
@@ -243,14 +245,20 @@ def choose_formats(
     """
     if (bits is None) == (nbytes is None) or metric not in get_args(Metric):
         raise GizquantError('give either `bits` or `nbytes`, and the metric "kl" or "mse"')
-    batches = [] if _trees.is_tensor(batches) else list(batches)
-    if not batches:
-        raise GizquantError("`batches` is a list of one or more batches, such as `[x]`")
+    batches = list(checked_batches(batches))
     if linears is None:
         linears = find_linears(apply, params, batches[0])
     leaves, _ = _trees.flatten(params)
     if not linears or not all(_trees.is_matrix(leaves.get(name)) for name in linears):
         raise GizquantError("`linears` must name one or more dense matrices of `params`")
+    probe = sensitivity.probe_format(map(parse_format, formats))
+    linears = {
+        name: linear
+        for name, linear in linears.items()
+        if is_packed_by_default(leaves[name], linear, probe)
+    }
+    if not linears:
+        raise GizquantError("each weight is a router, or is too small to gain by being packed")
 
     sizes = {name: _sizes_in_memory(leaves[name].shape, linears[name], formats) for name in linears}
     candidates = {name: candidates_for(sizes[name]) for name in linears}

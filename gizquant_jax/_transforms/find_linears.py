@@ -1,6 +1,7 @@
 """Finding the weights that a model multiplies by, and naming those that cannot be followed."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,18 +12,23 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from gizquant_jax._core import jax_compat
-from gizquant_jax._encoding.hessian import with_prior
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.tensor_kinds import Kind, kinds_of, words_of, would_grow
+from gizquant_jax._encoding import output_feedback
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.registry import FormatLike
+from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing.interpreter import Values, is_lazy, operation_name
 from gizquant_jax._tracing.lazy_weight import LazyWeight, NeedsDense
 from gizquant_jax._tracing.product import Product
+from gizquant_jax._tracing.routers import routing_weights
+from gizquant_jax._transforms import shrinkage
 from gizquant_jax._transforms.watcher import Watcher, split_off_static
-from gizquant_jax.errors import DenseWarning
+from gizquant_jax.errors import DenseWarning, GizquantError
 
 _LARGE = 128 * 128
 """The elements from which a matrix that stays dense is worth a warning."""
+_FEW_OUTPUTS = 4
 
 _PRODUCTS = (
     lax.dot_general_p,
@@ -45,8 +51,10 @@ class Linear:
             on error feedback.
         output_hessian: The mean of `g g.T` over the gradients of the weight's outputs,
             `[*stack, outputs, outputs]`. With `hessian`, it turns on feedback across outputs too.
-        tokens: For experts, how many tokens each hessian is the mean of, `[*stack]`. One of few
-            tokens is then trusted less.
+        tokens: How many distinct tokens each hessian is the mean of, `[*stack]`. Hessians of few
+            tokens are then damped more, or ignored. Without it, they are trusted in full.
+        is_router: Whether the weight chooses among experts. A small error there sends a token to
+            another expert, so it stays dense unless a dict or a rule gives it a format.
 
     Example:
         >>> linears = {"kernel": gq.Linear(input_axes=(0,))}
@@ -59,6 +67,7 @@ class Linear:
     hessian: Array | None = dataclasses.field(default=None, repr=False)
     output_hessian: Array | None = dataclasses.field(default=None, repr=False, kw_only=True)
     tokens: Array | None = dataclasses.field(default=None, repr=False, kw_only=True)
+    is_router: bool = dataclasses.field(default=False, repr=False, kw_only=True)
 
     @classmethod
     def inputs_last(cls, w: Array) -> "Linear":
@@ -67,15 +76,42 @@ class Linear:
 
     @property
     def statistics(self) -> dict[str, Array | None]:
-        """Those arguments of `gq.encode`."""
-        hessian = self.hessian
-        if hessian is not None and self.tokens is not None:
-            hessian = with_prior(hessian, self.tokens)
-        return {"hessian": hessian, "output_hessian": self.output_hessian}
+        """The hessians as arguments of `gq.encode`, damped as far as their `tokens` call for."""
+        hessian, output_hessian = self.hessian, self.output_hessian
+        if self.tokens is not None and hessian is not None:
+            hessian = shrinkage.shrunk(hessian, self.tokens)
+        if self.tokens is not None and output_hessian is not None:
+            damping = output_feedback.RELATIVE_DAMPING
+            output_hessian = shrinkage.shrunk(output_hessian, self.tokens, damping)
+        return {"hessian": hessian, "output_hessian": output_hessian}
 
     def encode(self, w: Array, format: FormatLike) -> Quantized:
         """`gq.encode`, with the fields as its arguments of the same names."""
         return ops.encode(w, format, self.input_axes, stack_dims=self.stack_dims, **self.statistics)
+
+
+def _view(w: Any, linear: Linear) -> View:
+    return View.of(w.shape, linear.input_axes, linear.stack_dims)
+
+
+def is_packed_by_default(w: Any, linear: Linear, format: FormatLike) -> bool:
+    """Whether a format for all weights applies to this one: it is no router, and would not grow."""
+    scheme, view = parse_format(format), _view(w, linear)
+    # A matrix of so few outputs is mostly padding, so it has to beat 16 bits whatever its dtype.
+    dense_bits = 16 if view.outputs <= _FEW_OUTPUTS else 8 * w.dtype.itemsize
+    padded_size = math.prod(scheme.padded(view))
+    grows = would_grow(view.outputs * view.inputs, dense_bits, padded_size, scheme.bits)
+    return not (linear.is_router or grows)
+
+
+def _routers_by_name(views: Mapping[str, View]) -> set[str]:
+    """The weights that `convert` would take for routers."""
+    shapes = {}
+    for name, view in views.items():
+        # `kinds_of` expects Flax's order of axes where a name says "kernel", and otherwise torch's.
+        order = -1 if "kernel" in words_of(name) else 1
+        shapes[name] = (view.outputs, view.inputs)[::order]
+    return {name for name, kind in kinds_of(shapes).items() if kind is Kind.ROUTER}
 
 
 def _linear_for(product: Product) -> Linear | None:
@@ -118,6 +154,15 @@ class Finder(Watcher):
         """The products that each of the `linears` serves."""
         self.unfollowed: dict[str, str] = {}
         """Each large matrix that reaches a product unfollowed, and the operation in its way."""
+        self._sources: dict[str, Any] = {}
+        self._weights_by_equation: dict[int, set[str]] = {}
+        self._unplaced_weights: set[str] = set()
+        """The weight that `see` has met in the equation that is being evaluated."""
+
+    def lazy(self, name: str, leaf: Any, in_first_argument: bool) -> LazyWeight:
+        if in_first_argument:
+            self._sources[name] = leaf
+        return super().lazy(name, leaf, in_first_argument)
 
     def multiply(self, product: Product) -> Array:
         if product.weight.packed:
@@ -127,6 +172,7 @@ class Finder(Watcher):
 
     def see(self, product: Product) -> None:
         name, linear = product.weight.name, _linear_for(product)
+        self._unplaced_weights.add(name)
         if linear is None or product.weight.derived_from:
             return
         earlier = self.linears.get(name, linear)
@@ -137,6 +183,8 @@ class Finder(Watcher):
     def after_equation(
         self, equation: JaxprEqn, operands: Values, results: Values, by_rule: bool
     ) -> Values:
+        self._weights_by_equation.setdefault(id(equation), set()).update(self._unplaced_weights)
+        self._unplaced_weights.clear()
         weights = list(filter(is_lazy, operands))
         if by_rule or not _may_multiply(equation):
             return [self._traced_back(result, equation, weights, by_rule) for result in results]
@@ -145,6 +193,20 @@ class Finder(Watcher):
         for weight in plain or weights:
             self.unfollowed = _origins(weight, equation) | self.unfollowed
         return results
+
+    def after_run(self, jaxpr: Any, assigned: set[str]) -> None:
+        for name in assigned:  # It is state, such as a recurrent cell's, and no weight.
+            self.linears.pop(name, None)
+            self.unfollowed.pop(name, None)
+        views = {name: _view(self._sources[name], linear) for name, linear in self.linears.items()}
+        # A wide layer whose largest outputs are kept, as in a sparse autoencoder, is no router.
+        routers = _routers_by_name(views) | {
+            name
+            for name in routing_weights(jaxpr, self._weights_by_equation) & views.keys()
+            if 2 * views[name].outputs <= views[name].inputs
+        }
+        for name in routers:
+            self.linears[name] = dataclasses.replace(self.linears[name], is_router=True)
 
     def _traced_back(
         self, result: Any, equation: JaxprEqn, weights: Sequence[LazyWeight], by_rule: bool
@@ -188,6 +250,14 @@ def run_finder(apply: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
     return finder
 
 
+def _is_ragged(node: Any) -> bool:
+    """Whether this is a list of lists of integers that differ in length."""
+    if not isinstance(node, list) or not all(isinstance(row, list) for row in node):
+        return False
+    has_only_integers = all(type(item) is int for row in node for item in row)
+    return has_only_integers and len(set(map(len, node))) > 1
+
+
 def find_linears(
     apply: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any
 ) -> dict[str, Linear]:
@@ -195,7 +265,7 @@ def find_linears(
 
     Nothing is computed, so shapes may stand in for arrays. A large matrix that reaches a product
     which `fuse` could not keep packed, such as `w * mask`, is named in a `DenseWarning`. A table
-    that is only indexed is not reported.
+    that is only indexed is not reported. A router is marked, by its name or by how it is used.
 
     Args:
         apply: The model, called as `apply(params, *args, **kwargs)`.
@@ -213,6 +283,13 @@ def find_linears(
         >>> gq.find_linears(apply, params, jnp.ones((2, 128)))
         {'dense.kernel': Linear(input_axes=(0,), stack_dims=0)}
     """
-    finder = run_finder(apply, (params, *args), kwargs)
+    try:
+        finder = run_finder(apply, (params, *args), kwargs)
+    except (AttributeError, TypeError, ValueError) as error:
+        if not any(map(_is_ragged, jax.tree.leaves((args, kwargs), is_leaf=_is_ragged))):
+            raise
+        raise GizquantError(
+            "the lists of tokens differ in length; pass one of them, as `np.array([tokens])`"
+        ) from error
     finder.warn_of_unfollowed()
     return finder.linears

@@ -1,4 +1,4 @@
-"""A model's linear layers: which weights they are, and the inputs that they see."""
+"""The inputs that a model's linear layers see."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,7 @@ from typing import Any
 from jax import Array
 
 from gizquant_jax._tracing.product import Product
-from gizquant_jax._transforms.find_linears import Linear, find_linears
 from gizquant_jax._transforms.watcher import Watcher
-
-__all__ = ["Linear", "find_linears", "inputs_seen"]
 
 
 class _InputRecorder(Watcher):

@@ -1,4 +1,4 @@
-"""How much a model minds an error in each output of a matrix, with one block in memory at a time.
+"""How errors in a matrix's outputs change the loss, measured with one block in memory at a time.
 
 The *output hessian* is the mean of `g g.T`, where `g` is the gradient of `random_loss` by those
 outputs in the float model. With the inputs' hessian it approximates the model's own, as in YAQA.
@@ -18,10 +18,10 @@ from gizquant_jax._trees import sum_over
 from gizquant_jax.errors import GizquantError
 
 MOST_OUTPUTS = 1 << 14
-"""A matrix with more, such as a head, would have a hessian of over a gigabyte, and gets none."""
+"""A matrix with more outputs, such as a head, gets no output hessian: it would exceed 1 GB."""
 
 Cotangents = list[Array]
-"""Those of the floating-point leaves of one batch."""
+"""The cotangents of one batch's floating-point leaves."""
 
 
 class GradientStatistics(NamedTuple):
@@ -30,12 +30,12 @@ class GradientStatistics(NamedTuple):
     token_weights: Sequence[Array | None]
     """For each batch, how much each token's error counts: the norm of its gradient.
 
-    The square would be exact, but one draw of the loss tells that too unevenly.
+    Theory asks for the squared norm, but with one sampled label that is too noisy.
     """
 
 
-class Shelf(Protocol):
-    """Keeps a list of batches for each block, as a dict does."""
+class ActivationStore(Protocol):
+    """Holds the batches of each block by its index. A dict will do, or files on disk."""
 
     def __setitem__(self, index: int, batches: Sequence[Any], /) -> None: ...
 
@@ -62,7 +62,7 @@ def _pulled_back(block: Block, x: Any, cotangents: Cotangents) -> Cotangents:
 class Backpropagation:
     """The cotangents of each block's output.
 
-    A pass forward puts each block's inputs into `kept`, which may be on disk. A pass backward
+    The forward pass puts each block's inputs into `store`, which may be on disk. The backward pass
     replaces them with the cotangents of the same shape.
     """
 
@@ -72,26 +72,26 @@ class Backpropagation:
         count: int,
         batches: Sequence[Any],
         metric: Metric,
-        kept: Shelf,
+        store: ActivationStore,
     ) -> None:
         self.block_at = block_at
         self.count = count
         self.metric = metric
-        self.kept = kept
-        kept[0] = batches
+        self.store = store
+        store[0] = batches
 
     def run(self, progress: Callable[[range, str], Iterable[int]]) -> None:
         for index in progress(range(self.count - 1), "running"):
-            outputs = advance(self.block_at(index), self.kept[index])
-            self.kept[index + 1] = jax.device_get(outputs)
+            outputs = advance(self.block_at(index), self.store[index])
+            self.store[index + 1] = jax.device_get(outputs)
         for index in progress(range(self.count - 1, 0, -1), "taking gradients"):
-            block, inputs = self.block_at(index), self.kept[index]
+            block, inputs = self.block_at(index), self.store[index]
             pairs = zip(inputs, self._cotangents(index, block, inputs), strict=True)
-            self.kept[index] = jax.device_get([_pulled_back(block, *pair) for pair in pairs])
+            self.store[index] = jax.device_get([_pulled_back(block, *pair) for pair in pairs])
 
     def _cotangents(self, index: int, block: Block, inputs: Sequence[Any]) -> Any:
         if index + 1 < self.count:
-            return self.kept[index + 1]
+            return self.store[index + 1]
         # Logits are large, so those of each batch are made when they are needed.
         return (
             _loss_gradient(advance(block, [x])[0], jax.random.key(number), self.metric)
@@ -101,7 +101,7 @@ class Backpropagation:
     def statistics(
         self, index: int, block: Block, names: tuple[str, ...], inputs: Sequence[Any]
     ) -> GradientStatistics:
-        """For some tapped matrices of a block that share their inputs, given its float inputs."""
+        """The statistics of tapped matrices that share an input. `inputs` are the float model's."""
         token_weights = []
 
         def sums_of(x: Any, cotangents: Cotangents) -> dict[str, OuterProducts]:
@@ -117,10 +117,12 @@ class Backpropagation:
 def _gradient_sums(
     names: tuple[str, ...], block: Block, x: Any, cotangents: Cotangents
 ) -> tuple[dict[str, OuterProducts], Array]:
-    """The outer products of the gradients, and each token's norm of them all."""
+    """The outer products of each matrix's output gradients, and each token's gradient norm."""
     _, taps = run_tapped(block, x)
-    nudges = {name: jnp.zeros_like(taps[name].result) for name in names}
-    _, pull_back = jax.vjp(lambda nudges: _floats(run_tapped(block, x, nudges)[0]), nudges)
+    perturbations = {name: jnp.zeros_like(taps[name].result) for name in names}
+    _, pull_back = jax.vjp(
+        lambda perturbations: _floats(run_tapped(block, x, perturbations)[0]), perturbations
+    )
     [gradients] = pull_back(cotangents)
     rows = {name: taps[name].product.result_rows(gradients[name]) for name in names}
     squares = sum(jnp.square(each.astype(jnp.float32)).sum(axis=1) for each in rows.values())

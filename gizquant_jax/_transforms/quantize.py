@@ -1,17 +1,19 @@
 """Packing and unpacking the weights of a whole tree."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.typing import DTypeLike
+from tqdm import tqdm
 
 from gizquant_jax import _trees
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import api as ops
-from gizquant_jax._transforms.find_linears import Linear
-from gizquant_jax.errors import GizquantError, error_context
+from gizquant_jax._transforms.find_linears import Linear, is_packed_by_default
+from gizquant_jax.errors import DenseWarning, GizquantError, error_context
 
 Rule = FormatLike | Mapping[str, FormatLike | None] | Callable[[str, Any], FormatLike | None]
 
@@ -28,18 +30,44 @@ def formats_by_name(
             "shapes do not tell which way round a weight is multiplied; pass "
             "`find_linears(apply, params, x)` as `linears`, or a rule as the format"
         )
-    return dict.fromkeys(linears, parse_format(format))
+    scheme = parse_format(format)
+    formats: dict[str, FormatLike | None] = dict.fromkeys(linears, scheme)
+    for name in linears.keys() & matrices.keys():
+        with error_context(repr(name)):
+            if not is_packed_by_default(matrices[name], linears[name], scheme):
+                formats[name] = None
+    return formats
 
 
-def quantize(params: Any, format: Rule = "q4", linears: Mapping[str, Linear] | None = None) -> Any:
+def report_nothing_packed(format: Rule, has_linears: bool, stacklevel: int) -> None:
+    """A rule that chooses nothing is a mistake. A model may be too small to gain, though."""
+    if isinstance(format, Mapping) or callable(format) or not has_linears:
+        raise GizquantError("no weight was chosen, so nothing would be packed; check the rule")
+    warnings.warn(
+        "nothing was packed: each weight is a router, or is so small that padding would make it "
+        "grow; to pack one all the same, name it in a dict of formats",
+        DenseWarning,
+        stacklevel=stacklevel + 1,
+    )
+
+
+def quantize(
+    params: Any,
+    format: Rule = "q4",
+    linears: Mapping[str, Linear] | None = None,
+    *,
+    progress: bool = False,
+) -> Any:
     """Pack the weights of a pytree or a module.
 
     Args:
         params: The pytree. Its leaves are named by their paths, as in `layers.0.weight`.
-        format: One format, for just the `linears`. Or a dict by name, or a rule
-            `(name, leaf) -> format or None`: these may choose any floating-point matrix.
+        format: One format, for the `linears` except routers and weights that padding would make
+            grow. Or a dict by name, or a rule `(name, leaf) -> format or None`: these may choose
+            any floating-point matrix.
         linears: How each weight is multiplied, from `find_linears` or `calibrate`. A weight that is
             not among them is taken as `[..., outputs, inputs]`, which also suits embeddings.
+        progress: Whether to show a progress bar on stderr. With hessians, this can take minutes.
 
     Returns:
         The same tree, with a `Quantized` for each chosen weight.
@@ -55,11 +83,15 @@ def quantize(params: Any, format: Rule = "q4", linears: Mapping[str, Linear] | N
         'q4'
     """
     leaves, structure = _trees.flatten(params)
-    return structure.unflatten((leaves | packed_by_name(leaves, format, linears)).values())
+    packed = packed_by_name(leaves, format, linears, progress)
+    return structure.unflatten((leaves | packed).values())
 
 
 def packed_by_name(
-    leaves: Mapping[str, Any], format: Rule, linears: Mapping[str, Linear] | None
+    leaves: Mapping[str, Any],
+    format: Rule,
+    linears: Mapping[str, Linear] | None,
+    progress: bool = False,
 ) -> dict[str, Quantized]:
     """The weights that `quantize` chooses among a tree's leaves, as it packs them."""
     matrices = {name: leaf for name, leaf in leaves.items() if _trees.is_matrix(leaf)}
@@ -69,9 +101,9 @@ def packed_by_name(
         raise GizquantError(f"{unknown[0]!r} is no dense floating-point matrix of `params`")
     chosen = {name: choice for name, choice in formats.items() if choice is not None}
     if not chosen:
-        raise GizquantError("no weight was chosen, so nothing would be packed; check the rule")
+        report_nothing_packed(format, bool(linears), stacklevel=3)
     packed = {}
-    for name, choice in chosen.items():
+    for name, choice in tqdm(chosen.items(), "packing", disable=not progress):
         inputs_last = Linear.inputs_last(matrices[name])
         with error_context(repr(name)):
             packed[name] = linears.get(name, inputs_last).encode(matrices[name], choice)

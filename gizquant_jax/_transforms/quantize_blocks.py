@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, get_args
 import jax
 import jax.numpy as jnp
 from jax import Array
+from tqdm import tqdm
 
 from gizquant_jax import _trees
 from gizquant_jax._core.matrix_view import View
@@ -15,6 +16,7 @@ from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import api as ops
 from gizquant_jax._transforms import drift_correction
+from gizquant_jax._transforms.batches import Repeats, checked_batches
 from gizquant_jax._transforms.calibrate import calibrate_named, hessian_owners
 from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
 from gizquant_jax._transforms.output_hessians import (
@@ -22,7 +24,7 @@ from gizquant_jax._transforms.output_hessians import (
     Backpropagation,
     GradientStatistics,
 )
-from gizquant_jax._transforms.quantize import Rule, formats_by_name
+from gizquant_jax._transforms.quantize import Rule, formats_by_name, report_nothing_packed
 from gizquant_jax._transforms.sensitivity import Metric
 from gizquant_jax._transforms.taps import Block, advance, run_tapped
 from gizquant_jax.errors import GizquantError, error_context
@@ -42,16 +44,19 @@ Pack = Callable[[str, Callable[[], Target]], Quantized]
 class Calibration:
     """The activations of the float and of the quantized model, as they pass from block to block."""
 
-    def __init__(self, batches: Sequence[Any], gradients: Backpropagation | None) -> None:
+    def __init__(
+        self, batches: Sequence[Any], gradients: Backpropagation | None, repeats: Repeats
+    ) -> None:
         self.exact_batches = self.drifted_batches = batches
         self.gradients = gradients
+        self.repeats = repeats
         self.index = 0
 
     def finder(self, block: Block) -> Finder:
         return run_finder(block.apply, (block.params, self.exact_batches[0]), {})
 
     def quantize(self, block: Block, names: Collection[str], pack: Pack) -> Block:
-        """Pack some weights of the next block, in the order of their use. Gives it as rounded."""
+        """Pack some of the next block's weights in order of use. Returns the block as rounded."""
         rounded, weights = block, _trees.flatten(block.params)[0]
         finder = self.finder(block)
         # The inputs of each stage depend on how the stages before it were rounded.
@@ -82,22 +87,26 @@ class Calibration:
         tapped = jax.eval_shape(_tapped_names, exact, self.exact_batches[0])
         if not tapped.keys() >= set(names):
             measured = calibrate_named(rounded.apply, rounded.params, self.drifted_batches, names)
-            return {name: Target(weights[name], measured[name]) for name in names}
+            return {
+                name: Target(weights[name], self.repeats.discounted(measured[name]))
+                for name in names
+            }
         views = {
             name: View(weights[name].shape, linear.input_axes)
             for name, linear in multiplied.items()
         }
         output_hessians, token_weights = self._gradient_statistics(exact, views)
-        hessian, cross_moments = drift_correction.gather_statistics(
+        hessian, shortfalls, tokens = drift_correction.gather_statistics(
             names, exact, rounded, self.exact_batches, self.drifted_batches, token_weights
         )
+        tokens *= self.repeats.distinct_share
         return {
             name: Target(
                 drift_correction.corrected_weight(
-                    weights[name], views[name], hessian, cross_moments[name]
+                    weights[name], views[name], hessian, shortfalls[name], tokens
                 ),
                 dataclasses.replace(
-                    linear, hessian=hessian, output_hessian=output_hessians.get(name)
+                    linear, hessian=hessian, output_hessian=output_hessians.get(name), tokens=tokens
                 ),
             )
             for name, linear in multiplied.items()
@@ -115,7 +124,7 @@ def _tapped_names(block: Block, x: Any) -> dict[str, None]:
 
 
 def _stages(finder: Finder, weights: Mapping[str, Any], names: Collection[str]) -> list[list[str]]:
-    """First the weights that are only looked up. Then those that share an input, in turn."""
+    """The weights in the order of packing: lookup tables, then each group that shares an input."""
     by_owner: dict[str, list[str]] = {}
     for name, owner in hessian_owners(finder, weights).items():
         if name in names:
@@ -140,9 +149,7 @@ def _formats_of_block(
     }
 
 
-def _check_arguments(count: int, format: Rule, batches: Sequence[Any], metric: Any) -> None:
-    if not batches:
-        raise GizquantError("`batches` is a list of one or more batches, such as `[x]`")
+def _check_arguments(count: int, format: Rule, metric: Any) -> None:
     if metric not in (None, *get_args(Metric)):
         raise GizquantError(f'the metric is None, "kl" or "mse", not {metric!r}')
     if isinstance(format, Mapping):
@@ -161,12 +168,14 @@ def quantize_blocks(
     batches: Iterable[Any],
     *,
     metric: Metric | None = None,
+    progress: bool = False,
 ) -> list[Any]:
     """Calibrate and pack a model one block at a time. This is the best calibration that we have.
 
     Each matrix is rounded with error feedback for the inputs that the quantized model gives it,
-    and is first moved so as to make up for the error of all before it. A matrix that is part of a
-    stack, is used twice, or is used within a loop gets only the feedback.
+    and is first moved to make up for the rounding errors of earlier layers. A matrix in a
+    stack, is used twice, or is used within a loop gets only the feedback. Statistics of few tokens
+    are damped, or ignored where they would do harm.
 
     Args:
         blocks: Pairs `(apply, params)`, where `apply(params, x)` gives the next block's `x`. One
@@ -178,6 +187,7 @@ def quantize_blocks(
         metric: What should change least in the last block's output: "kl" for logits, or "mse".
             Errors are then fed across each matrix's outputs too. That takes a backward pass, which
             keeps one set of activations for each block in host memory.
+        progress: Whether to show progress bars on stderr.
 
     Returns:
         Each block's `params`, with a `Quantized` for each chosen weight.
@@ -194,21 +204,22 @@ def quantize_blocks(
         >>> packed[1]["w"].format
         'q4'
     """
-    batches = [] if _trees.is_tensor(batches) else list(batches)
+    batches = list(checked_batches(batches))
     count = len(blocks)
-    _check_arguments(count, format, batches, metric)
+    _check_arguments(count, format, metric)
 
     def block_at(index: int) -> Block:
         return Block.of(*blocks[index])
 
+    over = functools.partial(tqdm, disable=not progress)
     gradients = None
     if metric is not None:
         gradients = Backpropagation(block_at, count, batches, metric, {})
-        gradients.run(lambda indices, _: indices)
-    calibration = Calibration(batches, gradients)
+        gradients.run(over)
+    calibration = Calibration(batches, gradients, Repeats(batches))
     results = []
-    anything_packed = False
-    for index in range(count):
+    anything_packed = has_linears = False
+    for index in over(range(count), "calibrating"):
         block = block_at(index)
         finder = calibration.finder(block)
         finder.warn_of_unfollowed()
@@ -220,8 +231,9 @@ def quantize_blocks(
             calibration.move_on(block, rounded)
         results.append(block.with_weights(packer.packed).params)
         anything_packed |= bool(packer.packed)
+        has_linears |= bool(finder.linears)
     if not anything_packed:
-        raise GizquantError("no weight was chosen, so nothing would be packed; check the rule")
+        report_nothing_packed(format, has_linears, stacklevel=2)
     return results
 
 

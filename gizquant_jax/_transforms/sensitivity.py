@@ -1,4 +1,4 @@
-"""How much rounding a weight changes a model's output. Both kinds of budget measure it here.
+"""How much rounding a weight changes a model's output. Budgets choose formats by this.
 
 A rounding error `E` changes the output by about `(g . E)^2 / 2`, where `g` is the gradient along a
 random direction of the output. That is the weight's *sensitivity*. Rows are rounded independently,
@@ -22,7 +22,7 @@ Metric = Literal["kl", "mse"]
 
 
 def probe_format(schemes: Iterable[Format]) -> Format:
-    """Of a weight's candidate formats, the one nearest to 4 bits."""
+    """The candidate format that is nearest to 4 bits."""
     return min(schemes, key=lambda scheme: abs(scheme.bits - 4))
 
 
@@ -59,7 +59,7 @@ def backpropagate(
         x: Its input, or None if no earlier part needs a cotangent.
         errors: The `rounding_error` of each weight to measure.
         input_axes: Those weights' input axes.
-        cotangent: Of the function's result. None if that is the loss.
+        cotangent: The cotangent of the function's result, or None if that result is the loss.
 
     Returns:
         The sensitivity of each weight in `errors`, and the cotangent of `x`.

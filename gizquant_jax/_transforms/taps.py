@@ -1,4 +1,7 @@
-"""Running a block of a model with a tap on each matrix: what it reads, and where that is summed."""
+"""Running a block of a model with a *tap* on each matrix.
+
+A tap records the product's inputs, its result, and the sum that the result is added into.
+"""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -17,7 +20,7 @@ from gizquant_jax._tracing.product import Product
 from gizquant_jax._transforms.watcher import Watcher
 
 _INLINED_CALLS = (primitives.jit_p, primitives.remat_p)
-"""The interpreter runs these bodies in place. No value can leave the others, such as a loop's."""
+"""The interpreter inlines these calls. A tap cannot carry values out of other bodies."""
 _SUM_STEPS = (lax.add_p, lax.reshape_p, lax.convert_element_type_p)
 """These keep a product's elements in their order, and change them only by adding."""
 
@@ -25,7 +28,7 @@ _SUM_STEPS = (lax.add_p, lax.reshape_p, lax.convert_element_type_p)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """A function and its parameters as a pytree of arrays, so that like blocks compile once."""
+    """A function and its parameters as one pytree. Blocks of the same shapes compile once."""
 
     arrays: list[Any]
     """The leaves of the parameters, with None for each that is no array."""
@@ -65,9 +68,9 @@ class Tap(NamedTuple):
 
 
 class _Tapper(Watcher):
-    def __init__(self, nudges: Mapping[str, Array]) -> None:
+    def __init__(self, perturbations: Mapping[str, Array]) -> None:
         super().__init__()
-        self.nudges = nudges
+        self.perturbations = perturbations
         self.taps: dict[str, Tap] = {}
         self.untappable: set[str] = set()
         self._open_sums: set[str] = set()
@@ -99,8 +102,8 @@ class _Tapper(Watcher):
     def _tapped(self, result: Array) -> Array:
         assert self._product is not None
         name = self._product.weight.name
-        if name in self.nudges:
-            result += self.nudges[name]
+        if name in self.perturbations:
+            result += self.perturbations[name]
         self.taps[name] = Tap(self._product, result, result)
         self._open_sums.add(name)
         self._product = None
@@ -117,13 +120,14 @@ class _Tapper(Watcher):
 
 
 def run_tapped(
-    block: Block, x: Any, nudges: Mapping[str, Array] | None = None
+    block: Block, x: Any, perturbations: Mapping[str, Array] | None = None
 ) -> tuple[Any, dict[str, Tap]]:
     """A block's output, and a tap on each matrix that it uses once, whole and outside any loop.
 
-    `nudges` are added to the results of products, so that their gradients are those results'.
+    Each of the `perturbations` is added to its product's result. The gradient by a perturbation of
+    zeros is therefore the gradient by that result.
     """
-    tapper = _Tapper(nudges or {})
+    tapper = _Tapper(perturbations or {})
     output = tapper.watch(block.apply, (block.params, x), {})
     return output, {name: tap for name, tap in tapper.taps.items() if name not in tapper.untappable}
 

@@ -10,6 +10,7 @@ from gizquant_jax import _trees
 from gizquant_jax._formats.registry import parse_format
 from gizquant_jax._ops import api as ops
 from gizquant_jax._ops.coding import straight_through
+from gizquant_jax._tracing import mutations
 from gizquant_jax._transforms.find_linears import Linear
 from gizquant_jax._transforms.quantize import Rule, packed_by_name
 
@@ -32,7 +33,8 @@ def quantization_aware(
         dropout and batch statistics, is changed in the caller's module.
 
     Raises:
-        GizquantError: If the format cannot be encoded. The returned function raises as `quantize`.
+        GizquantError: If the format cannot be encoded. The returned function raises as `quantize`,
+            and if `apply` rebinds an attribute beside a rounded weight, which would be lost.
 
     Example:
         >>> def apply(params, x):
@@ -54,6 +56,8 @@ def quantization_aware(
         rounded = {
             name: straight_through(leaves[name], ops.decode(q)) for name, q in packed.items()
         }
-        return apply(_trees.with_leaves(params, rounded), *args, **kwargs)
+        return mutations.call_with_leaves(
+            lambda seen: apply(seen, *args, **kwargs), params, rounded
+        )
 
     return with_rounded_weights

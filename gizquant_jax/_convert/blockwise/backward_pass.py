@@ -17,7 +17,8 @@ from gizquant_jax._convert.blockwise.calibrate import head_hessian
 from gizquant_jax._convert.blockwise.disk_model import DiskModel, block_input_axes
 from gizquant_jax._encoding.hessian import OuterProducts
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._transforms import sensitivity
+from gizquant_jax._transforms import sensitivity, shrinkage
+from gizquant_jax._transforms.batches import Repeats
 from gizquant_jax._transforms.calibrate import calibrate_named
 from gizquant_jax._transforms.linears import inputs_seen
 from gizquant_jax.models import _decoder
@@ -25,7 +26,7 @@ from gizquant_jax.models._config import Config, Params
 from gizquant_jax.models._tensor_names import is_stack
 
 _UNCORRECTED_SHARE = 0.65
-"""What drift correction leaves of the sensitivity of a sublayer's `reads`, as measured on gpt2."""
+"""Later layers correct part of the error of a sublayer's `reads`. On gpt2, this share remains."""
 
 _ByPart = Mapping[str, Array]
 _StepResult = tuple[dict[str, Array], Array]
@@ -63,16 +64,25 @@ def _embedding_step(
 
 
 @jax.jit(static_argnums=0)
-def _block_hessians(config: Config, params: Params, residual_stream: Array) -> dict[str, Array]:
-    """As sums over tokens, since error feedback ignores a hessian's scale."""
+def _block_sums(config: Config, params: Params, residual_stream: Array) -> dict[str, OuterProducts]:
     inputs = inputs_seen(functools.partial(_decoder.block, config), params, residual_stream)
-    return {part: OuterProducts.of(rows).total for part, rows in inputs.items()}
+    return {part: OuterProducts.of(rows) for part, rows in inputs.items()}
 
 
-def _expert_hessians(config: Config, params: Params, residual_stream: Array) -> dict[str, Any]:
-    block, windows = functools.partial(_decoder.block, config), list(residual_stream[:, None])
-    linears = calibrate_named(block, params, windows, list(filter(is_stack, params)))
-    return {part: linear.statistics["hessian"] for part, linear in linears.items()}
+def _block_hessians(
+    config: Config, params: Params, residual_stream: Array, repeats: Repeats
+) -> dict[str, Any]:
+    """The hessians of a block's matrices, damped as calibration will damp them."""
+    hessians: dict[str, Any] = {
+        part: shrinkage.shrunk(sums.mean(), sums.tokens * repeats.distinct_share)
+        for part, sums in _block_sums(config, params, residual_stream).items()
+    }
+    if config.experts:
+        block, windows = functools.partial(_decoder.block, config), list(residual_stream[:, None])
+        experts = calibrate_named(block, params, windows, list(filter(is_stack, params)))
+        for part, linear in experts.items():
+            hessians[part] = repeats.discounted(linear).statistics["hessian"]
+    return hessians
 
 
 @jax.jit(static_argnums=0)
@@ -90,7 +100,7 @@ def _residual_streams(model: DiskModel, tokens: np.ndarray) -> list[Array]:
 
 
 class _BackwardPass:
-    """Adds up the sensitivities as it is taken through a model. Layer None is the outer one."""
+    """Adds up the sensitivities from the head down. Layer None is embeddings and head."""
 
     def __init__(
         self, model: DiskModel, probes: Mapping[str, Quantized], calibrated: bool, windows: int
@@ -150,6 +160,7 @@ def measure_sensitivities(
     if not calibrated:
         tokens = tokens[-windows:]
     hessian_windows = max(len(tokens) - windows, 1)
+    repeats = Repeats([tokens[:hessian_windows]])
     streams = _residual_streams(model, tokens)
     backward = _BackwardPass(model, probes, calibrated, windows)
 
@@ -157,7 +168,8 @@ def measure_sensitivities(
     stream = streams.pop()
     hessians = {}
     if calibrated:
-        hessians[model.head_part] = head_hessian(config, outer_params, [stream[:hessian_windows]])
+        head_inputs = [stream[:hessian_windows]]
+        hessians[model.head_part] = head_hessian(config, outer_params, head_inputs, repeats)
     outer_errors = backward.rounding_errors(None, outer_params, hessians)
     keys = jax.random.split(jax.random.key(0), windows)
     cotangents = backward.take_step(_head_step, None, outer_params, outer_errors, stream, keys)
@@ -165,9 +177,8 @@ def measure_sensitivities(
     for layer in model.progress.over(range(config.layers)[::-1], "measuring"):
         params = model.params(layer)
         stream = streams.pop()
-        hessians = _block_hessians(config, params, stream[:hessian_windows]) if calibrated else {}
-        if calibrated and config.experts:
-            hessians |= _expert_hessians(config, params, stream[:hessian_windows])
+        if calibrated:
+            hessians = _block_hessians(config, params, stream[:hessian_windows], repeats)
         errors = backward.rounding_errors(layer, params, hessians)
         cotangents = backward.take_step(_block_step, layer, params, errors, stream, cotangents)
         del errors  # Before the next block's are made.

@@ -16,6 +16,8 @@ from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._encoding.hessian import OuterProducts
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io.placement import placed
+from gizquant_jax._transforms import shrinkage
+from gizquant_jax._transforms.batches import Repeats
 from gizquant_jax._transforms.linears import inputs_seen
 from gizquant_jax._transforms.output_hessians import Backpropagation
 from gizquant_jax._transforms.quantize_blocks import Calibration, Target
@@ -34,8 +36,11 @@ def _head_sums(config: Config, outer_params: Params, x: Array) -> OuterProducts:
     return OuterProducts.of(inputs)
 
 
-def head_hessian(config: Config, outer_params: Params, batches: Sequence[Array]) -> Array:
-    return _trees.sum_over(_head_sums(config, outer_params, x) for x in batches).mean()
+def head_hessian(
+    config: Config, outer_params: Params, batches: Sequence[Array], repeats: Repeats
+) -> Array:
+    sums = _trees.sum_over(_head_sums(config, outer_params, x) for x in batches)
+    return shrinkage.shrunk(sums.mean(), sums.tokens * repeats.distinct_share)
 
 
 class _Sublayers:
@@ -60,8 +65,8 @@ class _Sublayers:
         return self.model.roles.of_block(index // len(self.functions))
 
 
-class _KeptOnDisk:
-    """The batches of a backward pass, each an array or a list of one, by their block's index."""
+class _ActivationsOnDisk:
+    """An `ActivationStore` in the resume folder. Each batch is an array, or a list of one array."""
 
     def __init__(self, store: ResumeStore) -> None:
         self.store = store
@@ -82,14 +87,14 @@ def run(
     store: ResumeStore,
     statistics: _Statistics | None = None,
 ) -> None:
-    """Put the blocks' packed matrices and the head into the store. What is there already stays."""
+    """Put the blocks' packed matrices and the head into the store. Finished tensors are kept."""
     packed_specs = {name: spec for name, spec in specs.items() if _trees.is_packed(spec)}
     _check_input_axes(model, packed_specs)
     blocks, batches = _Sublayers(model), list(model.embedded(tokens)[:, None])
     count = blocks.head_index + 1
-    gradients = Backpropagation(blocks.block_at, count, batches, "kl", _KeptOnDisk(store))
+    gradients = Backpropagation(blocks.block_at, count, batches, "kl", _ActivationsOnDisk(store))
     gradients.run(model.progress.over)
-    calibration = Calibration(batches, gradients)
+    calibration = Calibration(batches, gradients, Repeats([tokens]))
     del batches
     for index in model.progress.over(range(blocks.head_index), "calibrating"):
         block, names = blocks.block_at(index), blocks.names_at(index)
@@ -99,7 +104,7 @@ def run(
         )
         calibration.move_on(block, calibration.quantize(block, parts, pack))
         del block, pack  # Before the next one is read.
-    _pack_head(model, calibration.drifted_batches, packed_specs, store)
+    _pack_head(model, calibration, packed_specs, store)
 
 
 def _check_input_axes(model: DiskModel, specs: Mapping[str, Quantized]) -> None:
@@ -129,15 +134,17 @@ def _pack_into_store(
 
 
 def _pack_head(
-    model: DiskModel, batches: Sequence[Array], specs: Mapping[str, Quantized], store: ResumeStore
+    model: DiskModel, calibration: Calibration, specs: Mapping[str, Quantized], store: ResumeStore
 ) -> None:
     """The head may be the embeddings too, so it is not moved to make up for drift."""
     head = model.roles.names[model.head_part]
     if head in specs and head not in store:
-        hessian = head_hessian(model.config, model.params(None), batches)
+        hessian = head_hessian(
+            model.config, model.params(None), calibration.drifted_batches, calibration.repeats
+        )
         entry = model.checkpoint.entries[head]
         store.put(head, recode.recode(head, entry, specs[head], hessian=hessian))
-    # A tied model may store its head a second time. Were the two to differ, that copy would rule.
+    # A tied model may store its head a second time. Readers prefer that copy, so it must match.
     for copy in model.roles.copies_of_embeddings:
         if head in store and copy in specs and specs[copy].scheme == specs[head].scheme:
             store.put(copy, store.get(head))

@@ -32,14 +32,14 @@ _FORMATS_BY_FAMILY: dict[type, tuple[str, ...]] = {
 
 
 def _key_item_bound(item: Any, container: Container) -> int:
-    """More bytes than a GGUF key's value takes, or one item of it if it is a list."""
+    """An upper bound on the bytes of a GGUF key's value, or of one item if it is a list."""
     if container != "gguf":
         return 4 + 2 * len(ascii(item))  # As JSON within JSON.
     return 8 + len(item.encode(errors="replace")) if isinstance(item, str) else 8
 
 
 def _header_bound(checkpoint: Checkpoint, container: Container) -> int:
-    """More bytes than the output has besides its tensors."""
+    """An upper bound on the output's bytes besides its tensors."""
     total = 1000 + 2 * len(ascii(checkpoint.metadata))
     total += sum(600 + 8 * len(ascii(name)) for name in (*checkpoint.entries, *checkpoint.ties))
     for _, value in checkpoint.gguf_keys.values():
@@ -76,7 +76,7 @@ def _candidate_specs(
         raise GizquantError(
             "a budget chooses among q2 to q8, t2 to t6 or GGUF's types; leave --format out"
         )
-    # Whoever names a codebook wants its speed. Otherwise quality decides.
+    # A user who asks for q2 to q8 wants their speed. Without --format, trellises compete too.
     family = Trellis if families[0] is Codebook and options.format is None else families[0]
     schemes = [parse_format(format) for format in _FORMATS_BY_FAMILY[family]]
     candidate_specs = {}

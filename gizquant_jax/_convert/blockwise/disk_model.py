@@ -69,9 +69,10 @@ class DiskModel:
         return checked_tokens(self.config, self.roles.vocabulary, tokens)
 
     def with_code_sample(self, windows: np.ndarray) -> np.ndarray:
-        """A text's windows, after up to an eighth as many of code, markup and formulae.
+        """A text's windows, with one of code, markup and formulae in front for every eight.
 
-        Error feedback moves errors to where it sees no activations. Prose leaves much unseen.
+        GPTQ pushes error into input directions that the calibration text never uses. Code uses
+        directions that prose does not, so we mix some in.
         """
         count, length = windows.shape
         if count < _WINDOWS_FOR_EACH_OF_CODE:
@@ -79,12 +80,12 @@ class DiskModel:
         sample = Path(__file__).with_name("code_sample.txt").read_text(encoding="utf-8")
         tokenizer = tokenizers.of_checkpoint(self.checkpoint)
         code = windows_of(tokenizer, sample, count // _WINDOWS_FOR_EACH_OF_CODE, length)
-        if code.shape[1] < length:  # A tokenizer without signs for code may drop most of it.
+        if code.shape[1] < length:  # A tokenizer that lacks code's symbols may drop most of it.
             return windows
         return np.concatenate([checked_tokens(self.config, self.roles.vocabulary, code), windows])
 
     def _sampled(self, count: int, length: int) -> np.ndarray:
-        # Each step needs every weight, so this alone holds the whole model.
+        # Each sampled token needs every weight, so this is the one pass that loads the whole model.
         params = self.roles.params(
             functools.cache(lambda name: tensor_of(name, self.checkpoint.entries[name]))
         )
