@@ -78,16 +78,26 @@ class Linear:
     def statistics(self) -> dict[str, Array | None]:
         """The hessians as arguments of `gq.encode`, damped as far as their `tokens` call for."""
         hessian, output_hessian = self.hessian, self.output_hessian
-        if self.tokens is not None and hessian is not None:
-            hessian = shrinkage.shrunk(hessian, self.tokens)
-        if self.tokens is not None and output_hessian is not None:
-            damping = output_feedback.RELATIVE_DAMPING
-            output_hessian = shrinkage.shrunk(output_hessian, self.tokens, damping)
+        # Hessians that a training step closes over are damped once, not at every step.
+        with jax.ensure_compile_time_eval():
+            if self.tokens is not None and hessian is not None:
+                hessian = shrinkage.shrunk(hessian, self.tokens)
+            if self.tokens is not None and output_hessian is not None:
+                damping = output_feedback.RELATIVE_DAMPING
+                output_hessian = shrinkage.shrunk(output_hessian, self.tokens, damping)
+            if self.tokens is not None and _says_nothing(output_hessian):
+                output_hessian = None
+                hessian = None if _says_nothing(hessian) else hessian
         return {"hessian": hessian, "output_hessian": output_hessian}
 
     def encode(self, w: Array, format: FormatLike) -> Quantized:
         """`gq.encode`, with the fields as its arguments of the same names."""
         return ops.encode(w, format, self.input_axes, stack_dims=self.stack_dims, **self.statistics)
+
+
+def _says_nothing(hessian: Array | None) -> bool:
+    """Whether a hessian is missing or is known to be zero. Plain rounding is then quicker."""
+    return hessian is None or not (jax_compat.is_traced(hessian) or hessian.any())
 
 
 def _view(w: Any, linear: Linear) -> View:
