@@ -45,12 +45,13 @@ def _flat_order(superblock_order: Array, input_order: Array) -> Array:
     return (superblock_order[:, None] * input_order.shape[1] + input_order).reshape(-1)
 
 
-def _in_basis(hessian: Array, scheme: Format, columns: int) -> Array:
+def in_basis(hessian: Array, scheme: Format, columns: int) -> Array:
+    """The hessian, padded to `columns` and rotated to the format's basis."""
     return xla.to_basis(xla.to_basis(hessian, scheme, columns).T, scheme, columns)
 
 
 def _damped(hessian: Array, scheme: Format, columns: int) -> Array:
-    return ldl.with_ridge(_in_basis(ldl.damped(hessian), scheme, columns))
+    return ldl.with_ridge(in_basis(ldl.damped(hessian), scheme, columns))
 
 
 def _rounding_order(hessian_block: Array) -> Array:
@@ -83,7 +84,7 @@ def _schedule(hessian: Array, scheme: Format) -> _Schedule:
     return _Schedule(superblock_order, input_order, *ldl.block_ldl(upper, scheme.vector_size))
 
 
-def _round_superblock(
+def round_in_order(
     scheme: Format,
     codebook: Array | None,
     factors: Sequence[Array],
@@ -150,7 +151,7 @@ def _round_rows(
         importance = superblock(schedule.error_weights)[natural_order]
         fitted = scheme.fit_scales(unrounded[natural_order].T, fixed_leaves, importance)
         scale_arrays = {name: array.T for name, array in fitted.items()}
-        codes, new_errors = _round_superblock(
+        codes, new_errors = round_in_order(
             scheme,
             fixed_leaves.get("codebook"),
             xla.factors(scheme, scale_arrays, size),
@@ -169,6 +170,14 @@ def _round_rows(
     return leaves
 
 
+def loss(scheme: Format, codebook: Array | None, leaves: Leaves, w: Array, hessian: Array) -> Array:
+    """Each row's `e H e.T`, in units of its largest weight so that it stays in range."""
+    factors = xla.factors(scheme, leaves, len(w))
+    errors = w - scheme.decode_block(leaves["codes"], factors, codebook)
+    errors = scale_search.divide(errors, jnp.abs(w).max(axis=0))
+    return (errors * dot(hessian, errors)).sum(axis=0)
+
+
 class Feedback(NamedTuple):
     """The factors of a hessian, which are computed once and serve all rows of the matrix."""
 
@@ -180,7 +189,7 @@ class Feedback(NamedTuple):
 def prepare(hessian: Array, scheme: Format) -> Feedback:
     hessian, columns = ldl.normalized(hessian), tiles.round_up(len(hessian), scheme.input_multiple)
     # Along directions that the hessian ignores, the small ridge makes plain squared error decide.
-    loss_hessian = _in_basis(hessian + 1e-6 * jnp.eye(len(hessian)), scheme, columns)
+    loss_hessian = in_basis(hessian + 1e-6 * jnp.eye(len(hessian)), scheme, columns)
     return Feedback(_schedule(_damped(hessian, scheme, columns), scheme), loss_hessian)
 
 
@@ -188,7 +197,7 @@ def improve(
     plain: Leaves, w: Array, feedback: Feedback, scheme: Format, view: View, budget: int
 ) -> Leaves:
     """The leaves of plain rounding, with each row replaced where feedback has the lower loss."""
-    rows, columns = scheme.padded(view)
+    rows, _ = scheme.padded(view)
     schedule, loss_hessian = feedback
     codebook = plain.get("codebook")
     shared_leaves = {} if codebook is None else {"codebook": codebook}
@@ -206,13 +215,8 @@ def improve(
         fixed_leaves = shared_leaves | {name: without_feedback[name].T for name in of_whole_rows}
         with_feedback = without_feedback | _round_rows(scheme, fixed_leaves, originals, schedule)
 
-        def loss(leaves: Leaves) -> Array:
-            factors = xla.factors(scheme, leaves, columns)
-            errors = originals - scheme.decode_block(leaves["codes"], factors, codebook)
-            errors = scale_search.divide(errors, jnp.abs(originals).max(axis=0))  # Stays in range.
-            return (errors * dot(loss_hessian, errors)).sum(axis=0)
-
-        better = loss(with_feedback) < loss(without_feedback)
+        loss_of = functools.partial(loss, scheme, codebook, w=originals, hessian=loss_hessian)
+        better = loss_of(with_feedback) < loss_of(without_feedback)
         return jax.tree.map(functools.partial(jnp.where, better), with_feedback, without_feedback)
 
     most_rows = xla.rows_in_chunk(scheme.superblock_size, budget, nearest.ROW_MULTIPLE)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gizquant_jax._core.jax_compat import varying_like
+from gizquant_jax._core.numbers import ceil_div
 from gizquant_jax._core.token_groups import TokenGroups
 
 
@@ -14,7 +15,7 @@ class OuterProducts(NamedTuple):
     """A running sum of outer products over tokens. It is a pytree, so loops can carry it."""
 
     total: Array
-    """float32 `[*stack, left, right]`."""
+    """float32 `[*stack, left, right]`, or only the diagonal blocks, `[*stack, blocks, n, n]`."""
     tokens: Array
     """float32 `[*stack]`."""
 
@@ -29,6 +30,14 @@ class OuterProducts(NamedTuple):
         right = left if right is None else right.astype(jnp.float32)
         total = jnp.matmul(left.mT, right, precision=lax.Precision.HIGHEST)
         return cls(total, jnp.full(left.shape[:-2], left.shape[-2], jnp.float32))
+
+    @classmethod
+    def of_blocks(cls, rows: Array, size: int) -> "OuterProducts":
+        """Only the diagonal blocks, of `[*stack, tokens, inputs]`. Zeros fill the last block."""
+        *stack, tokens, inputs = rows.shape
+        rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -inputs % size)])
+        by_block = rows.reshape(*stack, tokens, ceil_div(inputs, size), size).swapaxes(-3, -2)
+        return cls(cls.of(by_block).total, jnp.full(stack, tokens, jnp.float32))
 
     @classmethod
     def of_groups(cls, rows: Array, group_sizes: Array) -> "OuterProducts":
@@ -56,4 +65,5 @@ class OuterProducts(NamedTuple):
 
     def mean(self) -> Array:
         """Zero for a matrix of the stack that saw no token."""
-        return self.total / jnp.maximum(self.tokens, 1)[..., None, None]
+        matrix_axes = range(self.tokens.ndim, self.total.ndim)
+        return self.total / jnp.expand_dims(jnp.maximum(self.tokens, 1), matrix_axes)

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gizquant_jax import tiles
 from gizquant_jax._backends import xla
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._encoding import ldl, output_feedback, trellis_scales
+from gizquant_jax._encoding import block_feedback, ldl, output_feedback, trellis_scales
 from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats import trellis_search
 from gizquant_jax._formats.scale_search import divide, stored_as
@@ -43,13 +44,37 @@ class _Feedback(NamedTuple):
     order: Array
     """The inputs in the order of their rounding. Those of a tile stay together."""
     matrix: Array
-    """Entry `[k, j]` is how much of input `j`'s error moves the target of the later input `k`."""
+    """Entry `[k, j]` is how much the `j`th error of its block moves the target of input `k`."""
 
     @classmethod
-    def of(cls, hessian: Array, scheme: Trellis) -> "_Feedback":
-        hessian, size = ldl.with_ridge(hessian), scheme.rotation_size
-        order = ldl.spread(ldl.block_order(hessian, size), size)
-        return cls(order, ldl.feedback_matrix(hessian, order, TILE_SIZE))
+    def of(cls, hessians: Array, column_scales: Array, scheme: Trellis) -> "_Feedback":
+        """From the diagonal blocks of a damped hessian. A whole hessian is one block."""
+        columns, unit = len(column_scales), scheme.rotation_size
+        size = tiles.round_up(hessians.shape[-1], unit)
+
+        def factor(block: tuple[Array, Array]) -> tuple[Array, Array]:
+            hessian = ldl.with_ridge(_in_basis(*block, scheme))
+            order = ldl.spread(ldl.block_order(hessian, unit), unit)
+            return order, ldl.feedback_matrix(hessian, order, TILE_SIZE)
+
+        scales = jnp.pad(column_scales, (0, -columns % size)).reshape(-1, size)
+        orders, matrices = lax.map(factor, (hessians, scales))
+        # The last block's padding has scales of zero, so it comes last in the order.
+        order = orders + jnp.arange(0, columns, size)[:, None]
+        return cls(order.ravel()[:columns], matrices.reshape(-1, size)[:columns])
+
+
+def _damped_blocks(hessian: Array, scheme: Trellis, inputs: int) -> Array:
+    """`[blocks, size, size]`, from a hessian's diagonal, all of it, or its diagonal blocks."""
+    if hessian.ndim == 3:
+        hessians = block_feedback.resized(hessian, inputs, block_feedback.block_size(scheme))
+    else:
+        hessians = (jnp.diag(hessian) if hessian.ndim == 1 else hessian)[None]
+    return jax.vmap(ldl.damped)(divide(hessians, _diagonal(hessians, inputs).mean()))
+
+
+def _diagonal(hessians: Array, inputs: int) -> Array:
+    return jnp.diagonal(hessians, axis1=1, axis2=2).ravel()[:inputs]
 
 
 def _in_basis(hessian: Array, scales: Array, scheme: Trellis) -> Array:
@@ -110,13 +135,16 @@ def _encode_rows(
         codes, levels = encode_tiles(w)
         return {"codes": scheme.pack_rings(codes)}, levels
     ordered, natural_order = w[feedback.order], jnp.argsort(feedback.order)
+    size = feedback.matrix.shape[1]
 
     def step(errors: Array, start: Array) -> tuple[Array, Array]:
         tile = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=TILE_SIZE)
-        codes, levels = encode_tiles(tile(ordered) + ldl.dot(tile(feedback.matrix), errors))
+        of_block = lax.dynamic_slice_in_dim(errors, start - start % size, size)
+        codes, levels = encode_tiles(tile(ordered) + ldl.dot(tile(feedback.matrix), of_block))
         return lax.dynamic_update_slice_in_dim(errors, tile(ordered) - levels, start, 0), codes[0]
 
-    errors, codes = lax.scan(step, jnp.zeros_like(w), jnp.arange(0, len(w), TILE_SIZE))
+    zeros = jnp.zeros_like(w, shape=(tiles.round_up(len(w), size), w.shape[1]))
+    errors, codes = lax.scan(step, zeros, jnp.arange(0, len(w), TILE_SIZE))
     words = scheme.pack_rings(codes[natural_order[::TILE_SIZE] // TILE_SIZE])
     return {"codes": words}, w - errors[natural_order]
 
@@ -130,18 +158,21 @@ def encode(
     budget: int,
     search: Search,
 ) -> Leaves:
-    """The leaves, with outputs as their last axis. `hessian` may be just its diagonal."""
+    """The leaves, with outputs as their last axis. `hessian` is as in `Guides`."""
     rows, _ = scheme.padded(view)
+    importance, output_importance = None, None
     if hessian is not None:
-        hessian = ldl.damped(ldl.normalized(jnp.diag(hessian) if hessian.ndim == 1 else hessian))
+        hessian = _damped_blocks(hessian, scheme, view.inputs)
+        importance = _diagonal(hessian, view.inputs)
     if output_hessian is not None:
         output_hessian = output_feedback.damped(output_hessian)
+        output_importance = jnp.diagonal(output_hessian)
     chunks = trellis_scales.Chunks(w, scheme, view, budget)
-    scales = trellis_scales.fit(chunks, hessian, output_hessian)
+    scales = trellis_scales.fit(chunks, importance, output_importance)
 
     feedback, schedule, feedback_matrices = None, None, []
     if hessian is not None:
-        feedback = _Feedback.of(_in_basis(hessian, scales.columns, scheme), scheme)
+        feedback = _Feedback.of(hessian, scales.columns, scheme)
         feedback_matrices.append(feedback.matrix)
     if output_hessian is not None:
         of_levels = _in_basis(output_hessian, scales.rows.ravel()[:rows], scheme)

@@ -101,10 +101,10 @@ def _balanced(variances: Array) -> tuple[Array, Array]:
     return fit(variances, of_columns), of_columns
 
 
-def _for_importance(hessian: Array | None, size: int) -> Array:
-    if hessian is None:
+def _for_importance(diagonal: Array | None, size: int) -> Array:
+    if diagonal is None:
         return jnp.ones(size, jnp.float32)
-    factors = jnp.abs(jnp.diagonal(hessian)) ** _IMPORTANCE_POWER
+    factors = jnp.abs(diagonal) ** _IMPORTANCE_POWER
     return jnp.pad(factors, (0, size - len(factors)))
 
 
@@ -141,17 +141,18 @@ def _with_even_signs(chunks: Chunks, row_factors: Array, column_scales: Array) -
     return Scales(row_scales * row_flips, column_scales * column_flips)
 
 
-def fit(chunks: Chunks, hessian: Array | None, output_hessian: Array | None) -> Scales:
+def fit(chunks: Chunks, importance: Array | None, output_importance: Array | None) -> Scales:
     """float32 scales for which the rotated matrix has a variance of 1. They carry the signs.
 
-    The hessians are damped.
+    An importance is the diagonal of a damped hessian.
     """
     scheme, (count, height) = chunks.scheme, chunks.shape
     size, (_, columns) = scheme.rotation_size, scheme.padded(chunks.view)
     column_signs = np.resize(rotation.signs(), columns)
-    column_factors = _for_importance(hessian, columns) * column_signs * _for_outlier_columns(chunks)
+    column_factors = _for_importance(importance, columns) * column_signs
+    column_factors *= _for_outlier_columns(chunks)
     row_signs = np.resize(rotation.signs()[:size][::-1], count * height)
-    row_factors = _for_importance(output_hessian, count * height) * row_signs
+    row_factors = _for_importance(output_importance, count * height) * row_signs
     row_scales, column_scales = _with_even_signs(chunks, row_factors, column_factors)
 
     def block_variances(rows: Array, row_scales: Array) -> Array:

@@ -14,6 +14,7 @@ from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Chip, Choice, Implementation
 from gizquant_jax._core import blas, jax_compat
 from gizquant_jax._core.matrix_view import View
+from gizquant_jax._core.numbers import ceil_div
 from gizquant_jax._formats.base import TENSOR_SCALE, Format
 from gizquant_jax._formats.input_map import without_input_map
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
@@ -48,7 +49,8 @@ def encode(
         format: A name such as "q4" or "int4:block_size=128", or a `Format`.
         input_axes: The axes that `linear` will sum over. Flax kernels have `input_axes=0`.
         hessian: The mean of `x x.T` over the layer's inputs, `[*stack, inputs, inputs]`. It turns
-            on error feedback, as in GPTQ.
+            on error feedback, as in GPTQ. Or only its diagonal blocks, with zeros past the last
+            input: `[*stack, blocks, size, size]`. Errors then stay within blocks, which is quicker.
         codebook: `[2 ** bits]` sorted values, in place of the format's own.
         stack_dims: How many leading axes count separate weights. By default, those before both
             the inputs and the outputs.
@@ -90,7 +92,7 @@ def encode(
     if key is not None and scheme.decoding.is_trellis:
         raise GizquantError(f"{scheme.name} has no stochastic rounding; leave `key` out")
     if hessian is not None:
-        hessian = _checked_statistic("hessian", hessian, stack, (view.inputs, view.inputs))
+        hessian = _checked_hessian(hessian, stack, view.inputs)
     elif importance is not None:
         hessian = _checked_statistic("importance", importance, stack, (view.inputs,))
     if output_hessian is not None:
@@ -130,6 +132,16 @@ def _checked_statistic(
     if not jax_compat.is_traced(finite) and not finite:
         raise GizquantError(f"the {name} has NaN or infinite values; calibrate in float32")
     return jnp.broadcast_to(statistic, stack + shape)
+
+
+def _checked_hessian(given: ArrayLike, stack: tuple[int, ...], inputs: int) -> Array:
+    """Blocks must have the stack's axes, so their rank tells them from a whole hessian."""
+    hessian = jnp.asarray(given, jnp.float32)
+    if hessian.ndim != len(stack) + 3 or not hessian.shape[-1]:
+        return _checked_statistic("hessian", hessian, stack, (inputs, inputs))
+    size = hessian.shape[-1]
+    shape = ceil_div(inputs, size), size, size
+    return _checked_statistic(f"hessian in blocks of {size}", hessian, stack, shape)
 
 
 @jax.jit

@@ -11,7 +11,7 @@ from gizquant_jax._backends.dispatch import Chip, Kind
 from gizquant_jax._backends.native import encode as native_encode
 from gizquant_jax._backends.native import trellis as native_trellis
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._encoding import error_feedback, nearest, output_feedback, trellis
+from gizquant_jax._encoding import block_feedback, error_feedback, nearest, output_feedback, trellis
 from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.rotated_codebook import Codebook
@@ -25,7 +25,7 @@ class Guides(NamedTuple):
     codebook: Array | None = None
     key_data: Array | None = None
     hessian: Array | None = None
-    """The hessian of the inputs, or just its diagonal."""
+    """The hessian of the inputs, or just its diagonal, or its diagonal blocks."""
     output_hessian: Array | None = None
     tensor_scale: Array | None = None
 
@@ -99,12 +99,18 @@ class EncodeOp(WeightOperation):
                 importance, hessian = hessian, None
             else:  # In the format's basis the inputs correlate, which error feedback can use.
                 hessian = jnp.diag(hessian)
-        feedback = None if hessian is None else error_feedback.prepare(hessian, scheme)
+        feedback: block_feedback.Feedback | error_feedback.Feedback | None = None
+        if hessian is not None and hessian.ndim == 3:
+            feedback = block_feedback.prepare(hessian, scheme, self._view(w).inputs)
+        elif hessian is not None:
+            feedback = error_feedback.prepare(hessian, scheme)
 
         def encode(w: Array, view: View) -> Leaves:
             plain = nearest.encode(w, codebook, key, importance, scheme, view, budget, tensor_scale)
             if feedback is None:
                 return plain
+            if isinstance(feedback, block_feedback.Feedback):
+                return block_feedback.improve(plain, w, feedback, scheme, view, budget)
             return error_feedback.improve(plain, w, feedback, scheme, view, budget)
 
         if output_hessian is None:
