@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gizquant_jax as gq
-from tests.helpers import ENCODED, assert_same, dense, gaussian
+from tests.helpers import ENCODED, assert_same, dense, distance, gaussian
 from tests.test_block_format import Pairs
 
 OUTPUTS, INPUTS = 40, 320
@@ -20,11 +20,11 @@ def activations(tokens, inputs=INPUTS, seed=0):
 def in_blocks(rows, size):
     """`[blocks, rows, size]`, with zeros past the last input."""
     padded = np.pad(np.float64(rows), [(0, 0), (0, -rows.shape[1] % size)])
-    return padded.reshape(len(rows), -1, size).swapaxes(0, 1)
+    return padded.reshape(len(rows), padded.shape[1] // size, size).swapaxes(0, 1)
 
 
 def block_hessians(x, size):
-    return in_blocks(x, size).mT @ in_blocks(x, size) / len(x)
+    return in_blocks(x, size).mT @ in_blocks(x, size) / max(len(x), 1)
 
 
 def block_losses(q, w, hessians):
@@ -108,3 +108,37 @@ def test_no_array_is_as_large_as_a_whole_hessian():
 def test_other_shapes_are_refused(stack, shape, message):
     with pytest.raises(gq.GizquantError, match=message):
         gq.encode(np.ones((*stack, OUTPUTS, INPUTS)), hessian=np.ones(shape))
+
+
+def mixture(params, x):
+    """A stack of layers in a loop, and then three experts, of which the second gets no token."""
+    x, _ = jax.lax.scan(lambda x, w: (x @ w, None), x, params["layers"])
+    return jax.lax.ragged_dot(x, params["experts"], np.array([30, 0, len(x) - 30], np.int32))
+
+
+def test_calibrate_measures_the_blocks_of_stacks_and_experts():
+    params = {"layers": gaussian(2, INPUTS, INPUTS) / 18, "experts": gaussian(3, INPUTS, OUTPUTS)}
+    x = activations(400)
+    linears = gq.calibrate(mixture, params, [x], block_size=128)
+    second = x @ params["layers"][0]
+    last = second @ params["layers"][1]
+    for name, inputs in {
+        "layers": [x, second],
+        "experts": [last[:30], last[:0], last[30:]],
+    }.items():
+        wanted = [block_hessians(rows, 128) for rows in inputs]
+        assert distance(linears[name].hessian, wanted) < 1e-5
+        assert linears[name].tokens.tolist() == list(map(len, inputs))
+
+    experts = params["experts"]
+    packed = dense(gq.quantize(params, {"experts": "q4"}, linears)["experts"])
+    plain = dense(gq.encode(experts, input_axes=1, stack_dims=1))
+    assert np.array_equal(packed[1], plain[1])
+    exact = last @ experts[2]
+    assert distance(last @ packed[2], exact) < 0.8 * distance(last @ plain[2], exact)
+
+
+@pytest.mark.parametrize("block_size", [0, -128, 128.0])
+def test_calibrate_refuses_other_block_sizes(block_size):
+    with pytest.raises(gq.GizquantError, match="`block_size` is a positive integer"):
+        gq.calibrate(mixture, {}, [activations(4)], block_size=block_size)

@@ -20,8 +20,13 @@ class OuterProducts(NamedTuple):
     """float32 `[*stack]`."""
 
     @classmethod
-    def zeros(cls, stack: Sequence[int], inputs: int) -> "OuterProducts":
-        return cls(jnp.zeros((*stack, inputs, inputs), jnp.float32), jnp.zeros(stack, jnp.float32))
+    def zeros(
+        cls, stack: Sequence[int], inputs: int, block_size: int | None = None
+    ) -> "OuterProducts":
+        shape: tuple[int, ...] = inputs, inputs
+        if block_size is not None:
+            shape = ceil_div(inputs, block_size), block_size, block_size
+        return cls(jnp.zeros((*stack, *shape), jnp.float32), jnp.zeros(stack, jnp.float32))
 
     @classmethod
     def of(cls, left: Array, right: Array | None = None) -> "OuterProducts":
@@ -32,15 +37,22 @@ class OuterProducts(NamedTuple):
         return cls(total, jnp.full(left.shape[:-2], left.shape[-2], jnp.float32))
 
     @classmethod
-    def of_blocks(cls, rows: Array, size: int) -> "OuterProducts":
-        """Only the diagonal blocks, of `[*stack, tokens, inputs]`. Zeros fill the last block."""
+    def of_blocks(cls, rows: Array, size: int | None) -> "OuterProducts":
+        """The diagonal blocks, of `[*stack, tokens, inputs]`, or without a `size` the whole square.
+
+        Zeros fill the last block.
+        """
+        if size is None:
+            return cls.of(rows)
         *stack, tokens, inputs = rows.shape
         rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -inputs % size)])
         by_block = rows.reshape(*stack, tokens, ceil_div(inputs, size), size).swapaxes(-3, -2)
         return cls(cls.of(by_block).total, jnp.full(stack, tokens, jnp.float32))
 
     @classmethod
-    def of_groups(cls, rows: Array, group_sizes: Array) -> "OuterProducts":
+    def of_groups(
+        cls, rows: Array, group_sizes: Array, block_size: int | None = None
+    ) -> "OuterProducts":
         """For each expert, of its own tokens in all sequences.
 
         `rows` is `[sequences, stack, tokens, inputs]`, and the sizes `[sequences, stack, experts]`.
@@ -49,7 +61,7 @@ class OuterProducts(NamedTuple):
         groups = TokenGroups.of(group_sizes, tokens)
 
         def add_tile(totals: Array, expert: Array, _: Array, tile: Array) -> Array:
-            return totals.at[expert].add(cls.of(tile).total)
+            return totals.at[expert].add(cls.of_blocks(tile, block_size).total)
 
         def add_groups(of_stack: tuple[Array, TokenGroups, Array]) -> Array:
             totals, groups, x = of_stack
@@ -58,7 +70,9 @@ class OuterProducts(NamedTuple):
         def add_sequence(totals: Array, sequence: tuple[TokenGroups, Array]) -> tuple[Array, None]:
             return lax.map(add_groups, (totals, *sequence)), None
 
-        totals = varying_like(cls.zeros((stack, experts), inputs).total, rows, group_sizes)
+        totals = varying_like(
+            cls.zeros((stack, experts), inputs, block_size).total, rows, group_sizes
+        )
         if tokens:
             totals, _ = lax.scan(add_sequence, totals, (groups, rows))
         return cls(totals, (groups.ends - groups.starts).sum(axis=0).astype(jnp.float32))

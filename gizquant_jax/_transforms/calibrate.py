@@ -1,6 +1,7 @@
 """Measuring the hessian of each weight's inputs on a model's own batches."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ from gizquant_jax._tracing.ragged_dot import RaggedDot
 from gizquant_jax._transforms.batches import Repeats, checked_batches
 from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
 from gizquant_jax._transforms.watcher import Watcher, split_off_static
+from gizquant_jax.errors import GizquantError
 
 Sums = dict[str, OuterProducts]
 
@@ -28,9 +30,10 @@ Sums = dict[str, OuterProducts]
 class _Accumulator(Watcher):
     """Adds each product's inputs to its weight's sums. Those are refs, which loops can update."""
 
-    def __init__(self, linears: Mapping[str, Linear], sums: Sums) -> None:
+    def __init__(self, linears: Mapping[str, Linear], sums: Sums, block_size: int | None) -> None:
         super().__init__()
         self.linears = linears
+        self.block_size = block_size
         self.refs = jax.tree.map(jax.new_ref, sums)
         self.mesh = jax.sharding.get_abstract_mesh()
 
@@ -47,14 +50,16 @@ class _Accumulator(Watcher):
             return
         rows = _rows_of_all_inputs(product, linear)
         if isinstance(product, RaggedDot):
+            of_groups = functools.partial(OuterProducts.of_groups, block_size=self.block_size)
             of_experts = explicit_axes.partitioned_by_compiler(
-                OuterProducts.of_groups, P(), rows, product.sizes_by_sequence
+                of_groups, P(), rows, product.sizes_by_sequence
             )
             update = jax.tree.map(
                 lambda sums: product.by_source(sums, linear.stack_dims), of_experts
             )
         else:
-            update = explicit_axes.partitioned_by_compiler(OuterProducts.of, P(), rows)
+            of_rows = functools.partial(OuterProducts.of_blocks, size=self.block_size)
+            update = explicit_axes.partitioned_by_compiler(of_rows, P(), rows)
         self._add(weight.name, update, weight.indices)
 
     def _add(self, name: str, update: OuterProducts, indices: Mapping[int, Indices]) -> None:
@@ -81,7 +86,7 @@ class _Accumulator(Watcher):
 
         names = {operand.name for operand in operands if is_lazy(operand)}
         refs = {name: self.refs[name] for name in names & set(self.refs)}
-        local = _Accumulator(self.linears, jax.tree.map(zeros, refs))
+        local = _Accumulator(self.linears, jax.tree.map(zeros, refs), self.block_size)
         results = local.run_to_arrays(jaxpr, operands, "a result of shard_map")
         return results, lax.psum(local.sums(), manual_axes)
 
@@ -141,12 +146,14 @@ def hessian_owners(finder: Finder, weights: Mapping[str, Any]) -> dict[str, str]
     return owners
 
 
-def _zero_sums(shape: Sequence[int], linear: Linear) -> OuterProducts:
+def _zero_sums(shape: Sequence[int], linear: Linear, block_size: int | None) -> OuterProducts:
     inputs = math.prod(shape[axis] for axis in linear.input_axes)
-    return OuterProducts.zeros(shape[: linear.stack_dims], inputs)
+    return OuterProducts.zeros(shape[: linear.stack_dims], inputs, block_size)
 
 
-def calibrate(apply: Callable[..., Any], params: Any, batches: Iterable[Any]) -> dict[str, Linear]:
+def calibrate(
+    apply: Callable[..., Any], params: Any, batches: Iterable[Any], *, block_size: int | None = None
+) -> dict[str, Linear]:
     """Do as `find_linears` does, and measure each weight's hessian over some batches.
 
     Every position of a batch counts, so leave padding out.
@@ -155,15 +162,20 @@ def calibrate(apply: Callable[..., Any], params: Any, batches: Iterable[Any]) ->
         apply: The model, called as `apply(params, batch)`.
         params: A pytree of weights, or a module.
         batches: One or more batches, each an array or a pytree of arrays.
+        block_size: Measure only the hessian's diagonal blocks of this many inputs. They take far
+            less memory and time, and give most of the gain. 256 suits every built-in format, and
+            q2 to q8 need only 128.
 
     Returns:
-        A `Linear` for each weight by name, with a float32 `hessian` of `[*stack, inputs, inputs]`.
-        Weights with the same input share one array. Its `tokens` count the distinct tokens behind
-        it, which for an expert are its own. `quantize` damps a hessian of few tokens, and rounds
-        as without calibration where they are too few to help.
+        A `Linear` for each weight by name, with a float32 `hessian` of `[*stack, inputs, inputs]`,
+        or of `[*stack, blocks, block_size, block_size]`. Weights with the same input share one
+        array. Its `tokens` count the distinct tokens behind it, which for an expert are its own.
+        `quantize` damps a hessian of few tokens, and rounds as without calibration where they are
+        too few to help.
 
     Raises:
-        GizquantError: If `batches` is empty or is one array, or a batch holds Python lists.
+        GizquantError: If `batches` is empty or is one array, if a batch holds Python lists, or
+            if `block_size` is no positive integer.
 
     Example:
         >>> params = {"w": jnp.ones((2, 16))}
@@ -171,13 +183,15 @@ def calibrate(apply: Callable[..., Any], params: Any, batches: Iterable[Any]) ->
         >>> linears["w"].hessian.tolist()
         [[1.0, 2.0], [2.0, 4.0]]
     """
+    if block_size is not None and not (isinstance(block_size, int) and block_size > 0):
+        raise GizquantError(f"`block_size` is a positive integer, such as 256, not {block_size!r}")
     remaining = checked_batches(batches)
     first = next(remaining)
     finder = run_finder(apply, (params, first), {})
     finder.warn_of_unfollowed()
     repeats = Repeats()
     counted_batches = map(repeats.add, itertools.chain([first], remaining))
-    linears = _measured(apply, params, counted_batches, finder, finder.linears)
+    linears = _measured(apply, params, counted_batches, finder, finder.linears, block_size)
     return {name: repeats.discounted(linear) for name, linear in linears.items()}
 
 
@@ -194,6 +208,7 @@ def _measured(
     batches: Iterable[Any],
     finder: Finder,
     names: Collection[str],
+    block_size: int | None = None,
 ) -> dict[str, Linear]:
     linears = finder.linears
     weights, _ = _trees.flatten(params)
@@ -204,11 +219,14 @@ def _measured(
 
     @jax.jit(donate_argnames="sums")
     def add_batch(arrays: Sequence[Any], batch: Any, sums: Sums) -> Sums:
-        accumulator = _Accumulator(linears, sums)
+        accumulator = _Accumulator(linears, sums, block_size)
         accumulator.watch(apply, (rebuild_params(arrays), batch), {})
         return accumulator.sums()
 
-    sums = {name: _zero_sums(weights[name].shape, linears[name]) for name in set(owners.values())}
+    sums = {
+        name: _zero_sums(weights[name].shape, linears[name], block_size)
+        for name in set(owners.values())
+    }
     for batch in batches:
         sums = add_batch(arrays, batch, sums)
     hessians = {name: outer_products.mean() for name, outer_products in sums.items()}

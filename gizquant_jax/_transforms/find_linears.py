@@ -23,6 +23,7 @@ from gizquant_jax._tracing.lazy_weight import LazyWeight, NeedsDense
 from gizquant_jax._tracing.product import Product
 from gizquant_jax._tracing.routers import routing_weights
 from gizquant_jax._transforms import shrinkage
+from gizquant_jax._transforms.block_shrinkage import shrunk_blocks
 from gizquant_jax._transforms.watcher import Watcher, split_off_static
 from gizquant_jax.errors import DenseWarning, GizquantError
 
@@ -47,8 +48,8 @@ class Linear:
     Args:
         input_axes: The axes of the weight that its products sum over.
         stack_dims: How many leading axes count separate weights, such as layers or experts.
-        hessian: The mean of `x x.T` over the weight's inputs, `[*stack, inputs, inputs]`. It turns
-            on error feedback.
+        hessian: The mean of `x x.T` over the weight's inputs, `[*stack, inputs, inputs]`, or its
+            diagonal blocks, `[*stack, blocks, size, size]`. It turns on error feedback.
         output_hessian: The mean of `g g.T` over the gradients of the weight's outputs,
             `[*stack, outputs, outputs]`. With `hessian`, it turns on feedback across outputs too.
         tokens: How many distinct tokens each hessian is the mean of, `[*stack]`. Hessians of few
@@ -81,7 +82,9 @@ class Linear:
         # Hessians that a training step closes over are damped once, not at every step.
         with jax.ensure_compile_time_eval():
             if self.tokens is not None and hessian is not None:
-                hessian = shrinkage.shrunk(hessian, self.tokens)
+                has_blocks = jnp.ndim(hessian) == self.stack_dims + 3
+            shrunk = shrunk_blocks if has_blocks else shrinkage.shrunk
+            hessian = shrunk(hessian, self.tokens)
             if self.tokens is not None and output_hessian is not None:
                 damping = output_feedback.RELATIVE_DAMPING
                 output_hessian = shrinkage.shrunk(output_hessian, self.tokens, damping)
