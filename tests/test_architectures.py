@@ -143,7 +143,7 @@ def test_varied_models_equal_transformers_and_llama_cpp(model_type, options, tex
     own_head_size = model_type == "qwen2" and options.get("head_dim") == 32
     if (
         own_head_size
-        or not model.config.shares_add_to_one
+        or not model.config.normalizes_router_weights
         or (model_type.startswith("qwen") and qwen_rejects)
     ):
         assert "llama.cpp's qwen" in refusal("convert", folder, "-o", tmp_path / "m.gguf")

@@ -10,7 +10,8 @@ from jax import lax
 import gizquant_jax as gq
 from gizquant_jax._core import blas
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._transforms import drift_correction, sensitivity
+from gizquant_jax._transforms import drift_correction
+from gizquant_jax._transforms.backpropagation import Backpropagation
 from gizquant_jax._transforms.taps import Block
 from tests.helpers import assert_same, dense, distance, gaussian, weight
 
@@ -251,7 +252,7 @@ def test_the_default_metric_ignores_what_shifts_all_logits_alike():
 @pytest.mark.parametrize("metric", ["kl", "mse"])
 def test_sensitivity_predicts_the_change_of_the_output(metric):
     x = gaussian(64, 256, seed=2) / 16
-    error = 0.05 * gaussian(32, 256, seed=3)
+    error = gq.decode(probe := gq.encode(W, "q5")) - W
     exact, rounded = x @ W.T, x @ (W + error).T
     if metric == "kl":
         log_ratios = jax.nn.log_softmax(exact) - jax.nn.log_softmax(rounded)
@@ -259,14 +260,10 @@ def test_sensitivity_predicts_the_change_of_the_output(metric):
     else:
         change = np.square(rounded - exact).sum() / 2
 
-    def sample(key):
-        def loss(weights, _):
-            return sensitivity.random_loss(x @ weights["w"].T, key, metric)
-
-        return sensitivity.backpropagate(loss, {"w": W}, None, {"w": error}, {"w": (1,)})[0]["w"]
-
-    samples = jax.jit(jax.vmap(sample))(jax.random.split(jax.random.key(0), 256))
-    assert float(samples.mean()) == pytest.approx(float(change), rel=0.1)
+    model = Block.of(lambda params, x: x @ params["w"].T, {"w": W})
+    gradients = Backpropagation(lambda _: model, 1, metric, {})
+    total = gradients.sensitivities(0, model, {"w": probe}, [x] * 256)["w"]
+    assert total / 256 == pytest.approx(float(change), rel=0.1)
 
 
 @pytest.mark.parametrize("inputs_first", [True, False])

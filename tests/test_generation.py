@@ -34,7 +34,7 @@ def chat_model(llama, tmp_path):
 
 
 def cached(model):
-    return _sampling.CachedDecoder(model.config, model.outer, model.params["blk"])
+    return _sampling.CachedDecoder(model.decoder, model.outer, model.params["blk"])
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gizquant_jax as gq
-from gizquant_jax._transforms.output_hessians import Backpropagation
+from gizquant_jax._transforms.backpropagation import Backpropagation
 from gizquant_jax._transforms.taps import Block, run_tapped
 from tests.helpers import distance, gaussian
 

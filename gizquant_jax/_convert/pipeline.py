@@ -241,10 +241,12 @@ class _Job:
     def _run_model(self) -> dict[str, Spec]:
         """Meet the budget and calibrate into the store. Returns the final specs."""
         from gizquant_jax._convert.blockwise import calibrate, choose_formats, disk_model
+        from gizquant_jax.models._decoder import built_in
         from gizquant_jax.models._tensor_names import roles_of
 
         options, progress, store = self.options, self.progress, self.store
-        model = disk_model.DiskModel(self.checkpoint, roles_of(self.checkpoint), progress)
+        roles = roles_of(self.checkpoint)
+        model = disk_model.DiskModel(self.checkpoint, roles, built_in(roles.config), progress)
         count = options.windows if options.calibrate else choose_formats.MEASURED_WINDOWS
 
         @functools.cache

@@ -6,21 +6,18 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
-import jax
 import numpy as np
-from jax import Array
 
 from gizquant_jax import _trees
 from gizquant_jax._core import display
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.base import Format
-from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import api as ops
-from gizquant_jax._transforms import sensitivity
+from gizquant_jax._transforms.backpropagation import Backpropagation, Metric
 from gizquant_jax._transforms.batches import checked_batches
 from gizquant_jax._transforms.find_linears import Linear, find_linears, is_packed_by_default
-from gizquant_jax._transforms.sensitivity import Metric
+from gizquant_jax._transforms.taps import Block
 from gizquant_jax.errors import GizquantError, error_context
 
 CODEBOOKS = tuple(f"q{bits}" for bits in range(2, 9))
@@ -58,9 +55,17 @@ def _gaussian_error(scheme: Format) -> float:
     return float(np.mean((ops.decode(ops.encode(w, scheme)) - w) ** 2))
 
 
+def probe_format(schemes: Iterable[Format]) -> Format:
+    """The one of a weight's candidate formats in which its sensitivity is measured.
+
+    That is scaled to the other formats by their errors on normal data.
+    """
+    return min(schemes, key=lambda scheme: abs(scheme.bits - 4))
+
+
 def candidates_for(nbytes_by_format: Mapping[Format, int]) -> list[Candidate]:
     """One weight's candidates, given its size in each format."""
-    probe_error = _gaussian_error(sensitivity.probe_format(nbytes_by_format))
+    probe_error = _gaussian_error(probe_format(nbytes_by_format))
     return [
         Candidate(scheme, nbytes, _gaussian_error(scheme) / probe_error)
         for scheme, nbytes in nbytes_by_format.items()
@@ -163,38 +168,6 @@ def _sizes_in_memory(
     return sizes
 
 
-def _measure_sensitivities(
-    apply: Callable[..., Any],
-    params: Any,
-    batches: Sequence[Any],
-    probes: Mapping[str, Quantized],
-    metric: Metric,
-) -> dict[str, float]:
-    """The sensitivity of each weight that has a probe, summed over the batches."""
-    leaves, structure = _trees.flatten(params)
-    input_axes = {name: probe.input_axes for name, probe in probes.items()}
-
-    @jax.jit
-    def measure_batch(
-        arrays: Mapping[str, Array], probes: Mapping[str, Quantized], batch: Any, key: Array
-    ) -> dict[str, Array]:
-        def loss(weights: Mapping[str, Array], _: None) -> Array:
-            traced_params = structure.unflatten({**leaves, **arrays, **weights}.values())
-            return sensitivity.random_loss(apply(traced_params, batch), key, metric)
-
-        weights = {name: arrays[name] for name in probes}
-        errors = {name: sensitivity.rounding_error(probes[name], weights[name]) for name in probes}
-        sensitivities, _ = sensitivity.backpropagate(loss, weights, None, errors, input_axes)
-        return sensitivities
-
-    arrays = {name: leaf for name, leaf in leaves.items() if _trees.is_tensor(leaf)}
-    samples = [
-        measure_batch(arrays, probes, batch, jax.random.key(index))
-        for index, batch in enumerate(batches)
-    ]
-    return {name: sum(float(sample[name]) for sample in samples) for name in probes}
-
-
 def choose_formats(
     apply: Callable[..., Any],
     params: Any,
@@ -251,7 +224,7 @@ def choose_formats(
     leaves, _ = _trees.flatten(params)
     if not linears or not all(_trees.is_matrix(leaves.get(name)) for name in linears):
         raise GizquantError("`linears` must name one or more dense matrices of `params`")
-    probe = sensitivity.probe_format(map(parse_format, formats))
+    probe = probe_format(map(parse_format, formats))
     linears = {
         name: linear
         for name, linear in linears.items()
@@ -271,6 +244,9 @@ def choose_formats(
     probes = {}
     for name, linear in linears.items():
         with error_context(repr(name)):
-            probes[name] = linear.encode(leaves[name], sensitivity.probe_format(sizes[name]))
-    sensitivities = _measure_sensitivities(apply, params, batches, probes, metric)
+            probes[name] = linear.encode(leaves[name], probe_format(sizes[name]))
+    model = Block.of(apply, params)
+    sensitivities = Backpropagation(lambda _: model, 1, metric, {}).sensitivities(
+        0, model, probes, batches
+    )
     return allocate(candidates, sensitivities, nbytes)

@@ -16,16 +16,16 @@ from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
 from gizquant_jax._ops import api as ops
 from gizquant_jax._transforms import drift_correction
-from gizquant_jax._transforms.batches import Repeats, checked_batches
-from gizquant_jax._transforms.calibrate import calibrate_named, hessian_owners
-from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
-from gizquant_jax._transforms.output_hessians import (
+from gizquant_jax._transforms.backpropagation import (
     MOST_OUTPUTS,
     Backpropagation,
     GradientStatistics,
+    Metric,
 )
+from gizquant_jax._transforms.batches import Repeats, checked_batches
+from gizquant_jax._transforms.calibrate import calibrate_named, hessian_owners
+from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
 from gizquant_jax._transforms.quantize import Rule, formats_by_name, report_nothing_packed
-from gizquant_jax._transforms.sensitivity import Metric
 from gizquant_jax._transforms.taps import Block, advance, run_tapped
 from gizquant_jax.errors import GizquantError, error_context
 
@@ -214,8 +214,8 @@ def quantize_blocks(
     over = functools.partial(tqdm, disable=not progress)
     gradients = None
     if metric is not None:
-        gradients = Backpropagation(block_at, count, batches, metric, {})
-        gradients.run(over)
+        gradients = Backpropagation(block_at, count, metric, {})
+        gradients.run(batches, over)
     calibration = Calibration(batches, gradients, Repeats(batches))
     results = []
     anything_packed = has_linears = False

@@ -1,17 +1,11 @@
 """The records that describe a decoder: its family, and its sizes and settings."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
-from jax import Array
 
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models._rope import UNSCALED, Scaling, frequencies
-
-Params = Mapping[str, Any]
-"""Arrays and packed weights, by their names in GGUF and oriented as the config says."""
 
 IN_PAIRS = "_in_pairs.weight"
 """Ends the name of a trellis weight for queries or keys whose rows had to stay in GGUF's order."""
@@ -29,24 +23,13 @@ FAMILIES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Sublayer:
-    """One step of a block that adds to the residual stream, such as attention."""
-
-    reads: tuple[str, ...]
-    """The matrices that read the normalized stream, as keys of a block's parameters."""
-    writes: tuple[str, ...]
-    """The matrices whose outputs are added to the stream."""
-    run: Callable[["Config", Params, Array], Array]
-    """Gives the stream `[batch, tokens, width]` after the step."""
-
-
-@dataclasses.dataclass(frozen=True)
 class Architecture:
     """What a family of decoders has in common. `_architectures.py` lists the families."""
 
     name: str
     """Its `general.architecture` in GGUF."""
-    sublayers: tuple[Sublayer, ...] = dataclasses.field(repr=False)
+    matrices: tuple[str, ...] = dataclasses.field(repr=False)
+    """The matrices of a block, such as "attn_q"."""
     hf_modules: str = dataclasses.field(repr=False)
     """A pattern for the names of transformers' modules, without the base model's prefix."""
     rms_norm: bool = True
@@ -69,12 +52,6 @@ class Architecture:
     """Whether llama.cpp takes a tensor with a divisor for each rotary frequency."""
     gguf_free_head_size: bool = False
     """Whether llama.cpp takes heads whose sizes do not add up to the width."""
-
-    @property
-    def matrices(self) -> tuple[str, ...]:
-        """The matrices of a block, such as "attn_q"."""
-        weights = (name for layer in self.sublayers for name in (*layer.reads, *layer.writes))
-        return tuple(name.removesuffix(".weight") for name in weights)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +83,7 @@ class Config:
     experts: int = dataclasses.field(default=0, kw_only=True)
     active_experts: int = dataclasses.field(default=0, kw_only=True)
     """How many of them the router picks for each token."""
-    shares_add_to_one: bool = dataclasses.field(default=True, kw_only=True)
+    normalizes_router_weights: bool = dataclasses.field(default=True, kw_only=True)
     """Whether the router's probabilities of those are normalized again."""
 
     def __post_init__(self) -> None:

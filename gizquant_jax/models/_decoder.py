@@ -3,11 +3,15 @@
 Parameters have GGUF's names: `params["token_embd.weight"]`, `params["blk"][0]["attn_q.weight"]`.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gizquant_jax.models._config import IN_PAIRS, Config, Params
+from gizquant_jax.models._config import IN_PAIRS, Config
+from gizquant_jax.models._protocol import Decoder, Params, Sublayer
 
 Cache = tuple[Array, Array]
 """One block's keys `[batch * key heads, head size, positions]`, and its values with the last two
@@ -68,7 +72,7 @@ def _queries_keys_values(
 def attention(
     config: Config, params: Params, x: Array, start: int | Array = 0, cache: Cache | None = None
 ) -> tuple[Array, Cache]:
-    """`self_attention` for tokens at positions from `start`, and the cache with those tokens."""
+    """The residual stream after causal self-attention, and the cache with these tokens."""
     # `jax.nn.dot_product_attention` would reshape the cache, and so copy it at every token.
     batch, tokens, _ = x.shape
     positions = start + jnp.arange(tokens)
@@ -90,11 +94,6 @@ def attention(
     return x + _linear(config, params, "attn_output", mixed.reshape(batch, tokens, -1)), (k, v)
 
 
-def self_attention(config: Config, params: Params, x: Array) -> Array:
-    """The residual stream `[batch, tokens, width]` after a block's causal self-attention."""
-    return attention(config, params, x)[0]
-
-
 def feed_forward(config: Config, params: Params, x: Array) -> Array:
     """The residual stream after a block's feed-forward network."""
     normed = _norm(config, params, "ffn_norm", x)
@@ -110,9 +109,9 @@ def mixture_of_experts(config: Config, params: Params, x: Array) -> Array:
     """The residual stream after the feed-forward networks that a router picks for each token."""
     normed = _norm(config, params, "ffn_norm", x).reshape(-1, config.width)
     probabilities = jax.nn.softmax(_linear(config, params, "ffn_gate_inp", normed))
-    shares, chosen = lax.top_k(probabilities, config.active_experts)
-    if config.shares_add_to_one:
-        shares /= shares.sum(axis=-1, keepdims=True)
+    router_weights, chosen = lax.top_k(probabilities, config.active_experts)
+    if config.normalizes_router_weights:
+        router_weights /= router_weights.sum(axis=-1, keepdims=True)
     by_expert = jnp.argsort(chosen.ravel())
     group_sizes = jnp.bincount(chosen.ravel(), length=config.experts).astype(jnp.int32)
 
@@ -123,60 +122,56 @@ def mixture_of_experts(config: Config, params: Params, x: Array) -> Array:
     routed = normed[by_expert // config.active_experts]
     outputs = experts("down", jax.nn.silu(experts("gate", routed)) * experts("up", routed))
     by_token = outputs[jnp.argsort(by_expert)].reshape(*chosen.shape, config.width)
-    return x + (by_token * shares[..., None]).sum(axis=1).reshape(x.shape)
+    return x + (by_token * router_weights[..., None]).sum(axis=1).reshape(x.shape)
 
 
-def block(config: Config, params: Params, x: Array) -> Array:
-    for sublayer in config.family.sublayers:
-        x = sublayer.run(config, params, x)
-    return x
+def _passing_cache_on(feed_forward: Callable[[Params, Array], Array]) -> Sublayer:
+    def sublayer(
+        params: Params, x: Array, start: int | Array = 0, cache: Cache | None = None
+    ) -> tuple[Array, Cache | None]:
+        return feed_forward(params, x), cache
 
-
-def cached_block(
-    config: Config, params: Params, x: Array, start: int | Array, cache: Cache
-) -> tuple[Array, Cache]:
-    """`block` for tokens at positions from `start`, and the cache with those tokens."""
-    for sublayer in config.family.sublayers:
-        if sublayer.run is self_attention:
-            x, cache = attention(config, params, x, start, cache)
-        else:
-            x = sublayer.run(config, params, x)
-    return x, cache
-
-
-def embed(config: Config, params: Params, tokens: Array, start: int | Array = 0) -> Array:
-    x = jnp.take(params["token_embd.weight"], tokens, axis=0).astype(jnp.float32)
-    if not config.family.rope:
-        # Padding may lie past the last position, where a lookup would give NaN.
-        positions = jnp.minimum(start + jnp.arange(tokens.shape[1]), config.context - 1)
-        x += jnp.take(params["position_embd.weight"], positions, axis=0)
-    return x
-
-
-def head(config: Config, params: Params, x: Array) -> Array:
-    weight = params.get("output.weight", params["token_embd.weight"]).astype(x.dtype)
-    return jnp.einsum("...i,oi->...o", _norm(config, params, "output_norm", x), weight)
-
-
-def logits(config: Config, params: Params, tokens: Array) -> Array:
-    """`[batch, tokens, vocabulary]` for `[batch, tokens]`."""
-    x = embed(config, params, tokens)
-    for block_params in params["blk"]:
-        x = block(config, block_params, x)
-    return head(config, params, x)
+    return sublayer
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def empty_cache(config: Config, batch: int, length: int) -> Cache:
-    matrices = batch * config.kv_heads
-    keys = jnp.zeros((matrices, config.head_size, length), jnp.float32)
-    values = jnp.zeros((matrices, length, config.head_size), jnp.float32)
-    return keys, values
+def _cache(matrices: int, head_size: int, length: int, earlier: Cache | None) -> Cache:
+    keys = jnp.zeros((matrices, head_size, length), jnp.float32)
+    values = jnp.zeros((matrices, length, head_size), jnp.float32)
+    if earlier is None:
+        return keys, values
+    filled = earlier[1].shape[1]
+    return keys.at[..., :filled].set(earlier[0]), values.at[:, :filled].set(earlier[1])
 
 
-@jax.jit(static_argnums=1)
-def lengthened(cache: Cache, extra: int) -> Cache:
-    """The cache with room for `extra` more positions."""
-    keys = jnp.pad(cache[0], [(0, 0), (0, 0), (0, extra)])
-    values = jnp.pad(cache[1], [(0, 0), (0, extra), (0, 0)])
-    return keys, values
+class _BuiltInDecoder:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.context = config.context
+        network = mixture_of_experts if config.experts else feed_forward
+        sublayers = (
+            functools.partial(attention, config),
+            _passing_cache_on(functools.partial(network, config)),
+        )
+        self.blocks = (sublayers,) * config.layers
+
+    def embed(self, params: Params, tokens: Array, start: int | Array = 0) -> Array:
+        x = jnp.take(params["token_embd.weight"], tokens, axis=0).astype(jnp.float32)
+        if not self._config.family.rope:
+            # Padding may lie past the last position, where a lookup would give NaN.
+            positions = jnp.minimum(start + jnp.arange(tokens.shape[1]), self.context - 1)
+            x += jnp.take(params["position_embd.weight"], positions, axis=0)
+        return x
+
+    def head(self, params: Params, x: Array) -> Array:
+        weight = params.get("output.weight", params["token_embd.weight"]).astype(x.dtype)
+        return jnp.einsum("...i,oi->...o", _norm(self._config, params, "output_norm", x), weight)
+
+    def cache(self, layer: int, batch: int, length: int, earlier: Cache | None = None) -> Cache:
+        return _cache(batch * self._config.kv_heads, self._config.head_size, length, earlier)
+
+
+@functools.cache
+def built_in(config: Config) -> Decoder:
+    """Models of one config share it, and so share their compiled programs."""
+    return _BuiltInDecoder(config)

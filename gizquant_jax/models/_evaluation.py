@@ -109,9 +109,9 @@ def evaluate(
     """
     if windows < 1:
         raise GizquantError(f"windows is 1 or more, not {windows}")
-    length = min(length, model.config.context)
+    length = min(length, model.decoder.context)
     if against is not None:
-        length = min(length, against.config.context)
+        length = min(length, against.decoder.context)
     token_windows = windows_of(model.tokenizer, text, windows, length)
     if against is not None:
         original_windows = windows_of(against.tokenizer, text, windows, length)

@@ -95,13 +95,13 @@ def generate(
         raise GizquantError("generating needs a prompt, and a temperature of 0 or more")
     if not 0 < top_p <= 1:
         raise GizquantError(f"top_p is above 0 and at most 1, not {top_p}")
-    context = model.config.context
+    context = model.decoder.context
     if len(tokens) + max_tokens > context:
         raise GizquantError(
             f"the prompt's {len(tokens)} tokens and {max_tokens} more pass the model's {context}; "
             "shorten the prompt, or ask for fewer"
         )
-    prompts = checked_tokens(model.config, model.vocabulary, [tokens])
-    decoder = _sampling.CachedDecoder(model.config, model.outer, model.params["blk"], activations)
+    prompts = checked_tokens(model.decoder, model.vocabulary, [tokens])
+    decoder = _sampling.CachedDecoder(model.decoder, model.outer, model.params["blk"], activations)
     steps = _sampling.sample(decoder, prompts, max_tokens, temperature, top_p, seed)
     return Generation(model, tokens, steps)

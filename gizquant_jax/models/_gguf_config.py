@@ -132,7 +132,7 @@ def _check_llama_cpp_runs(config: Config) -> None:
         feature = f"head_dim of {config.head_size} with {config.heads} heads in {config.width}"
     elif config.rope_scaling.gguf_type is None and not family.gguf_rope_divisors:
         feature = "rope_scaling but linear, and YaRN with its usual ramp"
-    elif not config.shares_add_to_one:
+    elif not config.normalizes_router_weights:
         feature = "router without norm_topk_prob"
     else:
         return

@@ -144,7 +144,7 @@ def _qwen3_moe(settings: Settings, family: Architecture) -> Config:
     return dataclasses.replace(
         _with_experts(settings, _llama_family(settings, family, biases, window)),
         hidden=settings.count("moe_intermediate_size"),
-        shares_add_to_one=settings.flag("norm_topk_prob", False),
+        normalizes_router_weights=settings.flag("norm_topk_prob", False),
     )
 
 

@@ -133,7 +133,7 @@ def _llama_values(config: Config) -> dict[str, Any]:
     if config.family is QWEN3_MOE:
         values["num_experts"] = values.pop("num_local_experts")
         values["moe_intermediate_size"] = config.hidden
-        values["norm_topk_prob"] = config.shares_add_to_one
+        values["norm_topk_prob"] = config.normalizes_router_weights
     return values
 
 

@@ -13,45 +13,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gizquant_jax import _trees
-from gizquant_jax._backends import dispatch
-from gizquant_jax._backends.dispatch import Choice
 from gizquant_jax._io import atomic, experts, reading, writing
 from gizquant_jax._io.checkpoint import Entry
 from gizquant_jax._io.placement import placed
-from gizquant_jax._transforms.fuse import fuse_with_experts
 from gizquant_jax.errors import GizquantError, error_context
 from gizquant_jax.models import _chat, _decoder, _orientation, _saving, _tokenizer
-from gizquant_jax.models._config import Config, Params
+from gizquant_jax.models._config import Config
 from gizquant_jax.models._finite import check_finite
 from gizquant_jax.models._origin import Origin
+from gizquant_jax.models._protocol import Decoder, Params, chained, compiled, without_cache
 from gizquant_jax.models._tensor_names import EMBEDDINGS, roles_of
 from gizquant_jax.models._tokenizer import Tokenizer
-
-
-def compiled(
-    part: Callable[..., Any],
-    config: Config,
-    activations: Literal["int8"] | None = None,
-    donate: tuple[int, ...] = (),
-) -> Callable[..., Any]:
-    """A part of the decoder, for packed weights too. Alike blocks share one compilation."""
-    return _compiled(part, config, activations, donate, dispatch.choose(None))
-
-
-@functools.cache
-def _compiled(
-    part: Callable[..., Any],
-    config: Config,
-    activations: Literal["int8"] | None,
-    donate: tuple[int, ...],
-    choice: Choice,  # Only a key of the cache: a trace reads the environment once.
-) -> Callable[..., Any]:
-    # By default XLA leaves half of a CPU's widest registers unused. Only a `jit` that no other
-    # encloses may have options, and one that donates is such.
-    outermost_on_cpu = donate and jax.default_backend() == "cpu"
-    options = {"xla_cpu_prefer_vector_width": 512} if outermost_on_cpu else None
-    fused = fuse_with_experts(functools.partial(part, config), activations)
-    return jax.jit(fused, donate_argnums=donate, compiler_options=options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,9 +77,12 @@ class Model:
                 "or `model.logits`"
             )
         if not isinstance(tokens, Array):
-            tokens = jnp.asarray(checked_tokens(self.config, params[EMBEDDINGS].shape[0], tokens))
-        _check_token_array(self.config, tokens)
-        return _decoder.logits(self.config, params, tokens)
+            tokens = jnp.asarray(checked_tokens(self.decoder, params[EMBEDDINGS].shape[0], tokens))
+        _check_token_array(self.decoder, tokens)
+        x = self.decoder.embed(params, tokens)
+        for sublayers, block in zip(self.decoder.blocks, params["blk"], strict=True):
+            x, _ = chained(sublayers)(block, x)
+        return self.decoder.head(params, x)
 
     def with_params(self, params: dict[str, Any]) -> "Model":
         """The same model with other weights, such as packed ones.
@@ -158,6 +133,11 @@ class Model:
             writing.write(stage, checkpoint)
 
     @property
+    def decoder(self) -> Decoder:
+        """Its computation, without its weights."""
+        return _decoder.built_in(self.config)
+
+    @property
     def outer(self) -> dict[str, Any]:
         """The parameters outside the blocks."""
         return {name: leaf for name, leaf in self.params.items() if name != "blk"}
@@ -185,27 +165,27 @@ class Model:
             >>> model.logits([[1, 2, 3]]).shape[:2]
             (1, 3)
         """
-        tokens = checked_tokens(self.config, self.vocabulary, tokens)
-        x = compiled(_decoder.embed, self.config)(self.outer, tokens)
-        for block in self.params["blk"]:
-            x = compiled(_decoder.block, self.config, activations)(block, x)
-        return compiled(_decoder.head, self.config, activations)(self.outer, x)
+        tokens = checked_tokens(self.decoder, self.vocabulary, tokens)
+        x = compiled(self.decoder.embed)(self.outer, tokens)
+        for sublayers, block in zip(self.decoder.blocks, self.params["blk"], strict=True):
+            x = compiled(without_cache(chained(sublayers)), activations)(block, x)
+        return compiled(self.decoder.head, activations)(self.outer, x)
 
 
-def _check_token_array(config: Config, tokens: Array | np.ndarray) -> None:
+def _check_token_array(decoder: Decoder, tokens: Array | np.ndarray) -> None:
     """What can be checked under `jit` too."""
     if tokens.ndim != 2 or not tokens.size:
         raise GizquantError(f"tokens are [batch, tokens], not {list(tokens.shape)}; reshape them")
     if not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise GizquantError(f"tokens are integers, not {tokens.dtype}; use `tokenizer.encode`")
-    if tokens.shape[-1] > config.context:
+    if tokens.shape[-1] > decoder.context:
         raise GizquantError(
-            f"{tokens.shape[-1]} tokens pass the model's {config.context}; use fewer"
+            f"{tokens.shape[-1]} tokens pass the model's {decoder.context}; use fewer"
         )
 
 
 def checked_tokens(
-    config: Config, vocabulary: int, tokens: ArrayLike | list[list[int]]
+    decoder: Decoder, vocabulary: int, tokens: ArrayLike | list[list[int]]
 ) -> np.ndarray:
     """Tokens as int32 `[batch, tokens]`, once they are seen to fit the model."""
     try:
@@ -214,7 +194,7 @@ def checked_tokens(
         raise GizquantError(
             "the lists of tokens differ in length; pad them at their ends, or run each by itself"
         ) from None
-    _check_token_array(config, tokens)
+    _check_token_array(decoder, tokens)
     if not 0 <= tokens.min() <= tokens.max() < vocabulary:
         raise GizquantError(f"a token is not among the model's {vocabulary}; check the tokenizer")
     return tokens.astype(np.int32)

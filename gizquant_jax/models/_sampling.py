@@ -1,6 +1,7 @@
 """Running a decoder token by token, with a key and value cache."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import jax
@@ -8,25 +9,27 @@ import numpy as np
 from jax import Array
 
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.models import _decoder
-from gizquant_jax.models._config import Config, Params
-from gizquant_jax.models._model import compiled
+from gizquant_jax.models._protocol import Cache, Decoder, Params, chained, compiled
 
-# Each size of piece and of cache is compiled by itself, so there are few of them.
-_SHORT_PIECE, _LONG_PIECE = 16, 256
+# Each size of prefill chunk and of cache is compiled by itself, so there are few of them.
+_SHORT_CHUNK, _LONG_CHUNK = 16, 256
 _SHORTEST_CACHE = 128
 
 NOT_FINITE = "the model's logits are not finite; check its weights for NaN and for huge values"
 
 
-def _last_logits(config: Config, params: Params, x: Array, last: Array) -> Array:
-    return _decoder.head(config, params, jax.lax.dynamic_index_in_dim(x, last, 1, keepdims=False))
+@functools.cache
+def _head_of_one_token(decoder: Decoder) -> Callable[[Params, Array, Array], Array]:
+    def head(params: Params, x: Array, index: Array) -> Array:
+        return decoder.head(params, jax.lax.dynamic_index_in_dim(x, index, 1, keepdims=False))
+
+    return head
 
 
-def _piece_size(tokens: int) -> int:
+def _chunk_size(tokens: int) -> int:
     if tokens == 1:
         return 1
-    return _SHORT_PIECE if tokens <= _LONG_PIECE else _LONG_PIECE
+    return _SHORT_CHUNK if tokens <= _LONG_CHUNK else _LONG_CHUNK
 
 
 class CachedDecoder:
@@ -34,48 +37,46 @@ class CachedDecoder:
 
     def __init__(
         self,
-        config: Config,
+        decoder: Decoder,
         outer: Params,
         blocks: Sequence[Params],
         activations: Literal["int8"] | None = None,
     ) -> None:
-        self._config = config
+        self._decoder = decoder
         self._outer = outer
-        self._blocks = blocks
-        self._embed = compiled(_decoder.embed, config)
-        self._block = compiled(_decoder.cached_block, config, activations, donate=(3,))
-        self._head = compiled(_last_logits, config, activations)
-        self._caches: list[_decoder.Cache] = []
+        self._embed = compiled(decoder.embed)
+        self._blocks = [
+            functools.partial(compiled(chained(sublayers), activations, donate=(3,)), params)
+            for sublayers, params in zip(decoder.blocks, blocks, strict=True)
+        ]
+        self._head = compiled(_head_of_one_token(decoder), activations)
+        self._caches: list[Cache] = [None] * len(blocks)
         self._position = self._length = 0
 
     def extend(self, tokens: np.ndarray) -> Array:
         """Append `[batch, tokens]`, and give the logits `[batch, vocabulary]` of the next token.
 
-        Many tokens go through in pieces, so attention never holds a score for each pair of them.
+        A prompt is prefilled in chunks, so attention never holds a score for each pair of tokens.
         """
         batch, count = tokens.shape
-        size = _piece_size(count)
+        size = _chunk_size(count)
         # No real token attends to the padding, whose place in the cache later tokens take over.
         padded = np.pad(tokens.astype(np.int32), [(0, 0), (0, -count % size)])
         self._reserve(batch, self._position + padded.shape[1])
         for offset in range(0, count, size):
             start = jax.device_put(np.int32(self._position + offset))
             x = self._embed(self._outer, padded[:, offset : offset + size], start)
-            for layer, cache in enumerate(self._caches):
-                x, self._caches[layer] = self._block(self._blocks[layer], x, start, cache)
+            for layer, block in enumerate(self._blocks):
+                x, self._caches[layer] = block(x, start, self._caches[layer])
         self._position += count
         return self._head(self._outer, x, np.int32((count - 1) % size))
 
     def _reserve(self, batch: int, positions: int) -> None:
-        power_of_two = 1 << (positions - 1).bit_length()
-        length = max(_SHORTEST_CACHE, self._length, power_of_two)
-        if not self._caches:
-            layers = range(self._config.layers)
-            self._caches = [_decoder.empty_cache(self._config, batch, length) for _ in layers]
-        elif length > self._length:
-            for layer, cache in enumerate(self._caches):
-                self._caches[layer] = _decoder.lengthened(cache, length - self._length)
-        self._length = length
+        if positions <= self._length:
+            return
+        self._length = max(_SHORTEST_CACHE, 1 << (positions - 1).bit_length())
+        for layer, cache in enumerate(self._caches):
+            self._caches[layer] = self._decoder.cache(layer, batch, self._length, cache)
 
 
 def _nucleus(probabilities: np.ndarray, top_p: float) -> np.ndarray:

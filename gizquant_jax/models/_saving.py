@@ -16,10 +16,11 @@ from gizquant_jax._io import experts, file_names, writing
 from gizquant_jax._io.checkpoint import CONFIG, Checkpoint, Entry
 from gizquant_jax.errors import DenseWarning, GizquantError, error_context
 from gizquant_jax.models import _gguf_config, _gguf_export, _hf_export, _orientation, _tokenizer
-from gizquant_jax.models._config import Config, Params
+from gizquant_jax.models._config import Config
 from gizquant_jax.models._finite import check_finite
 from gizquant_jax.models._orientation import Parts
 from gizquant_jax.models._origin import Origin, formats_of
+from gizquant_jax.models._protocol import Params
 from gizquant_jax.models._special_tokens import has_gguf_tokenizer
 from gizquant_jax.models._tensor_names import EMBEDDINGS, HEAD, roles_of
 

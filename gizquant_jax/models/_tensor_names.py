@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gguf
@@ -54,14 +54,6 @@ class Roles:
         prefix = f"blk.{layer}."
         parts = (part for part in self.names if part.startswith(prefix))
         return {part.removeprefix(prefix): self.names[part] for part in parts}
-
-    def params(self, tensor: Callable[[str], Any]) -> dict[str, Any]:
-        """The decoder's parameters, from a function that reads a tensor."""
-
-        def read(layer: int | None) -> dict[str, Any]:
-            return {part: tensor(name) for part, name in self.of_block(layer).items()}
-
-        return {**read(None), "blk": [read(layer) for layer in range(self.config.layers)]}
 
 
 def roles_of(checkpoint: Checkpoint) -> Roles:

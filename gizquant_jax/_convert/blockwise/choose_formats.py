@@ -6,29 +6,31 @@ from typing import Any
 import numpy as np
 
 from gizquant_jax import _trees
-from gizquant_jax._convert.blockwise.backward_pass import measure_sensitivities
 from gizquant_jax._convert.blockwise.disk_model import DiskModel
+from gizquant_jax._convert.blockwise.sensitivities import measure_sensitivities
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.plan import ConversionPlan, Spec, abstract_entry, abstract_packed
 from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._formats.base import Format
+from gizquant_jax._formats.ggml import GGUF_FORMATS
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.trellis import Trellis
 from gizquant_jax._io.checkpoint import Checkpoint, Container
 from gizquant_jax._io.writing import stored_bytes
-from gizquant_jax._transforms.choose_formats import CODEBOOKS, allocate, candidates_for, check_fits
-from gizquant_jax._transforms.sensitivity import probe_format
+from gizquant_jax._transforms.choose_formats import (
+    CODEBOOKS,
+    allocate,
+    candidates_for,
+    check_fits,
+    probe_format,
+)
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.formats import GGML, Codebook, parse_format
+from gizquant_jax.formats import parse_format
 
 MEASURED_WINDOWS = 4
 """The windows of tokens whose gradients measure the sensitivities."""
 
-_FORMATS_BY_FAMILY: dict[type, tuple[str, ...]] = {
-    Codebook: CODEBOOKS,
-    Trellis: (*CODEBOOKS, "t2", "t3", "t4", "t5", "t6"),
-    GGML: ("q2_k", "q3_k", "iq4_xs", "k4", "k5", "k6", "q8_0"),
-}
+_TRELLISES = ("t2", "t3", "t4", "t5", "t6")
+_GGUF_TYPES = ("q2_k", "q3_k", "iq4_xs", "k4", "k5", "k6", "q8_0")
 
 
 def _key_item_bound(item: Any, container: Container) -> int:
@@ -67,18 +69,24 @@ def _available_bytes(
     return options.size - fixed_bytes - unchanged_bytes - _header_bound(checkpoint, container)
 
 
-def _candidate_specs(
-    default_specs: Mapping[str, Quantized], container: Container, options: Options
-) -> dict[str, dict[Format, Quantized]]:
-    """Each tensor as an abstract weight, in each format of its family that it can take."""
-    families = [type(spec.scheme) for spec in default_specs.values()]
-    if not families or families[0] not in _FORMATS_BY_FAMILY:
+def _family_of(scheme: Format | None, options: Options) -> tuple[str, ...]:
+    """The formats among which a budget chooses, given the one that it would take without."""
+    if scheme in GGUF_FORMATS.values():
+        return _GGUF_TYPES
+    if scheme is None or scheme.name not in (*CODEBOOKS, *_TRELLISES):
         raise GizquantError(
             "a budget chooses among q2 to q8, t2 to t6 or GGUF's types; leave --format out"
         )
     # A user who asks for q2 to q8 wants their speed. Without --format, trellises compete too.
-    family = Trellis if families[0] is Codebook and options.format is None else families[0]
-    schemes = [parse_format(format) for format in _FORMATS_BY_FAMILY[family]]
+    return CODEBOOKS if options.format and scheme.name in CODEBOOKS else (*CODEBOOKS, *_TRELLISES)
+
+
+def _candidate_specs(
+    default_specs: Mapping[str, Quantized], container: Container, options: Options
+) -> dict[str, dict[Format, Quantized]]:
+    """Each tensor as an abstract weight, in each format of its family that it can take."""
+    requested = next((spec.scheme for spec in default_specs.values()), None)
+    schemes = [parse_format(format) for format in _family_of(requested, options)]
     candidate_specs = {}
     for name, default in default_specs.items():
         specs = [abstract_packed(default, scheme, default.view, container) for scheme in schemes]
@@ -113,7 +121,7 @@ def choose(
 
     def measure() -> np.ndarray:
         by_name = measure_sensitivities(
-            model, tokens(), probes, options.calibrate, MEASURED_WINDOWS
+            model, tokens(), probes, options.calibrate, MEASURED_WINDOWS, store
         )
         return np.array([by_name[name] for name in probes])
 

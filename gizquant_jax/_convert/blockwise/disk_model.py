@@ -1,10 +1,10 @@
-"""A decoder that stays on disk, for passes that need one block at a time."""
+"""A language model that stays on disk, for passes that need one block at a time."""
 
-import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,43 +12,66 @@ from jax import Array
 from gizquant_jax._convert import recode
 from gizquant_jax._convert.progress import Progress
 from gizquant_jax._io.checkpoint import Checkpoint
+from gizquant_jax._transforms.find_linears import Finder, run_finder
+from gizquant_jax._transforms.taps import Block
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.models import _decoder, _sampling
+from gizquant_jax.models import _sampling
 from gizquant_jax.models import _tokenizer as tokenizers
-from gizquant_jax.models._config import Config
 from gizquant_jax.models._evaluation import WINDOW, windows_of
 from gizquant_jax.models._model import checked_tokens, tensor_of
-from gizquant_jax.models._tensor_names import Roles, is_stack
+from gizquant_jax.models._protocol import Decoder, without_cache
+from gizquant_jax.models._tensor_names import Roles
 
 _SAMPLING_BATCH_SIZE = 16
 _WINDOWS_FOR_EACH_OF_CODE = 8
 
 
-def block_input_axes(config: Config, part: str) -> tuple[int]:
-    """The axis that a block's matrix is summed over."""
-    if is_stack(part):
-        return (2,)
-    return (0,) if config.inputs_first else (1,)
-
-
-@dataclasses.dataclass(frozen=True)
 class DiskModel:
-    """A tensor has a *name* in the checkpoint, and a *part*: its key in the decoder's params."""
+    """The model as a sequence of `Block`s: its embedding, each of its sublayers, and its head.
 
-    checkpoint: Checkpoint
-    roles: Roles
-    progress: Progress
+    A tensor has a *name* in the checkpoint, and a *part*: its key in a block's parameters.
+    """
 
-    @property
-    def config(self) -> Config:
-        return self.roles.config
+    def __init__(
+        self, checkpoint: Checkpoint, roles: Roles, decoder: Decoder, progress: Progress
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.roles = roles
+        self.decoder = decoder
+        self.progress = progress
+        sublayers = [
+            (layer, without_cache(sublayer))
+            for layer, block in enumerate(decoder.blocks)
+            for sublayer in block
+        ]
+        self._steps = [(None, decoder.embed), *sublayers, (None, decoder.head)]
+        self.head_index = len(self._steps) - 1
+        self._params = functools.lru_cache(maxsize=1)(self._read_params)
 
-    @property
-    def head_part(self) -> str:
-        return "token_embd.weight" if self.config.tied else "output.weight"
+    def block_at(self, index: int) -> Block:
+        layer, function = self._steps[index]
+        return Block.of(function, self._params(layer))
 
-    def params(self, layer: int | None) -> dict[str, Array]:
-        """A block's parameters, or for None the outer ones (embeddings and head), in float32."""
+    def names_at(self, index: int) -> dict[str, str]:
+        """The checkpoint's name for each part of that block's parameters."""
+        return self.roles.of_block(self._steps[index][0])
+
+    @functools.cached_property
+    def finders(self) -> Sequence[Finder]:
+        """What each block multiplies by. No tensor is read for this."""
+        finders = []
+        x = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+        for index, (_, function) in enumerate(self._steps):
+            params = {
+                part: jax.ShapeDtypeStruct(self.checkpoint.entries[name].spec.shape, jnp.float32)
+                for part, name in self.names_at(index).items()
+            }
+            finder, x = _traced(function, tuple(params.items()), x)
+            finders.append(finder)
+        return finders
+
+    def _read_params(self, layer: int | None) -> dict[str, Array]:
+        """A layer's parameters, or for None those outside all layers, in float32."""
         params = {}
         for part, name in self.roles.of_block(layer).items():
             params[part] = recode.to_float32(self.checkpoint.entries[name].read())
@@ -56,20 +79,19 @@ class DiskModel:
                 raise GizquantError(f"{name!r} has NaN or infinite values; mend the checkpoint")
         return params
 
-    def embedded(self, tokens: np.ndarray) -> Array:
-        """The residual stream before the first block: `[windows, tokens, width]`."""
-        return _decoder.embed(self.config, self.params(None), jnp.asarray(tokens))
-
     def windows(self, text: str | None, count: int) -> np.ndarray:
         """Up to `count` windows of tokens, from a text or, without one, from the model itself."""
-        length = min(WINDOW, self.config.context)
+        length = min(WINDOW, self.decoder.context)
         if text is None:
             return self._sampled(count, length)
+        return self._windows_of(text, count, length)
+
+    def _windows_of(self, text: str, count: int, length: int) -> np.ndarray:
         tokens = windows_of(tokenizers.of_checkpoint(self.checkpoint), text, count, length)
-        return checked_tokens(self.config, self.roles.vocabulary, tokens)
+        return checked_tokens(self.decoder, self.roles.vocabulary, tokens)
 
     def with_code_sample(self, windows: np.ndarray) -> np.ndarray:
-        """A text's windows, with one of code, markup and formulae in front for every eight.
+        """A text's windows, and before them one of built-in code and markup for every eight.
 
         GPTQ pushes error into input directions that the calibration text never uses. Code uses
         directions that prose does not, so we mix some in.
@@ -78,25 +100,36 @@ class DiskModel:
         if count < _WINDOWS_FOR_EACH_OF_CODE:
             return windows
         sample = Path(__file__).with_name("code_sample.txt").read_text(encoding="utf-8")
-        tokenizer = tokenizers.of_checkpoint(self.checkpoint)
-        code = windows_of(tokenizer, sample, count // _WINDOWS_FOR_EACH_OF_CODE, length)
-        if code.shape[1] < length:  # A tokenizer that lacks code's symbols may drop most of it.
+        code = self._windows_of(sample, count // _WINDOWS_FOR_EACH_OF_CODE, length)
+        if code.shape[1] < length:  # A tokenizer without signs for code may drop most of it.
             return windows
-        return np.concatenate([checked_tokens(self.config, self.roles.vocabulary, code), windows])
+        return np.concatenate([code, windows])
 
     def _sampled(self, count: int, length: int) -> np.ndarray:
-        # Each sampled token needs every weight, so this is the one pass that loads the whole model.
-        params = self.roles.params(
-            functools.cache(lambda name: tensor_of(name, self.checkpoint.entries[name]))
+        # Each token needs every weight, so sampling alone holds the whole model.
+        read = functools.cache(lambda name: tensor_of(name, self.checkpoint.entries[name]))
+        outer, *blocks = (
+            {part: read(name) for part, name in self.roles.of_block(layer).items()}
+            for layer in (None, *range(len(self.decoder.blocks)))
         )
-        blocks: Any = params.pop("blk")
         # Random first tokens spread the samples over many subjects.
         all_first_tokens = np.random.default_rng(0).integers(self.roles.vocabulary, size=(count, 1))
         batches = []
         for start in range(0, count, _SAMPLING_BATCH_SIZE):
             first_tokens = all_first_tokens[start : start + _SAMPLING_BATCH_SIZE]
-            model = _sampling.CachedDecoder(self.config, params, blocks)
+            model = _sampling.CachedDecoder(self.decoder, outer, blocks)
             steps = _sampling.sample(model, first_tokens, length - 1, temperature=1.0, seed=start)
             later_tokens = self.progress.over(steps, "sampling", length - 1)
             batches.append(np.column_stack([first_tokens, *later_tokens]))
         return np.concatenate(batches).astype(np.int32)
+
+
+@functools.lru_cache(maxsize=16)
+def _traced(
+    function: Callable[..., Array],
+    params: tuple[tuple[str, jax.ShapeDtypeStruct], ...],
+    x: jax.ShapeDtypeStruct,
+) -> tuple[Finder, jax.ShapeDtypeStruct]:
+    """A block's products and its output. Alike blocks are traced once."""
+    arguments = dict(params), x
+    return run_finder(function, arguments, {}), jax.eval_shape(function, *arguments)
