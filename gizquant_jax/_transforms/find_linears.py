@@ -83,8 +83,8 @@ class Linear:
         with jax.ensure_compile_time_eval():
             if self.tokens is not None and hessian is not None:
                 has_blocks = jnp.ndim(hessian) == self.stack_dims + 3
-            shrunk = shrunk_blocks if has_blocks else shrinkage.shrunk
-            hessian = shrunk(hessian, self.tokens)
+                shrunk = shrunk_blocks if has_blocks else shrinkage.shrunk
+                hessian = shrunk(hessian, self.tokens)
             if self.tokens is not None and output_hessian is not None:
                 damping = output_feedback.RELATIVE_DAMPING
                 output_hessian = shrinkage.shrunk(output_hessian, self.tokens, damping)
