@@ -17,7 +17,9 @@ import gizquant_jax as gq
 from benchmarks import peers
 from gizquant_jax import models, rowblocks
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._io import gguf_blocks, gguf_container, reading
+from gizquant_jax._io import reading
+from gizquant_jax._io.gguf import blocks as gguf_blocks
+from gizquant_jax._io.gguf import container as gguf_container
 from tests import tiny
 from tests.helpers import assert_same, dense, distance, formats_in, gaussian, refusal, run, weight
 

@@ -35,7 +35,7 @@ def _gguf_architecture(checkpoint: Checkpoint) -> str | None:
 
 def check_nvfp4_for_llama_cpp(checkpoint: Checkpoint, name: str) -> None:
     """Refuse to encode a tensor whose scale llama.cpp might leave out."""
-    from gizquant_jax._io import gguf
+    from gizquant_jax._io.gguf import files as gguf
 
     architecture = _gguf_architecture(checkpoint)
     is_unscaled = architecture and not gguf.applies_tensor_scale(architecture, name)

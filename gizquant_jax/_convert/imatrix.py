@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io import gguf
 from gizquant_jax._io.checkpoint import check_count, require
+from gizquant_jax._io.gguf import files as gguf
 from gizquant_jax.errors import GizquantError, error_context
 
 

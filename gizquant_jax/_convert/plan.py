@@ -97,7 +97,7 @@ def abstract_packed(
     stack = spec.shape[: spec.ndim - len(view.shape)]
     packed = fitting_scheme.abstract(view, dtype, stack)
     if container == "gguf":
-        from gizquant_jax._io import gguf
+        from gizquant_jax._io.gguf import files as gguf
 
         return packed if gguf.fills_blocks(packed) else None
     return packed

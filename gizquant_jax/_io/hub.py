@@ -195,7 +195,7 @@ def _write_stand_in(repository: _Repository, file: PurePosixPath, target: Path) 
     repository.copy_range(file, target, 0, fetched)
     start = target.read_bytes()[:9]
     if start.startswith(b"GGUF"):
-        from gizquant_jax._io import gguf_container
+        from gizquant_jax._io.gguf import container as gguf_container
 
         while fetched < size and not gguf_container.holds_header(target):  # Its length is unstated.
             stop = min(size, 4 * fetched)

@@ -76,7 +76,7 @@ def _read_weights(path: Path, sidecar_files: Sequence[Path]) -> Checkpoint:
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"GGUF"):
-        from gizquant_jax._io import gguf
+        from gizquant_jax._io.gguf import files as gguf
 
         return gguf.read(path)
     if start.startswith(b"version https://git-lfs"):

@@ -53,7 +53,7 @@ def check(container: Container, entries: Mapping[str, Entry]) -> None:
     """Refuse tensors that the container has no place for, before any work is done for them."""
     for name, entry in entries.items():
         if container == "gguf":
-            from gizquant_jax._io import gguf
+            from gizquant_jax._io.gguf import files as gguf
 
             gguf.check_tensor(name, entry)
         elif container == "onnx" and entry.packed:
@@ -98,7 +98,7 @@ def stored_bytes(container: Container, name: str, entry: Entry) -> int:
     if container == "safetensors" and not comfy.can_hold(name, weight):
         return entry.nbytes
     if container == "gguf":
-        from gizquant_jax._io import gguf
+        from gizquant_jax._io.gguf import files as gguf
 
         return gguf.stored_bytes(weight)
     scheme = weight.scheme
@@ -121,7 +121,7 @@ def write(path: Path, checkpoint: Checkpoint, shard_size: int = SHARD_SIZE) -> N
     if is_folder(path):
         model_folder.write(path, checkpoint, shard_size)
     elif container_of(path) == "gguf":
-        from gizquant_jax._io import gguf
+        from gizquant_jax._io.gguf import files as gguf
 
         gguf.write(path, checkpoint)
     elif container_of(path) == "onnx":

@@ -10,8 +10,8 @@ import numpy as np
 from gguf import GGUFValueType, Keys
 
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._io import gguf
 from gizquant_jax._io.checkpoint import Checkpoint, Entry
+from gizquant_jax._io.gguf import files as gguf
 from gizquant_jax.models import (
     _chat,
     _gguf_config,

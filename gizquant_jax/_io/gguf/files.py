@@ -18,7 +18,7 @@ from jax import ShapeDtypeStruct
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import spell
-from gizquant_jax._io import checksums, file_names, gguf_container, manifest, nvfp4_scales
+from gizquant_jax._io import checksums, file_names, manifest, nvfp4_scales
 from gizquant_jax._io.checkpoint import (
     Checkpoint,
     Entry,
@@ -28,7 +28,8 @@ from gizquant_jax._io.checkpoint import (
     on_disk,
     require,
 )
-from gizquant_jax._io.gguf_blocks import FORMATS, TYPE_NAMES, from_blocks, to_blocks
+from gizquant_jax._io.gguf import container
+from gizquant_jax._io.gguf.blocks import FORMATS, TYPE_NAMES, from_blocks, to_blocks
 from gizquant_jax.errors import GizquantError, error_context
 
 # ggml refuses a file that passes either.
@@ -61,8 +62,8 @@ def read(path: Path) -> Checkpoint:
     tensors: dict[str, tuple[Path, gguf.ReaderTensor]] = {}
     for number, file in enumerate(files):
         with error_context(str(file)):
-            reader = gguf_container.open_file(file)
-            file_keys = gguf_container.keys_of(reader)
+            reader = container.open_file(file)
+            file_keys = container.keys_of(reader)
             _check_part(file_keys, number, len(files))
             if number == 0:
                 keys = file_keys
@@ -275,7 +276,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     entries = nvfp4_scales.with_scales_apart(checkpoint.entries)
     tensors = {name: _stored(name, entry) for name, entry in entries.items()}
     keys = _keys(checkpoint, tensors)
-    writer = gguf_container.Writer(path, keys.pop("general.architecture")[1])
+    writer = container.Writer(path, keys.pop("general.architecture")[1])
     writer.data_alignment = _value(keys, "general.alignment", writer.data_alignment)
     for key, (types, value) in keys.items():
         writer.add_key_value(key, value, *map(GGUFValueType, types))
