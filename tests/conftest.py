@@ -19,7 +19,7 @@ import hypothesis
 import jax
 import pytest
 
-from tests import tiny
+from tests.support import tiny
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(items):
     """One worker takes all of a file's tests of a format, so that the other compiles none of it."""
     for item in items:
         format = getattr(item, "callspec", None) and item.callspec.params.get("format")
-        if isinstance(format, str) and item.path.name == "test_formats.py":
+        if isinstance(format, str) and item.path.name == "test_every_format.py":
             item.add_marker(pytest.mark.xdist_group(format))
 
 

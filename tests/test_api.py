@@ -2,27 +2,18 @@
 
 import ast
 import graphlib
-import inspect
 import json
 import pickle
 import tomllib
-import types
 
 import jax
 import pytest
 
 import gizquant_jax as gq
 from gizquant_jax.cli import main
-from tests.helpers import DATA, EVERY, ROOT, assert_same, dense, distance, gaussian
+from tests.support.helpers import DATA, EVERY, ROOT, assert_same, dense, distance, gaussian
+from tests.support.public_api import public_names
 
-MEMBERS = {
-    "Quantized": (
-        "T bits_per_weight dtype format input_axes layout leaves mT nbytes ndim replace scheme "
-        "shape size stack"
-    ),
-    "Format": "code_dtype id name scaled",
-    "models.Model": "apply logits save with_params",
-}
 LAYERS = [
     "__init__ errors",
     "_core",
@@ -40,31 +31,6 @@ LAYERS = [
     "cli",
     "__main__",
 ]
-
-
-def described(name, value):
-    if not callable(value):
-        return f"{name} = {value}" if type(value) is int else name
-    if value in (gq.Quantized, gq.Format, gq.GizquantError, gq.DenseWarning):
-        return name
-    parameters = [
-        parameter.replace(annotation=parameter.empty)
-        for parameter in inspect.signature(value).parameters.values()
-    ]
-    return f"{name}{inspect.Signature(parameters)}"
-
-
-def public_names(module=gq, prefix=""):
-    for name in module.__all__:
-        value = getattr(module, name)
-        if isinstance(value, types.ModuleType):
-            yield from public_names(value, f"{name}.")
-        else:
-            yield described(prefix + name, value)
-            for member in MEMBERS.get(prefix + name, "").split():
-                is_field = member in getattr(value, "__dataclass_fields__", ())
-                attribute = None if is_field else getattr(value, member)
-                yield described(f"{prefix}{name}.{member}", attribute)
 
 
 def public_words():

@@ -12,8 +12,8 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax.cli import main
-from tests.helpers import ROOT, run
-from tests.test_api import public_names
+from tests.support.helpers import ROOT, run
+from tests.support.public_api import public_names
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -11,15 +11,15 @@ import pytest
 import gizquant_jax as gq
 from gizquant_jax import _trees, models
 from gizquant_jax.training import init_adapters, merge_adapters, with_adapters
-from tests import tiny
-from tests.helpers import assert_same, distance, formats_in, gaussian, run
-from tests.test_architectures import (
+from tests.support import tiny
+from tests.support.architectures import (
     CASES,
     LLAMA3,
     OWN_RAMP,
     log_probabilities_by_llama_cpp,
     logits_by_transformers,
 )
+from tests.support.helpers import assert_same, distance, formats_in, gaussian, run
 
 TOKENS = np.arange(100, 132)[None]
 EXPORTED = ["gpt2", "llama", "qwen2", "qwen3", "mixtral", "qwen3_moe"]

@@ -12,8 +12,8 @@ import gizquant_jax as gq
 from benchmarks import peers
 from benchmarks.common import GPT2, SMOL
 from gizquant_jax import models
-from tests.helpers import dense, distance, formats_in, gaussian, run, squared_error
-from tests.test_architectures import logits_by_transformers
+from tests.support.architectures import logits_by_transformers
+from tests.support.helpers import dense, distance, formats_in, gaussian, run, squared_error
 
 pytestmark = pytest.mark.peers
 PROMPT = "The capital of France is"

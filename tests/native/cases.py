@@ -19,7 +19,7 @@ from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scalar import ScalarFormat
 from gizquant_jax._formats.w4 import Int8Grid
 from gizquant_jax._ops.definitions import MatmulOp
-from tests.helpers import distance, formats_of, gaussian, random_weight, weight
+from tests.support.helpers import distance, formats_of, gaussian, random_weight, weight
 
 OPTIONS = [
     "q4:mirrored=false",

@@ -12,7 +12,7 @@ import pytest
 import gizquant_jax as gq
 from gizquant_jax._backends.native import library
 from gizquant_jax._formats.scalar import ScalarFormat
-from tests.helpers import (
+from tests.support.helpers import (
     FAMILIES,
     NEEDS_NATIVE,
     ROOT,

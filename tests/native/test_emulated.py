@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
-from tests.helpers import assert_same
 from tests.native import cases, runner, trellis_cases
+from tests.support.helpers import assert_same
 
 pytestmark = pytest.mark.emulated
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gizquant_jax as gq
-from tests.helpers import NEEDS_NATIVE, dense, distance, gaussian, weight
+from tests.support.helpers import NEEDS_NATIVE, dense, distance, gaussian, weight
 
 SIZES = np.float32([1e-34, 1e-30, 1, 1e35, 1e36])
 TOLERANCES = {None: 2e-4, "int8": 0.02}

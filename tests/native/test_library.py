@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from gizquant_jax._backends.native import library
-from tests.helpers import NEEDS_NATIVE, assert_same
 from tests.native import cases
+from tests.support.helpers import NEEDS_NATIVE, assert_same
 
 pytestmark = NEEDS_NATIVE
 

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import NEEDS_NATIVE
 from tests.native import trellis_cases
 from tests.native.test_library import failures, misfits, on_each_instruction_set
+from tests.support.helpers import NEEDS_NATIVE
 
 pytestmark = NEEDS_NATIVE
 

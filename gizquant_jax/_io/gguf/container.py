@@ -1,6 +1,6 @@
 """The gguf package's reader and writer, made safe for damaged files and exact for odd values.
 
-That takes overriding private methods. tests/test_gguf.py fails if the package renames one.
+That takes overriding private methods. tests/io/test_gguf.py fails if the package renames one.
 """
 
 import struct

@@ -1,0 +1,64 @@
+"""The `Decoding` record is the only thing that code outside `_formats/` asks a format."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gizquant_jax as gq
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats.levels import CustomLevels
+from tests.support.helpers import EVERY, distance, gaussian
+
+CODES = np.random.default_rng(0).integers(16, size=(256, 16))
+SCALES = np.random.default_rng(1).choice([0.5, 1, 1.5], size=(2, 16))
+ROTATION = np.kron(np.eye(2), gq.rotation.signed_hadamard())
+CODEBOOK = np.arange(1.0, 9.0)
+LEVELS = np.concatenate([CODEBOOK, -CODEBOOK])[CODES]
+BY_INPUT = SCALES.repeat(128, axis=0)
+
+
+def test_only_the_formats_of_gizml_with_block_scales_are_scaled():
+    scaled = [name for name in EVERY if gq.formats.FORMATS[name].scaled]
+    assert scaled == [*(f"q{bits}" for bits in range(2, 9)), "f8"]
+
+
+def test_a_rotation_is_known_by_its_entries():
+    def kind_of(matrix):
+        return type("Rotated", (gq.formats.Float8,), {"rotation": matrix})().decoding.rotation.kind
+
+    assert kind_of(gq.rotation.signed_hadamard().copy()) == "signed"
+    assert kind_of(gq.rotation.regular_hadamard(16).copy()) == "regular"
+    assert kind_of(gq.rotation.hadamard(128)) == "sylvester"
+    assert kind_of(-gq.rotation.signed_hadamard()) == "other"
+
+
+OVERRIDES = {
+    "table": (lambda self, codebook: codebook * codebook, LEVELS * abs(LEVELS) * BY_INPUT),
+    "levels": (
+        lambda self, codebook, codes: (codes >> 28).astype(jnp.float32),
+        CODES * BY_INPUT,
+    ),
+    "factors": (lambda self, read, group: (read("scales") ** 2,), LEVELS * BY_INPUT**2),
+    "apply_factors": (lambda self, level, scale: level * scale + 1, LEVELS * BY_INPUT + 1),
+}
+
+
+@pytest.mark.parametrize("step", OVERRIDES)
+def test_a_step_that_a_subclass_of_q4_overrides_is_followed(step):
+    method, rotated = OVERRIDES[step]
+    subclass = dataclasses.make_dataclass(
+        "Own", [], bases=(gq.formats.Codebook,), namespace={step: method}, frozen=True
+    )
+    scheme = subclass(4)
+    assert scheme.decoding.levels == CustomLevels()
+    leaves = {
+        "codes": jax.jit(scheme.pack)(CODES),
+        "scales": jnp.asarray(SCALES, jnp.bfloat16),
+        "codebook": jnp.asarray(CODEBOOK, jnp.bfloat16),
+    }
+    q, x = scheme.from_leaves(leaves, View((16, 256), (1,)), "float32", "cpu"), gaussian(1, 256)
+    for implementation in (None, "xla"):
+        assert distance(gq.linear(x, q, implementation), x @ ROTATION.T @ rotated) < 1e-5
