@@ -5,7 +5,7 @@ a change to it is lost unless the function returns the changed module or state. 
 new value, as a recurrent cell does, is not enough: the next call would start from the old state.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,7 @@ class _Slot(NamedTuple):
     """A place in a pytree that holds state."""
 
     value: Any
-    label: Hashable
+    label: tuple[object, str]
     """The holder's type and the key. A copy of the holder, as `nnx.state` makes, has the same."""
 
 

@@ -39,7 +39,7 @@ def independent_tokens(tokens: Array) -> Array:
 
 def degrees_of_freedom(cholesky: Array, ridge: Array) -> Array:
     """`trace(H @ inv(H + diag(ridge)))`, given the lower Cholesky factor of that sum."""
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (len(ridge), _PROBES))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (len(ridge), _PROBES))
     probes = jnp.sqrt(ridge)[:, None] * signs
     solved = jax.scipy.linalg.solve_triangular(cholesky, probes, lower=True)
     return len(ridge) - jnp.square(solved).sum() / _PROBES
@@ -106,4 +106,5 @@ def shrunk(
     hessian = jnp.asarray(hessian, jnp.float32)
     counts = jnp.broadcast_to(jnp.asarray(tokens, jnp.float32), hessian.shape[:-2])
     each = hessian.reshape(-1, *hessian.shape[-2:]), counts.ravel()
-    return lax.map(lambda one: _shrunk_matrix(*one, relative_damping), each).reshape(hessian.shape)
+    matrices = lax.map(lambda pair: _shrunk_matrix(pair[0], pair[1], relative_damping), each)
+    return matrices.reshape(hessian.shape)
