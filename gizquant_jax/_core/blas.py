@@ -1,18 +1,18 @@
 """Keeping LAPACK on one thread while we factor hessians.
 
-On a CPU, JAX hands Cholesky factors and triangular solves to SciPy's OpenBLAS. Its threads spin
+On a CPU, JAX hands Cholesky factors and triangular solves to OpenBLAS. Its threads spin
 while they wait for each other, so when other programs hold the cores, a call takes ten times as
 long as it would on one thread.
 """
 
 import contextlib
 import functools
-import importlib
 import threading
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import threadpoolctl
 
 _Arguments = ParamSpec("_Arguments")
@@ -29,7 +29,9 @@ class _SharedLimit:
 
     @functools.cached_property
     def _libraries(self) -> threadpoolctl.ThreadpoolController:
-        importlib.import_module("scipy.linalg")  # JAX would load its BLAS only at the first call.
+        # JAX loads its BLAS when it first lowers a call. That must not depend on the caller's mesh.
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            jax.jit(jnp.linalg.cholesky).lower(jax.ShapeDtypeStruct((2, 2), jnp.float32))
         return threadpoolctl.ThreadpoolController()
 
     def __enter__(self) -> None:

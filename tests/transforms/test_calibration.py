@@ -188,7 +188,7 @@ def test_blas_has_one_thread_until_the_last_caller_is_done():
         return {each["num_threads"] for each in libraries if each["user_api"] == "blas"}
 
     limited = blas.single_threaded(threads)
-    limited()  # This loads SciPy's BLAS.
+    limited()  # This loads JAX's BLAS.
     with threadpoolctl.threadpool_limits(2, "blas"):
         assert blas.single_threaded(lambda: limited() | threads())() <= {1}
         assert threads() <= {2} and 1 not in threads()
