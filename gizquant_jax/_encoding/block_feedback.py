@@ -22,7 +22,7 @@ from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.scale_search import divide, stored_as
 
-TRIAL_SCALES = np.array([0.94, 0.97, 1.0, 1.03], np.float32)
+TRIAL_SCALES = np.array([0.97, 1.0, 1.03, 1.06], np.float32)
 """Where a block has one scale, feedback runs at each of these multiples of plain rounding's."""
 _TRELLIS_BLOCK_SIZE = 256
 """A trellis feeds back no error within a tile, so its blocks need many tiles."""

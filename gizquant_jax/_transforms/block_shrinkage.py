@@ -1,24 +1,44 @@
-"""Damping a hessian's diagonal blocks by a rule, where `shrinkage` would factor each many times."""
+"""Damping a hessian's diagonal blocks by a rule, where `shrinkage` would factor each many times.
+
+Blocks are usually measured on little text, so the damping is strong. On SmolLM2-135M it costs
+about 1% of the layers' error on text like the calibration's, and saves a tenth on other text.
+"""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from gizquant_jax._transforms.shrinkage import independent_tokens
+from gizquant_jax._formats.scale_search import divide
 
-_PRIOR_TOKENS = 16
-"""A diagonal from this many tokens is trusted as much as the guess that all inputs are alike."""
-_CORRELATION_TOKENS = 512
-"""Correlations from this many tokens are halved."""
+_RELATIVE_DAMPING = 0.5
+"""Each diagonal entry grows by this share of itself, since other text has other correlations."""
+_RIDGE_AT_ONE_TOKEN = 32
+"""The ridge, in units of a typical diagonal entry. It falls with the root of the tokens' number."""
+_LEAST_SIGNAL = 1.5
+"""A hessian must depart from the identity by this many times the noise of its sampling."""
+
+
+def _is_more_than_noise(hessians: Array, inputs: Array, tokens: Array) -> Array:
+    """For independent inputs of one size, `|H|^2 / trace(H)^2` is `1 / inputs + 1 / tokens`."""
+    traces = jnp.trace(hessians, axis1=-2, axis2=-1)
+    squared_norms = jnp.square(divide(hessians, traces[..., None, None])).sum(axis=(-2, -1))
+    departures = squared_norms - divide(jnp.ones_like(traces), inputs)
+    return departures.mean(axis=-1) > _LEAST_SIGNAL / tokens
 
 
 @jax.jit
 def shrunk_blocks(hessians: ArrayLike, tokens: ArrayLike) -> Array:
-    """Blocks `[*stack, blocks, n, n]` with the damping that `tokens` of `[*stack]` call for."""
+    """Blocks `[*stack, blocks, n, n]` with the damping that their `tokens` call for, or zeros."""
     hessians, tokens = jnp.asarray(hessians, jnp.float32), jnp.asarray(tokens, jnp.float32)
-    samples = independent_tokens(jnp.maximum(tokens, 1))[..., None, None]
+    tokens = jnp.broadcast_to(jnp.maximum(tokens, 1), hessians.shape[:-3])
     diagonal = jnp.diagonal(hessians, axis1=-2, axis2=-1)
-    prior = _PRIOR_TOKENS / samples * diagonal.mean(axis=-1, keepdims=True)
-    extra = prior + _CORRELATION_TOKENS / samples * (diagonal + prior)
-    return hessians + extra[..., None] * jnp.eye(hessians.shape[-1])
+    inputs = (diagonal > 0).sum(axis=-1).astype(jnp.float32)  # Padding does not count.
+    # A few inputs can be thousands of times larger than the rest, and would decide a plain mean.
+    typical = jnp.square(divide(jnp.sqrt(diagonal).sum(axis=-1), inputs))
+    ridge = typical * _RIDGE_AT_ONE_TOKEN / jnp.sqrt(tokens)[..., None]
+    extra = _RELATIVE_DAMPING * diagonal + ridge[..., None]
+    damped = hessians + jnp.vectorize(jnp.diag, signature="(n)->(n,n)")(extra)
+    is_for_encode_to_refuse = ~jnp.isfinite(hessians).all(axis=(-3, -2, -1))
+    is_kept = _is_more_than_noise(hessians, inputs, tokens) | is_for_encode_to_refuse
+    return jnp.where(is_kept[..., None, None, None], damped, 0)
