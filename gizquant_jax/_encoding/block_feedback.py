@@ -71,7 +71,7 @@ def prepare(hessians: Array, scheme: Format, inputs: int) -> Feedback:
         hessian, is_input = ldl.normalized(block[0]), block[1]
         damped = jnp.where(is_input, ldl.damped(hessian), 0)
         damped = ldl.with_ridge(error_feedback.in_basis(damped, scheme, size))
-        # A rotation makes all inputs about equally important, so their order gains nothing.
+        # Important inputs go first. A rotation evens them out, and then no order gains anything.
         order = jnp.arange(size)
         if scheme.rotation is None:
             order = ldl.spread(ldl.block_order(damped, scheme.vector_size), scheme.vector_size)
@@ -130,8 +130,12 @@ def _improve_block(
     of_whole_rows: Mapping[str, Array],
     block: tuple[Leaves, Array, Feedback],
 ) -> Leaves:
-    """A block's leaves of plain rounding, with each row replaced where feedback has less loss."""
-    plain, w, feedback = block
+    """A block's leaves of plain rounding, with each row replaced where feedback has less loss.
+
+    The block's weights come as `[rows, inputs]`, since a fit is much slower on a transpose.
+    """
+    plain, rows, feedback = block
+    w = rows.T
     if scheme.decoding.scaled:
         with_feedback = _round_at_best_scale(scheme, codebook, plain["scales"], w, feedback)
     else:
@@ -140,7 +144,7 @@ def _improve_block(
             fixed_leaves = {name: leaf.T for name, leaf in of_whole_rows.items()}
             fixed_leaves |= {} if codebook is None else {"codebook": codebook}
             importance = feedback.error_weights[jnp.argsort(feedback.order)]
-            fitted = scheme.fit_scales(w.T, fixed_leaves, importance)
+            fitted = scheme.fit_scales(rows, fixed_leaves, importance)
             scale_arrays = {name: fitted[name].T for name in scale_arrays}
         codes, _ = _round(scheme, codebook, {**scale_arrays, **of_whole_rows}, w, feedback)
         with_feedback = {"codes": scheme.pack(codes), **scale_arrays}
@@ -171,10 +175,10 @@ def improve(
 
         of_whole_rows = {name: chunk_of(name) for name in row_names}
         by_block = {name: chunk_of(name).reshape(blocks, -1, count) for name in block_names}
-        originals = nearest.rows_in_basis(w, start, count, scheme, view).T
+        originals = nearest.rows_in_basis(w, start, count, scheme, view)
         improved = lax.map(
             functools.partial(_improve_block, scheme, codebook, of_whole_rows),
-            (by_block, originals.reshape(blocks, size, count), feedback),
+            (by_block, originals.reshape(count, blocks, size).swapaxes(0, 1), feedback),
             batch_size=blocks_at_once if blocks_at_once > 1 else None,
         )
         return {name: leaf.reshape(-1, count) for name, leaf in improved.items()}

@@ -25,7 +25,7 @@ from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats import scale_search
 from gizquant_jax._formats.base import Format
 
-_BATCH_SIZE = 16
+_BATCH_SIZE = 8
 """Errors are fed back singly within a batch of inputs, and by one product between batches."""
 
 

@@ -79,6 +79,7 @@ def test_blocks_of_any_size_give_what_they_have():
     assert_same(gq.encode(w, hessian=block_hessians(x, 64)), gq.encode(w, hessian=hessians))
 
 
+@pytest.mark.slow
 def test_each_matrix_of_a_stack_has_its_own_blocks():
     w = gaussian(2, OUTPUTS, INPUTS)
     hessians = np.stack([block_hessians(x, 128) for x in (activations(500), gaussian(9, INPUTS))])
@@ -136,6 +137,21 @@ def test_calibrate_measures_the_blocks_of_stacks_and_experts():
     assert np.array_equal(packed[1], plain[1])
     exact = last @ experts[2]
     assert distance(last @ packed[2], exact) < 0.8 * distance(last @ plain[2], exact)
+
+
+def test_blocks_of_few_tokens_do_no_harm():
+    w, unseen = gaussian(OUTPUTS, INPUTS), activations(500, seed=1)
+    plain = gq.encode(w)
+
+    def encoded(x):
+        return gq.Linear((1,), hessian=block_hessians(x, 128), tokens=len(x)).encode(w, "q4")
+
+    for tokens in (1, 4, 16, 64, 256):
+        error = output_error(encoded(activations(tokens)), w, unseen)
+        assert error <= (1 if tokens < 64 else 0.5) * output_error(plain, w, unseen)
+        assert_same(encoded(gaussian(tokens, INPUTS, seed=3)), plain)  # This is all noise.
+    with pytest.raises(gq.GizquantError, match="NaN or infinite"):
+        encoded(np.full((4, INPUTS), np.nan))
 
 
 @pytest.mark.parametrize("block_size", [0, -128, 128.0])
