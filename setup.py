@@ -39,7 +39,8 @@ kernels = Extension(
     extra_compile_args=[*sources["FLAGS"], *oldest_system, "-isystem", str(xla_headers)],
     extra_link_args=oldest_system,
     language="c++",
-    optional=True,  # Without a compiler, XLA does the work.
+    # Without a compiler XLA does the work, but a wheel for others must not lack its kernels.
+    optional=not os.environ.get("GIZQUANT_REQUIRE_NATIVE"),
     py_limited_api=True,  # It uses nothing of Python, so one build serves every version.
 )
 

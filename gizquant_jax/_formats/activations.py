@@ -6,15 +6,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._formats.levels import TableLevels
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.rotated_codebook import Codebook
 
 _WIDEST_INT8_CODEBOOK = 4
 """Rounding a finer codebook to INT8 would add noticeably to its error."""
 
 _SMALLEST_NORMAL = 2.0**-126
-_EXTREME, _TOWARDS_ONE = 2.0**64, 2.0**40
-"""A token beyond the first, either way, is moved by the second. `cpp/activations.cc` does alike."""
+_EXTREME = 2.0**64
+"""A token is extreme if its largest magnitude is above this, or below its reciprocal."""
+_TOWARDS_ONE = 2.0**40
+"""The factor that moves an extreme token. `cpp/activations.cc` has the same two numbers."""
 
 
 def within_range(product: Callable[[Array], Array], x: Array) -> Array:
@@ -65,7 +67,9 @@ def with_int8_codebook(q: Quantized) -> tuple[Quantized, Array | None]:
 
     That gain has the shape of the stack. Other weights stay as they are, and have none.
     """
-    if not isinstance(q.scheme, Codebook) or q.scheme.bits > _WIDEST_INT8_CODEBOOK:
+    decoding = q.scheme.decoding
+    is_codebook = decoding.scaled and isinstance(decoding.levels, TableLevels)
+    if not is_codebook or q.scheme.bits > _WIDEST_INT8_CODEBOOK:
         return q, None
     codes, gain = int8_rows(q.codebook)
     return q.replace(codebook=codes.astype(q.codebook.dtype)), gain[..., 0]

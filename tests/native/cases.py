@@ -14,11 +14,11 @@ from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.narrow_floats import E4M3
 from gizquant_jax._core.token_groups import TokenGroups
 from gizquant_jax._formats import unpacked
+from gizquant_jax._formats.activations import with_int8_codebook
 from gizquant_jax._formats.base import TENSOR_SCALE
 from gizquant_jax._formats.registry import spell
 from gizquant_jax._formats.scalar import ScalarFormat
-from gizquant_jax._formats.w4 import Int8Grid
-from gizquant_jax._ops.definitions import MatmulOp
+from gizquant_jax._ops.definitions import MatmulOp, as_matrix
 from tests.support.helpers import distance, formats_of, gaussian, random_weight, weight
 
 OPTIONS = [
@@ -29,6 +29,7 @@ OPTIONS = [
     "w4:group_size=64:group_dtype=float32",
     "w4:correction_dtype=bfloat16",
     "w6:has_codebook=true",
+    "w3:has_codebook=false",
     "int8_tensorwise:rotation_size=none",
     "int4:block_size=none:scale_dtype=float16",
     "int4:block_size=1",
@@ -66,31 +67,38 @@ class Case(NamedTuple):
         return None if error <= self.tolerance else f"{self.name}: off by {error:.2g}"
 
 
-def int8_product(x, q, w):
-    """With INT8 activations. Most formats need no program for that, given their values `w`."""
-    if q.scheme.rotation is not None or isinstance(q.scheme, Int8Grid):
-        return np.asarray(gq.linear(x, q, "xla", activations="int8"))
-    blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % 128)]).reshape(len(x), -1, 128)
-    scales = np.abs(blocks).max(axis=-1, keepdims=True) / 127
-    return (np.rint(blocks / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]] @ w.T
+def values_of(q):
+    """The matrix with its padding, which a rotation mixes with the rest."""
+    return np.asarray(gq.decode(as_matrix(q), "float32", "xla"), np.float64)
+
+
+def int8_product(x, q):
+    """The product of padded `x` with INT8 activations. NumPy spares it a program of its own."""
+    decoding = q.scheme.decoding
+    rotation = np.eye(1) if q.scheme.rotation is None else np.float64(q.scheme.rotation)
+    rotated = x.reshape(-1, len(rotation)) @ rotation.T
+    blocks = rotated.reshape(-1, x.shape[1] if decoding.on_int8_grid else 128)
+    scales = np.maximum(np.abs(blocks).max(axis=-1, keepdims=True) / 127, 1e-300)
+    rounded = (np.rint(blocks / scales) * scales).reshape(rotated.shape) @ rotation
+    q, gain = with_int8_codebook(q)
+    return rounded.reshape(x.shape) @ values_of(q).T * (1 if gain is None else float(gain))
 
 
 def cases_for(q, x, counts, modes=tuple(TOLERANCES)):
     """The products of `q` with the first rows of `x`, for each count of them."""
-    w = np.asarray(gq.decode(q, "float32", "xla"), np.float64)
-    exact = x @ w.T
     stack_of_one = jax.tree.map(lambda leaf: np.asarray(leaf)[None], q)
     padded = np.pad(x, [(0, 0), (0, q.padded[1] - x.shape[1])])[None]
+    exact = padded[0] @ values_of(q).T
     for mode in modes:
         int8 = mode == "int8" and "correction" not in q.scale_arrays
-        wanted = int8_product(x, q, w) if int8 else exact
+        wanted = (int8_product(padded[0], q) if int8 else exact)[:, : q.shape[0]]
         product = MatmulOp(scheme=q.scheme, layout=q.layout, int8=int8, bfloat16=True)
         typed = padded.astype(jnp.bfloat16 if mode == "bfloat16" else np.float32)
         call = product.native_call(typed, stack_of_one)
         for count in counts:
             first_tokens = call._replace(
-                operands=[call.operands[0][:, :count], *call.operands[1:]],
-                results=[jax.ShapeDtypeStruct((1, count, q.padded[0]), np.float32)],
+                operands=call.operands | {"x": np.asarray(call.operands["x"])[:, :count]},
+                results={"y": jax.ShapeDtypeStruct((1, count, q.padded[0]), np.float32)},
             )
             name = f"{spell(q.scheme)}{q.shape}, {count} tokens of {mode}"
             yield Case(name, first_tokens, wanted[:count], TOLERANCES[mode])
@@ -120,13 +128,13 @@ def of_experts():
     experts = jax.tree.map(lambda leaf: np.stack([leaf, 0 * leaf, np.roll(leaf, 1, -1)])[None], q)
     groups = TokenGroups(np.array([[[0, 1], [1, 1], [1, 6]]], np.int32))
     call = MatmulOp(scheme=q.scheme, layout=q.layout).native_call(x, experts, groups)
-    of_first = x[0] @ np.asarray(gq.decode(q, "float32", "xla"), np.float64).T
+    of_first = x[0] @ values_of(q).T
     wanted = np.concatenate([of_first[:1], np.roll(of_first[1:], 1, -1)])
     return Case("k4 experts", call, wanted, TOLERANCES["float32"])
 
 
 @functools.cache
-def of_grids_within_int8():
+def of_encoded_multipliers():
     """Random multipliers always need clamping, and an encoder's never do."""
     weights = [weight(format, 40) for format in ("w4", "w5")]
     return [case for q in weights for case in cases_for(q, gaussian(1, 256), [1], ["float32"])]

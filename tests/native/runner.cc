@@ -3,52 +3,74 @@
 // With no argument it lists this CPU's instruction sets. Given one of them, it answers the calls on
 // its standard input. `runner.py` writes those and reads the answers.
 
-#include <array>
 #include <iostream>
-#include <list>
+#include <map>
+#include <string>
 #include <thread>
 #include <vector>
 
 #include "call.h"
-#include "trellis.h"
+#include "kernels.h"
+#include "parallel.h"
 
 namespace gizquant {
 namespace {
 
-int64_t read_number() {
-  int64_t number = 0;
-  std::cin.read(reinterpret_cast<char*>(&number), sizeof number);
-  return number;
+template <class T>
+T read() {
+  T value{};
+  std::cin >> value;
+  return value;
 }
 
-int64_t bytes_in(const Matrices& array) {
-  return array.count * array.height * array.width * size_of(array.dtype);
-}
-
-// Each array gets memory of exactly its size, so that a sanitizer sees any access beyond it.
-std::vector<Matrices> read_shapes(std::list<std::vector<char>>& memory) {
-  std::vector<Matrices> arrays(read_number());
-  for (Matrices& array : arrays) {
-    array = {nullptr, static_cast<DType>(read_number()), read_number(), read_number(),
-             read_number()};
-    // These bytes are NaN, which shows in any result that is left unwritten.
-    array.data = memory.emplace_back(bytes_in(array), '\xFF').data();
+class ReadCall : public Call {
+ public:
+  ReadCall() {
+    for (int count = read<int>(); count > 0; --count) std::cin >> options_[read<std::string>()];
+    const int operands = read<int>(), results = read<int>();
+    for (int index = 0; index < operands + results; ++index) {
+      Matrices& array = arrays_[read<std::string>()];
+      array.dtype = static_cast<DType>(read<int>());
+      std::cin >> array.count >> array.height >> array.width;
+      std::cin.ignore();
+      // Each array gets memory of exactly its size, so that a sanitizer sees any access beyond it.
+      // These bytes are NaN, which shows in any result that is left unwritten.
+      const int64_t size = array.count * array.height * array.width * size_of(array.dtype);
+      array.data = (index < operands ? operands_ : results_).emplace_back(size, '\xFF').data();
+      if (index < operands) std::cin.read(array.matrix(0), size);
+    }
   }
-  return arrays;
-}
+
+  Matrices array(std::string_view name) const override {
+    const auto found = arrays_.find(std::string(name));
+    return found == arrays_.end() ? Matrices{} : found->second;
+  }
+  int64_t number(std::string_view name) const override { return std::stoll(text(name).data()); }
+  std::string_view text(std::string_view name) const override {
+    return options_.at(std::string(name));
+  }
+
+  void write_results() const {
+    for (const auto& bytes : results_) std::cout.write(bytes.data(), bytes.size());
+  }
+
+ private:
+  std::map<std::string, std::string> options_;
+  std::map<std::string, Matrices> arrays_;
+  std::vector<std::vector<char>> operands_, results_;
+};
 
 void answer_call(const Kernels& kernels) {
-  const std::array handlers{call_linear, call_encode, call_viterbi, call_trellis_linear};
-  const auto handler = handlers.at(read_number());
-  std::list<std::vector<char>> memory;
-  Call call{read_shapes(memory), read_shapes(memory), std::vector<int64_t>(read_number())};
-  for (int64_t& option : call.options) option = read_number();
-  for (Matrices& operand : call.operands) std::cin.read(operand.matrix(0), bytes_in(operand));
-
+  const std::map<std::string, Handler*> handlers{{"linear", linear},
+                                                 {"encode", encode},
+                                                 {"viterbi", viterbi},
+                                                 {"trellis_linear", trellis_linear}};
+  Handler* handler = handlers.at(read<std::string>());
+  const ReadCall call;
   std::vector<std::thread> threads;
   handler(kernels, {3, [&](std::function<void()> task) { threads.emplace_back(task); }}, call);
   for (std::thread& thread : threads) thread.join();
-  for (Matrices& result : call.results) std::cout.write(result.matrix(0), bytes_in(result));
+  call.write_results();
 }
 
 }  // namespace

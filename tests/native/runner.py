@@ -9,23 +9,39 @@ from pathlib import Path
 
 import numpy as np
 
-from gizquant_jax._backends.native import linear, sources
+from gizquant_jax._backends.native import sources
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
-_HANDLERS = ["linear", "encode", "viterbi", "trellis_linear"]
-"""In the order of `runner.cc`."""
-_DTYPES = [*linear.DTYPES, "int32"]
-_UNITS = [Path(__file__).with_suffix(".cc"), *(p for p in sources.UNITS if p.name != "ffi.cc")]
+_DTYPES = [
+    "float32",
+    "bfloat16",
+    "float16",
+    "float8_e4m3fn",
+    "int8",
+    "uint8",
+    "uint16",
+    "uint32",
+    "int32",
+]
+"""In the order of `DType`."""
+_UNITS = [*(p for p in sources.UNITS if p.name != "ffi.cc"), Path(__file__).with_suffix(".cc")]
 
 
-def build(folder, compiler, *flags):
-    """The path of the program. A warning fails the build."""
+def build(folder, compiler, *flags, rest_from=None):
+    """The path of the program. A warning fails the build.
+
+    Given another build for Arm, this compiles only neon.cc and takes the other objects from there.
+    """
     command = [compiler, *sources.FLAGS, *WARNINGS, *flags, "-pthread"]
     command += [f"-I{sources.FOLDER}", f"-I{Path(__file__).parent}"]
 
     def compile_unit(unit):
         output = folder / f"{unit.stem}.o"
-        subprocess.run([*command, "-c", unit, "-o", output], check=True)
+        if rest_from and unit.name != "neon.cc":
+            return rest_from.with_name(output.name)
+        # Only the kernels are worth the time that optimizing takes.
+        level = [] if unit.parent.name == "isa" else ["-O0"]
+        subprocess.run([*command, *level, "-c", unit, "-o", output], check=True)
         return output
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -39,14 +55,22 @@ def instruction_sets(command):
 
 
 def _request(call):
-    numbers = [_HANDLERS.index(call.handler)]
-    for arrays in (call.operands, call.results):
-        numbers.append(len(arrays))
-        for array in arrays:
-            numbers += [_DTYPES.index(array.dtype.name), *array.shape]
-    numbers += [len(call.options), *call.options]
-    parts = [np.array(numbers, np.int64), *call.operands]
-    return b"".join(np.asarray(part).tobytes() for part in parts)
+    """A line of options, and a line for each array. An operand's bytes follow its line."""
+
+    def line(*words):
+        return " ".join(map(str, words)).encode() + b"\n"
+
+    def header(name, array):
+        return line(name, _DTYPES.index(array.dtype.name), *array.shape)
+
+    operands = {name: array for name, array in call.operands.items() if array is not None}
+    options = [
+        f"{name} {value if isinstance(value, str) else int(value)}"
+        for name, value in call.options.items()
+    ]
+    parts = [line(call.handler, len(options), *options, len(operands), len(call.results))]
+    parts += [header(name, array) + np.asarray(array).tobytes() for name, array in operands.items()]
+    return b"".join([*parts, *(header(name, array) for name, array in call.results.items())])
 
 
 def run(command, instruction_set, calls):
@@ -58,4 +82,4 @@ def run(command, instruction_set, calls):
         data = answers.read(math.prod(result.shape) * result.dtype.itemsize)
         return np.frombuffer(data, result.dtype).reshape(result.shape)
 
-    return [[read(result) for result in call.results] for call in calls]
+    return [[read(result) for result in call.results.values()] for call in calls]

@@ -1,5 +1,6 @@
 """The native kernels as users meet them: through `linear`, `fuse`, `encode` and `plan`."""
 
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax._backends.native import library
+from gizquant_jax._core.matrix_view import View
+from gizquant_jax._formats import unpacked
 from gizquant_jax._formats.scalar import ScalarFormat
 from tests.support.helpers import (
     FAMILIES,
@@ -48,6 +51,45 @@ def test_products_are_exact_unless_activations_are_rounded(format):
     exact = gq.linear(x, q, "native")
     assert distance(exact, x @ dense(q).T) < 2e-6
     assert 1e-3 < distance(gq.linear(x, q, "native", activations="int8"), exact) < 0.012
+
+
+@pytest.mark.parametrize("bits", [3, 6, 8])
+@pytest.mark.parametrize(
+    ("levels", "kind"),
+    [
+        (lambda half: np.arange(-half, half), "integers"),
+        (lambda half: np.roll(np.arange(-half, half), 1), "bfloat16_table"),
+        (
+            lambda half: np.ravel(np.outer([1, -1], np.arange(1, half + 1))),
+            "mirrored_bfloat16_table",
+        ),
+        (lambda half: np.arange(-half, half) / 3, "table"),
+    ],
+)
+def test_a_user_s_levels_get_the_decoder_that_their_values_allow(bits, levels, kind):
+    values, width = np.float32(levels(1 << (bits - 1))), bits
+
+    @dataclasses.dataclass(frozen=True)
+    class Custom(ScalarFormat):
+        name, bits, group_size, nearest_codes = "custom", width, 128, None
+        scale_specs = property(lambda _: {"scales": gq.formats.ScaleSpec(jnp.float32)})
+
+        def table(self, codebook):
+            return jnp.asarray(values)
+
+    codes = np.random.default_rng(0).integers(0, 1 << bits, (16, 128), np.uint8)
+    scales, view = gaussian(16, 1), View(codes.shape, (1,))
+    q = unpacked.from_rows(Custom(), view, np.dtype("float32"), codes, {"scales": scales})
+    x = np.rint(gaussian(1, 128) * 50).clip(-127, 127)  # INT8 holds these exactly.
+    x[0, 0] = 127
+
+    def both(x, q):
+        return [gq.linear(x, q, "native", activations=mode) for mode in (None, "int8")]
+
+    program = jax.jit(both).lower(x, q)
+    assert f'level_kind = "{kind}"' in program.as_text()
+    for y in program.compile()(x, q):
+        assert distance(y, x @ (values[codes] * scales).T) < 2e-6
 
 
 def test_stacks_under_vmap_and_scan_are_not_copied():
@@ -100,7 +142,7 @@ def test_the_environment_turns_the_kernels_off(monkeypatch):
     assert (gq.plan(q).implementation, gq.plan(q, "native").implementation) == ("xla", "native")
     assert "GIZQUANT_IMPLEMENTATION" in gq.plan(q).reason
     monkeypatch.setenv("GIZQUANT_IMPLEMENTATION", "off")
-    with pytest.raises(gq.GizquantError, match="set it to xla, or unset it"):
+    with pytest.raises(gq.GizquantError, match="or unset it"):
         gq.linear(x, q)
 
 

@@ -9,13 +9,22 @@ from tests.support.helpers import assert_same
 
 pytestmark = pytest.mark.emulated
 
+ARM_GCC, ARM_CLANG = (
+    ["aarch64-linux-gnu-g++", "-static"],
+    ["clang++", "--target=aarch64-linux-gnu", "-static"],
+)
+AMAZON_LINUX = "-march=armv8.2-a+crypto"
+# Optimizing takes most of a build's time. An unoptimized build also inlines least, so it is the
+# likeliest to call a function that was compiled for a newer CPU.
 BUILDS = {
     "sanitized": [
-        *("g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+        *("g++", "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
         *("-DGIZQUANT_EMULATE_AVX512", "-Wno-psabi"),
     ],
-    "clang": ["clang++"],
-    "arm": ["aarch64-linux-gnu-g++", "-static"],
+    "arm": ARM_GCC,
+    "clang": ["clang++", "-O0"],
+    "amazon_gcc": [*ARM_GCC, AMAZON_LINUX, "-O0"],
+    "amazon_clang": [*ARM_CLANG, AMAZON_LINUX, "-O0"],
 }
 HASWELL, GRAVITON_2 = ["qemu-x86_64", "-cpu", "Haswell"], ["qemu-aarch64", "-cpu", "neoverse-n1"]
 RUNS = {
@@ -34,7 +43,12 @@ EXTENSIONS = {"avx512_vnni": "int8", "avx512_bf16": "bfloat16", "neon_dotprod": 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    return functools.cache(lambda name: runner.build(tmp_path_factory.mktemp(name), *BUILDS[name]))
+    @functools.cache
+    def built(name):
+        rest_from = built("arm") if name.startswith("amazon") else None
+        return runner.build(tmp_path_factory.mktemp(name), *BUILDS[name], rest_from=rest_from)
+
+    return built
 
 
 def failures(command, instruction_set, chosen):
@@ -46,7 +60,7 @@ def failures(command, instruction_set, chosen):
 def test_products_in_every_format(program, instruction_set):
     build, emulator = RUNS[instruction_set]
     chosen = [case for format in cases.FORMATS for case in cases.of_format(format)]
-    chosen += cases.of_sizes() + cases.of_grids_within_int8() + cases.of_nans()
+    chosen += cases.of_sizes() + cases.of_encoded_multipliers() + cases.of_nans()
     chosen += cases.of_every_byte()
     if activations := EXTENSIONS.get(instruction_set):
         chosen = [case for case in chosen if case.name.endswith(f" of {activations}")]
@@ -84,9 +98,13 @@ def test_no_instruction_set_goes_untested(program):
         ("clang", ["qemu-x86_64", "-cpu", "Nehalem"], "portable"),
         ("clang", HASWELL, "avx2"),
         ("arm", RUNS["neon"][1], "neon"),
+        ("amazon_gcc", GRAVITON_2, "neon_dotprod"),
+        ("amazon_clang", GRAVITON_2, "neon_dotprod"),
     ],
 )
-def test_an_older_cpu_meets_no_newer_instruction(program, build, emulator, best):
+def test_each_compiler_s_build_runs_the_best_instructions_of_a_cpu_and_no_newer(
+    program, build, emulator, best
+):
     command = [*emulator, program(build)]
     assert runner.instruction_sets(command)[-1] == best
     assert failures(command, best, cases.of_format("q4") + cases.of_format("w4")) == []

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gizquant_jax as gq
-from tests.support.helpers import NEEDS_NATIVE, dense, distance, gaussian, weight
+from tests.support.helpers import EVERY, NEEDS_NATIVE, dense, distance, gaussian, weight
 
 SIZES = np.float32([1e-34, 1e-30, 1, 1e35, 1e36])
 TOLERANCES = {None: 2e-4, "int8": 0.02}
@@ -35,3 +35,14 @@ def test_native_products(format, one_by_one):
 def test_int8_rows_of_tiny_activations_use_the_whole_range():
     codes, scales = gq.int8_rows(gaussian(len(SIZES), 256) * SIZES[:, None])
     assert (np.abs(codes).max(axis=-1) == 127).all() and np.isfinite(scales).all()
+
+
+@pytest.mark.parametrize(("format", "one_by_one"), [("t4", False), ("f8", True)])
+def test_xla_s_products_that_scale_their_sums(format, one_by_one):
+    check(format, "xla", one_by_one)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", EVERY)
+def test_every_format_by_default(format):
+    check(format, None, one_by_one=False)

@@ -40,7 +40,7 @@ def test_products(format):
 
 @pytest.mark.slow
 def test_sizes():
-    assert failures(cases.of_sizes() + cases.of_grids_within_int8()) == []
+    assert failures(cases.of_sizes() + cases.of_encoded_multipliers()) == []
 
 
 @pytest.mark.slow
@@ -55,37 +55,39 @@ def test_every_narrow_float_is_exact():
 def test_the_encoder_writes_the_same_bytes():
     for results in on_each_instruction_set(list(cases.encodings())):
         for found in results.values():
-            assert_same(found, results["portable"])
+            assert_same(found, results[library.load().instruction_sets[0]])
 
 
 def misfits(call):
-    """The call with one array longer along one axis, or of another dtype."""
+    """The call with one array longer along one axis, of another dtype, or without an axis."""
     for field in ("operands", "results"):
         arrays = getattr(call, field)
-        for index, array in enumerate(arrays):
-            if not array.size:
+        for name, array in arrays.items():
+            if array is None:
                 continue
             grown = np.add(array.shape, np.eye(3, dtype=int))
             others = [(tuple(map(int, shape)), array.dtype) for shape in grown]
             for shape, dtype in [*others, (array.shape, np.int16), (array.shape[1:], array.dtype)]:
                 make = np.zeros if field == "operands" else jax.ShapeDtypeStruct
-                changed = [*arrays[:index], make(shape, dtype), *arrays[index + 1 :]]
-                yield call._replace(**{field: changed})
+                yield call._replace(**{field: arrays | {name: make(shape, dtype)}})
 
 
-def test_the_handler_refuses_arrays_that_do_not_fit():
+def test_the_handler_refuses_arguments_that_do_not_fit():
     call = cases.of_format("k4")[0].call
+    bad_operands = [
+        {"codes": None},
+        {"sub_layout": call.operands["sub_layout"] + 1000},
+        *({"bounds": np.int32([[bounds]])} for bounds in ([0, 2], [-1, 1], [1, 0], [0, 1, 1])),
+    ]
+    bad_options = [
+        *({name: "other"} for name in ("rotation", "rounding", "level_kind", "bits")),
+        *({name: 99} for name in ("bits", "e8m0_scales", "packed_zero_points")),
+        *({"level_kind": kind} for kind in ("bfloat16", "float8_e5m2")),
+    ]
     others = [
-        call._replace(operands=call.operands[:-1]),
-        call._replace(operands=[*call.operands[:-2], call.operands[-2] + 1000, call.operands[-1]]),
-        *(
-            call._replace(operands=[*call.operands[:-1], np.array([[bounds]], np.int32)])
-            for bounds in ([0, 2], [-1, 1], [1, 0], [0, 1, 1])
-        ),
-        *(
-            call._replace(options=[*call.options[:at], 99, *call.options[at + 1 :]])
-            for at in (0, 3, 8, 9)
-        ),
+        call._replace(options={}),
+        *(call._replace(operands=call.operands | change) for change in bad_operands),
+        *(call._replace(options=call.options | change) for change in bad_options),
     ]
     for misfit in [*misfits(call), *others]:
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="gizquant: "):

@@ -34,8 +34,8 @@ def test_the_search_finds_xla_s_codes(bits):
 def test_the_handlers_refuse_arrays_that_do_not_fit():
     for call in (trellis_cases.search(4)[0], trellis_cases.products("t4")[0].call):
         others = [
-            call._replace(operands=call.operands[:-1]),
-            call._replace(options=[99, *call.options[1:]]),
+            call._replace(operands={}),
+            call._replace(options=call.options | {"bits": 99}),
         ]
         for misfit in [*misfits(call), *others]:
             with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="gizquant: "):

@@ -5,9 +5,9 @@ import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,37 +18,46 @@ from gizquant_jax._backends.native.cpu_quota import cpu_quota
 
 _HANDLERS = ("linear", "encode", "viterbi", "trellis_linear")
 _FILE = "gizquant_jax/_backends/native/_kernels*.so"
+_IS_CHECKOUT = bool(sources.UNITS)
+"""An installed package has no C++, so its library cannot be stale."""
 
 
 class Library(NamedTuple):
     instruction_sets: tuple[str, ...] = ()
     """Those that this CPU runs, slowest first."""
     unsupported_reason: str | None = None
-    """Why there are none."""
+    """Why there are none, if so."""
 
 
 class Call(NamedTuple):
-    """A call of a handler. Every array has three axes, of which the first counts matrices."""
+    """A call of a handler, with its arguments by name. An array has three axes, stack first."""
 
     handler: str
-    operands: Sequence[Array | np.ndarray]
-    results: Sequence[ShapeDtypeStruct]
-    options: Sequence[int]
+    operands: Mapping[str, Array | np.ndarray | None]
+    """Those that are None are left out."""
+    results: Mapping[str, ShapeDtypeStruct]
+    options: Mapping[str, int | str]
 
-    def run(self, instruction_set: str | None = None) -> Sequence[Array]:
-        """The results, by default from the fastest instruction set."""
-        return jax.ffi.ffi_call(f"gizquant_{self.handler}", self.results)(
-            *self.operands,
-            instruction_set=instruction_set or load().instruction_sets[-1],
-            options=np.array(self.options, np.int64),
-        )
+    def run(self, instruction_set: str | None = None) -> list[Array]:
+        """The results in their order, by default from the fastest instruction set."""
+        operands = {name: array for name, array in self.operands.items() if array is not None}
+        # XLA passes arrays by position, so an attribute gives the position of each name.
+        positions = {name: index for index, name in enumerate([*operands, *self.results])}
+        attributes: dict[str, Any] = {
+            name: value if isinstance(value, str) else np.int64(value)
+            for name, value in {**positions, **self.options}.items()
+        }
+        attributes["instruction_set"] = instruction_set or load().instruction_sets[-1]
+        handler = jax.ffi.ffi_call(f"gizquant_{self.handler}", list(self.results.values()))
+        return list(handler(*operands.values(), **attributes))
 
 
 @functools.cache
 def load() -> Library:
     """Register the handlers with XLA, or else warn. Either happens once."""
-    # Python started in a clone imports the clone, while `pip install .` put the library elsewhere.
-    roots = [Path(__file__).parents[3], *map(Path, sys.path)]
+    roots = [Path(__file__).parents[3]]
+    if _IS_CHECKOUT:  # Python imports a clone that it starts in, but pip put the library elsewhere.
+        roots += map(Path, sys.path)
     unsupported_reason = "the native library was not built; reinstall with a C++17 compiler at hand"
     for path in itertools.chain.from_iterable(root.glob(_FILE) for root in roots):
         try:
@@ -67,7 +76,7 @@ def load() -> Library:
 
 def _register(library: ctypes.CDLL) -> Library:
     library.gizquant_source_digest.restype = ctypes.c_uint64
-    if library.gizquant_source_digest() != sources.digest():
+    if _IS_CHECKOUT and library.gizquant_source_digest() != sources.digest():
         raise OSError("it was built from other sources")
     for handler in _HANDLERS:
         capsule = jax.ffi.pycapsule(library[f"gizquant_{handler}"])

@@ -1,6 +1,7 @@
-"""A product with a stack of packed weights, in the terms of `cpp/linear.h` and `cpp/weight.h`."""
+"""A product with a stack of packed weights, in the terms of `cpp/linear.cc` and `cpp/weight.h`."""
 
 import enum
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,45 +9,40 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from gizquant_jax import rotation
+from gizquant_jax._backends.native.levels import level_options
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.token_groups import Groups
-from gizquant_jax._formats.base import AffineForm, Format
+from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.ggml_types import SubScales
+from gizquant_jax._formats.levels import IntegerLevels
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.scalar import ScalarFormat, Shortcut
+from gizquant_jax._formats.scalar import as_scalar, known_factors
 
-_ABSENT = np.zeros((0, 0, 0), np.float32)
-DTYPES = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8", "uint16", "uint32"]
-"""In the order of `DType`."""
-_ROTATIONS = [None, "signed", "regular"]
-"""In the order of `RotationKind`."""
+_FACTOR_DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8")
 
 
-class Rounding(enum.IntEnum):
-    """What the activations lose once they are rotated."""
+class Rounding(enum.StrEnum):
+    """What the activations are rounded to, once they are rotated."""
 
-    NONE = 0
-    BFLOAT16 = 1
+    NONE = enum.auto()
+    BFLOAT16 = enum.auto()
     """Only where that is faster. The weights are then rounded too."""
-    INT8_BY_BLOCK = 2
-    INT8_BY_TOKEN = 3
+    INT8_BY_BLOCK = enum.auto()
+    INT8_BY_TOKEN = enum.auto()
 
 
 def unsupported(scheme: Format) -> str | None:
     """Why the kernels do not take this format, if they do not."""
-    if isinstance(scheme, ScalarFormat) and scheme.affine_form:
+    decoding = scheme.decoding
+    has_rotation = decoding.rotation is None or decoding.rotation.kind in ("signed", "regular")
+    if decoding.is_scalar and decoding.factors and has_rotation:
         return None
     return f"{scheme.name} has no form that the native kernels read"
 
 
 def one_stack_axis(q: Quantized) -> Quantized:
-    """The library takes the experts of all stacks in one row."""
+    """The weight with its axes of stacks and experts joined, as the library takes it."""
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, len(q.stack)), q)
-
-
-def bounds_of(groups: Groups) -> Array | np.ndarray:
-    """The operand that `cpp/runs.h` reads."""
-    return _ABSENT if groups is None else groups.bounds
 
 
 def call(
@@ -54,51 +50,57 @@ def call(
 ) -> Call:
     """float32 `[stack, tokens, rows]`, for `x` of `[stack, tokens, columns]` in its own basis.
 
-    `gains`, one for each matrix of `q`, multiply the results.
+    `gains` are those of `activations.with_int8_codebook`. Each multiplies its matrix's results.
     """
-    scheme, form = q.scheme, q.scheme.affine_form
-    assert isinstance(scheme, ScalarFormat) and form is not None
-    if form.offsets and scheme.bits == 8 and scheme.shortcut is Shortcut.UNSIGNED_INTEGERS:
-        form = form._replace(centre=128)  # So that the levels fit in an int8.
-    factor_leaves = [form.scales, form.offsets, form.zero_points, form.multipliers]
-    operands = [
-        x.astype(jnp.float32),
-        rotation.signs()[None, None] if form.rotation == "signed" else _ABSENT,
-        _ABSENT if gains is None else gains[:, None, None],
-        q.words,
-        _ABSENT if scheme.bits == 16 else _levels(q, form)[:, None],
-        *(_readable(q.scale_arrays[name]) if name else _ABSENT for name in factor_leaves),
-        q.scale_arrays[form.row_scales].astype(jnp.float32) if form.row_scales else _ABSENT,
-        q.scale_arrays["subs"] if form.sub_scales else _ABSENT,
-        _sub_layout(form.sub_scales) if form.sub_scales else _ABSENT,
-        bounds_of(groups),
-    ]
-    options = [
-        _ROTATIONS.index(form.rotation),
-        1 if scheme.rotation is None else len(scheme.rotation),
-        rounding,
-        scheme.bits,
-        DTYPES.index(form.half_float) if form.half_float else 0,
-        form.centre,
-        form.sub_scales.flip if form.sub_scales else 0,
-        form.sub_scales.zero if form.sub_scales else 0,
-        form.e8m0_scales,
-        form.packed_zero_points,
-    ]
-    result = ShapeDtypeStruct((*x.shape[:2], q.padded[0]), jnp.float32)
-    return Call("linear", operands, [result], options)
+    scheme, factors = q.scheme, known_factors(q.scheme)
+    rotation_kind, rotation_size = scheme.decoding.rotation or ("none", 1)
+    centre, subs = factors.centre, factors.sub_scales
+    if factors.offsets and scheme.bits == 8 and scheme.decoding.levels == IntegerLevels("unsigned"):
+        centre = 128  # So that the levels fit in an int8.
+    operands = {
+        "x": x.astype(jnp.float32),
+        "signs": rotation.signs()[None, None] if rotation_kind == "signed" else None,
+        "gains": None if gains is None else gains[:, None, None],
+        "bounds": None if groups is None else groups.bounds,
+        "codes": q.words,
+        "table": None if scheme.bits == 16 else _every_level(q)[:, None] - centre,
+        "scales": _factors(q, factors.scales),
+        "offsets": _factors(q, factors.offsets),
+        "zero_points": _factors(q, factors.zero_points),
+        "multipliers": _factors(q, factors.multipliers),
+        "row_scales": _factors(q, factors.row_scales, ["float32"]),
+        "subs": q.scale_arrays["subs"] if subs else None,
+        "sub_layout": _sub_layout(subs) if subs else None,
+    }
+    options = {
+        "rotation": rotation_kind,
+        "rotation_size": rotation_size,
+        "rounding": rounding.value,
+        "bits": scheme.bits,
+        **level_options(q, centre, int8_codebook=gains is not None)._asdict(),
+        "centre": centre,
+        "e8m0_scales": factors.e8m0_scales,
+        "packed_zero_points": factors.packed_zero_points,
+        "sub_flip": subs.flip if subs else 0,
+        "sub_zero": subs.zero if subs else 0,
+    }
+    y = ShapeDtypeStruct((*x.shape[:2], q.padded[0]), jnp.float32)
+    return Call("linear", operands, {"y": y}, options)
 
 
-def _levels(q: Quantized, form: AffineForm) -> Array:
-    """The level of each code, less the centre: float32 `[stack, 2 ** bits]`."""
-    assert isinstance(q.scheme, ScalarFormat)
-    every_level = jax.vmap(q.scheme.every_level, axis_size=len(q.codes))
-    return every_level(q.codebook) - form.centre
+def _every_level(q: Quantized) -> Array:
+    """The level of each code: float32 `[stack, 2 ** bits]`."""
+    return jax.vmap(as_scalar(q.scheme).every_level, axis_size=len(q.codes))(q.codebook)
 
 
-def _readable(leaf: Array) -> Array:
-    """A user may have cast a leaf to any type."""
-    return leaf if leaf.dtype.name in DTYPES else leaf.astype(jnp.float32)
+def _factors(
+    q: Quantized, name: str | None, dtypes: Sequence[str] = _FACTOR_DTYPES
+) -> Array | None:
+    """A leaf in one of the types that the library reads, since a user may have cast it to any."""
+    if name is None:
+        return None
+    leaf = q.scale_arrays[name]
+    return leaf if leaf.dtype.name in dtypes else leaf.astype(jnp.float32)
 
 
 def _sub_layout(subs: SubScales) -> np.ndarray:

@@ -4,7 +4,8 @@ import hashlib
 from pathlib import Path
 
 FOLDER = Path(__file__).parent / "cpp"
-UNITS = sorted(FOLDER.rglob("*.cc"))
+UNITS = [*sorted(FOLDER.glob("isa/*.cc")), *sorted(FOLDER.glob("*.cc"))]
+"""The slowest to compile come first, so that parallel jobs finish together."""
 HEADERS = sorted(FOLDER.rglob("*.h"))
 
 FLAGS = [
@@ -13,7 +14,7 @@ FLAGS = [
     "-g0",
     "-fvisibility=hidden",
     "-fno-math-errno",
-    "-ffp-contract=off",  # Or else the encoder's bytes would depend on the instruction set.
+    "-ffp-contract=off",  # Otherwise the encoder's bytes would depend on the instruction set.
 ]
 
 

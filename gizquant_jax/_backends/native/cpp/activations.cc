@@ -12,7 +12,7 @@ namespace {
 // Applies `butterfly` to each four values that differ only in one base-4 digit of their index.
 template <class Butterfly>
 void for_digit(float* row, int64_t count, int64_t stride, Butterfly butterfly) {
-  if (stride == 1) {  // By itself, so that this loop is the one that is vectorized.
+  if (stride == 1) {  // The inner loop below would have one trip, and would not vectorize.
     for (float* at = row; at < row + count; at += 4) butterfly(at[0], at[1], at[2], at[3]);
     return;
   }
@@ -43,7 +43,8 @@ void rotate_signed(float* row, int64_t count, const float* signs) {
   }
 }
 
-// The matrix is a Kronecker power of a 4 x 4 one: halves, negative on the antidiagonal.
+// The regular Hadamard matrix is a Kronecker power of the 4 x 4 matrix that has -1/2 on its
+// antidiagonal and 1/2 elsewhere.
 void rotate_regular(float* row, int64_t count, int64_t size) {
   for (int64_t stride = 1; stride < size; stride *= 4) {
     for_digit(row, count, stride, [](float& a, float& b, float& c, float& d) {
@@ -56,15 +57,19 @@ void rotate_regular(float* row, int64_t count, int64_t size) {
   }
 }
 
-// It is not finite unless all the values are.
+// The result is infinite or NaN if any value is. `count` is a multiple of 16.
 float largest_magnitude(const float* values, int64_t count) {
-  // As integers, magnitudes keep their order and NaN is the greatest.
-  int32_t largest = 0;
-  for (int64_t index = 0; index < count; ++index) {
-    int32_t bits;
-    std::memcpy(&bits, values + index, sizeof bits);
-    largest = std::max(largest, bits & 0x7FFFFFFF);
+  // As integers, magnitudes keep their order and NaN is the greatest. Keeping 16 maxima hides the
+  // latency of each comparison.
+  int32_t maxima[16] = {};
+  for (const float* end = values + count; values < end; values += 16) {
+    for (int index = 0; index < 16; ++index) {
+      int32_t bits;
+      std::memcpy(&bits, values + index, sizeof bits);
+      maxima[index] = std::max(maxima[index], bits & 0x7FFFFFFF);
+    }
   }
+  const int32_t largest = *std::max_element(maxima, maxima + 16);
   float magnitude;
   std::memcpy(&magnitude, &largest, sizeof magnitude);
   return magnitude;
@@ -76,11 +81,11 @@ float int8_scale(const float* values, int64_t count) {
 
 float nearest_whole(float value) { return value + kRoundingShift - kRoundingShift; }
 
-// Returns the scale.
+// Writes a block as 31-bit fixed-point numbers for `Route::kGemvW4`, and returns their scale.
 float store_fixed_point(const float* values, uint32_t* words, int32_t* sums) {
   const float scale = std::max(largest_magnitude(values, kBlock) / 32767, FLT_MIN);
   int16_t halves[2][kBlock] = {};
-  if (std::isfinite(scale)) {  // Or else the scale alone turns the result into NaN.
+  if (std::isfinite(scale)) {  // Otherwise the scale itself makes the result NaN.
     for (int input = 0; input < kBlock; ++input) {
       float steps = values[input] / scale, high = nearest_whole(steps);
       halves[0][input] = static_cast<int16_t>(high);
@@ -95,7 +100,7 @@ float store_fixed_point(const float* values, uint32_t* words, int32_t* sums) {
 }
 
 void round_to_int8(const float* values, float scale, int8_t* numbers) {
-  if (!std::isfinite(scale)) {  // The scale alone then turns the result into NaN.
+  if (!std::isfinite(scale)) {  // The scale itself then makes the result NaN.
     std::fill_n(numbers, kBlock, 0);
     return;
   }
@@ -133,17 +138,17 @@ void store_quads(const int8_t* numbers, bool regrouped, uint32_t* words) {
 
 ActivationBuffers::ActivationBuffers(const Weight& weight, Route route, int64_t most_tokens) {
   int64_t count = weight.columns / kBlock * most_tokens;
-  if (takes_bytes(route) || route == Route::kStreamedGrid) {
+  if (is_int8(route) || route == Route::kGemvW4) {
     words_ = allocate<uint32_t>(count * words_in_block(route));
     scales_ = allocate<float>(count);
     integer_sums_ = allocate<int32_t>(count * integer_sums_in_block(route, weight));
-  } else if (route == Route::kBFloat16) {
+  } else if (route == Route::kGemmBFloat16) {
     words_ = allocate<uint32_t>(count * words_in_block(route));
   } else {
     values_ = allocate<float>(count * kBlock);
   }
-  // The other routes add the offsets to the weights in their panels.
-  if (weight.offset_array().present() && (is_streamed(route) || takes_bytes(route))) {
+  // A float GEMM needs no sums of inputs, since it adds the offsets to its decoded weights.
+  if (weight.offset_array().present() && (is_gemv(route) || is_int8(route))) {
     sums_ = allocate<float>(count * weight.offset_array().segments());
   }
 }
@@ -180,15 +185,15 @@ void prepare_token(const Product& product, const Rotation& rotation, Rounding ro
       round_to_int8(values, scale, numbers);
       for (int input = 0; input < kBlock; ++input) values[input] = numbers[input] * scale;
     }
-    if (takes_bytes(product.route)) {
+    if (is_int8(product.route)) {
       store_quads(numbers, weight.scales.segments() > 1, x.words + place * kQuads);
-      // With multipliers, the bytes are the INT8 grid and not the levels.
+      // With multipliers, the int8 weights are rounded products, which have no `int8_unit`.
       x.scales[place] = weight.multipliers.present() ? scale : scale * weight.levels.int8_unit;
       sum_segments(numbers, weight.scales, x.integer_sums + place * weight.scales.segments());
-    } else if (product.route == Route::kStreamedGrid) {
+    } else if (product.route == Route::kGemvW4) {
       x.scales[place] =
           store_fixed_point(values, x.words + place * kBlock, x.integer_sums + 2 * place);
-    } else if (product.route == Route::kBFloat16) {
+    } else if (product.route == Route::kGemmBFloat16) {
       uint32_t* pairs = x.words + place * kBlock / 2;
       for (int pair = 0; pair < kBlock / 2; ++pair) {
         pairs[pair] = to_bfloat16(values[2 * pair]) | to_bfloat16(values[2 * pair + 1]) << 16;

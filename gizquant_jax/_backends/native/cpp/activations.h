@@ -1,4 +1,4 @@
-// Taking activations to the weight's basis, and to the form that a route multiplies.
+// Rotating activations to the weight's basis, and converting them to the type that a route takes.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace gizquant {
 
-enum class RotationKind : int64_t { kNone, kSignedHadamard, kRegularHadamard };
+enum class RotationKind { kNone, kSignedHadamard, kRegularHadamard };
 
 struct Rotation {
   RotationKind kind;
@@ -16,7 +16,8 @@ struct Rotation {
   const float* signs;  // [size], for `kSignedHadamard`.
 };
 
-enum class Rounding : int64_t { kNone, kBFloat16, kInt8ByBlock, kInt8ByToken };
+// `kBFloat16` is a permission, which is used only where the CPU has bfloat16 products.
+enum class Rounding { kNone, kBFloat16, kInt8ByBlock, kInt8ByToken };
 
 // Owns the arrays of `Activations`.
 class ActivationBuffers {

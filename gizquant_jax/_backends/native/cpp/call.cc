@@ -1,36 +1,37 @@
+// The checks on a call's arguments that have to build their messages.
+
 #include "call.h"
 
-#include "encode.h"
-#include "linear.h"
+#include <string>
 
 namespace gizquant {
-namespace {
 
-void require_counts(const Call& call, size_t operands, size_t results, size_t options) {
-  require(call.operands.size() == operands && call.results.size() == results &&
-              call.options.size() == options,
-          "the number of operands, results or options is wrong");
+int Call::index_among(std::string_view name,
+                      std::initializer_list<std::string_view> spellings) const {
+  const std::string_view chosen = text(name);
+  for (const std::string_view& spelling : spellings) {
+    if (spelling == chosen) return static_cast<int>(&spelling - spellings.begin());
+  }
+  throw std::invalid_argument(std::string(name) + " cannot be " + std::string(chosen));
 }
 
-}  // namespace
-
-void call_linear(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
-  require_counts(call, 13, 1, 10);
-  const auto& [operands, results, options] = call;
-  const WeightOperands weight{operands[3], operands[4], operands[5],  operands[6], operands[7],
-                              operands[8], operands[9], operands[10], operands[11]};
-  const WeightOptions weight_options{options[3], options[4], options[5], options[6],
-                                     options[7], options[8], options[9]};
-  linear(kernels, pool, {operands[0], operands[1], operands[2], weight, operands[12], results[0]},
-         {options[0], options[1], options[2], weight_options});
+void require_dtype(const char* name, const Matrices& array, std::initializer_list<DType> allowed) {
+  for (DType dtype : allowed) {
+    if (array.dtype == dtype) return;
+  }
+  throw std::invalid_argument(std::string(name) + " has a dtype that the kernels do not read");
 }
 
-void call_encode(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
-  require_counts(call, 4, 2, 2);
-  const auto& [operands, results, options] = call;
-  encode(kernels, pool,
-         {operands[0], operands[1], operands[2], operands[3], results[0], results[1]},
-         {options[0], options[1]});
+void require_shape(const char* name, const Matrices& array, int64_t count, int64_t height,
+                   int64_t width) {
+  if (array.count == count && array.height == height && array.width == width) return;
+  auto spell = [](int64_t first, int64_t second, int64_t third) {
+    using std::to_string;
+    return "[" + to_string(first) + ", " + to_string(second) + ", " + to_string(third) + "]";
+  };
+  throw std::invalid_argument(std::string(name) + " has the shape " +
+                              spell(array.count, array.height, array.width) + ", not " +
+                              spell(count, height, width));
 }
 
 }  // namespace gizquant

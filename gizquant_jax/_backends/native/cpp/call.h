@@ -1,23 +1,36 @@
-// A call of the library as flat lists, which is how XLA hands it over.
+// A call of the library, whose arguments all have names, and the handlers that answer it.
 #pragma once
 
 #include <cstdint>
-#include <vector>
+#include <string_view>
 
-#include "kernels.h"
 #include "matrices.h"
-#include "parallel.h"
 
 namespace gizquant {
 
-// Operands, results and options come in the order of their structs' members.
-struct Call {
-  std::vector<Matrices> operands, results;
-  std::vector<int64_t> options;
+class Call {
+ public:
+  // An operand or a result. It is empty if the caller left it out.
+  virtual Matrices array(std::string_view name) const = 0;
+  // These throw if the caller left the option out.
+  virtual int64_t number(std::string_view name) const = 0;
+  virtual std::string_view text(std::string_view name) const = 0;
+
+  // An option that spells a member of `Enum`. `spellings` are in the order of its members.
+  template <class Enum>
+  Enum choice(std::string_view name, std::initializer_list<std::string_view> spellings) const {
+    return static_cast<Enum>(index_among(name, spellings));
+  }
+
+ private:
+  int index_among(std::string_view name, std::initializer_list<std::string_view> spellings) const;
 };
 
-// These throw `std::invalid_argument` if the call's parts do not fit together.
-void call_linear(const Kernels& kernels, const ThreadPool& pool, const Call& call);
-void call_encode(const Kernels& kernels, const ThreadPool& pool, const Call& call);
+struct Kernels;
+struct ThreadPool;
+
+// Each handler's file lists its arguments. It throws `std::invalid_argument` if they do not fit.
+using Handler = void(const Kernels&, const ThreadPool&, const Call&);
+Handler linear, encode, viterbi, trellis_linear;
 
 }  // namespace gizquant

@@ -4,25 +4,8 @@
 #include <cstdint>
 
 #include "matrices.h"
-#include "parallel.h"
 
 namespace gizquant {
-
-struct Kernels;
-
-struct EncodeOperands {
-  Matrices w;           // A float type, [stack, outputs, inputs] unless inputs come first.
-  Matrices signs;       // float32 [1, 1, 128]
-  Matrices magnitudes;  // float32 [stack, 1, 2 ** (bits - 1)], sorted.
-  Matrices starts;      // float32 [stack, 1, count]: trial scales over a block's mean magnitude.
-  Matrices codes;       // uint32 [stack, words, rows]
-  Matrices scales;      // bfloat16 [stack, blocks, rows]
-};
-
-struct EncodeOptions {
-  int64_t bits;
-  int64_t inputs_first;
-};
 
 // One matrix of the stack, as the kernels see it.
 struct Encoding {
@@ -30,7 +13,7 @@ struct Encoding {
   DType dtype;
   int64_t outputs, inputs;
   int64_t output_stride, input_stride;
-  const float *signs, *magnitudes, *starts;
+  const float *signs, *magnitudes, *starts;  // `encode.cc` describes the arrays.
   int64_t start_count;
   int bits;
   int64_t rows;
@@ -40,9 +23,5 @@ struct Encoding {
 
 // The kernels take at most this many rows at a time.
 constexpr int kEncodedRows = 64;
-
-// Throws if the operands do not fit together.
-void encode(const Kernels& kernels, const ThreadPool& pool, const EncodeOperands& operands,
-            const EncodeOptions& options);
 
 }  // namespace gizquant

@@ -7,7 +7,7 @@
 
 #include "call.h"
 #include "kernels.h"
-#include "trellis.h"
+#include "parallel.h"
 #include "xla/ffi/api/ffi.h"
 
 #define GIZQUANT_EXPORT extern "C" __attribute__((visibility("default")))
@@ -50,29 +50,48 @@ Matrices matrices(const ffi::AnyBuffer& buffer) {
   return {buffer.untyped_data(), dtype_of(buffer.element_type()), shape[0], shape[1], shape[2]};
 }
 
-Call read_call(ffi::RemainingArgs operands, ffi::RemainingRets results,
-               ffi::Span<const int64_t> options) {
-  Call call{{}, {}, {options.begin(), options.end()}};
-  for (size_t index = 0; index < operands.size(); ++index) {
-    auto buffer = operands.get<ffi::AnyBuffer>(index);
-    require(buffer.has_value(), "an operand is not an array");
-    call.operands.push_back(matrices(*buffer));
-  }
-  for (size_t index = 0; index < results.size(); ++index) {
-    auto buffer = results.get<ffi::AnyBuffer>(index);
-    require(buffer.has_value(), "a result is not an array");
-    call.results.push_back(matrices(**buffer));
-  }
-  return call;
-}
+// XLA's operands and results have only positions. So each comes with an attribute of its name,
+// whose value is its position among the operands and then the results.
+class XlaCall : public Call {
+ public:
+  XlaCall(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+      : operands_(operands), results_(results), attributes_(attributes) {}
 
-template <void (*kFunction)(const Kernels&, const ThreadPool&, const Call&)>
+  Matrices array(std::string_view name) const override {
+    if (!attributes_.contains(name)) return {};
+    const size_t position = number(name), operands = operands_.size();
+    if (position < operands) return matrices(value_of(operands_.get<ffi::AnyBuffer>(position)));
+    return matrices(*value_of(results_.get<ffi::AnyBuffer>(position - operands)));
+  }
+
+  int64_t number(std::string_view name) const override {
+    return value_of(attributes_.get<int64_t>(name));
+  }
+
+  std::string_view text(std::string_view name) const override {
+    return value_of(attributes_.get<std::string_view>(name));
+  }
+
+ private:
+  template <class T>
+  static T value_of(ffi::ErrorOr<T> found) {
+    if (!found.has_value()) throw std::invalid_argument(found.error().message());
+    return *found;
+  }
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  ffi::Dictionary attributes_;
+};
+
+template <Handler* kHandler>
 ffi::Error handle(ffi::ThreadPool xla_pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  std::string_view instruction_set, ffi::Span<const int64_t> options) {
+                  ffi::Dictionary attributes) {
   try {
+    const XlaCall call(operands, results, attributes);
     ThreadPool pool{std::clamp<int64_t>(xla_pool.num_threads(), 1, thread_limit),
                     [&](std::function<void()> task) { xla_pool.Schedule(std::move(task)); }};
-    kFunction(kernels_named(instruction_set), pool, read_call(operands, results, options));
+    kHandler(kernels_named(call.text("instruction_set")), pool, call);
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("gizquant: ") + error.what());
@@ -81,36 +100,30 @@ ffi::Error handle(ffi::ThreadPool xla_pool, ffi::RemainingArgs operands, ffi::Re
   }
 }
 
-auto binding() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attr<std::string_view>("instruction_set")
-      .Attr<ffi::Span<const int64_t>>("options");
+template <Handler* kHandler>
+XLA_FFI_Error* answer(XLA_FFI_CallFrame* frame) {
+  XLA_FFI_DEFINE_HANDLER(
+      bound, handle<kHandler>,
+      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+  return bound(frame);
 }
-
-XLA_FFI_DEFINE_HANDLER(linear_handler, handle<call_linear>, binding());
-XLA_FFI_DEFINE_HANDLER(encode_handler, handle<call_encode>, binding());
-XLA_FFI_DEFINE_HANDLER(viterbi_handler, handle<call_viterbi>, binding());
-XLA_FFI_DEFINE_HANDLER(trellis_linear_handler, handle<call_trellis_linear>, binding());
 
 }  // namespace
 
 GIZQUANT_EXPORT XLA_FFI_Error* gizquant_linear(XLA_FFI_CallFrame* frame) {
-  return linear_handler(frame);
+  return answer<linear>(frame);
 }
 
 GIZQUANT_EXPORT XLA_FFI_Error* gizquant_encode(XLA_FFI_CallFrame* frame) {
-  return encode_handler(frame);
+  return answer<encode>(frame);
 }
 
 GIZQUANT_EXPORT XLA_FFI_Error* gizquant_viterbi(XLA_FFI_CallFrame* frame) {
-  return viterbi_handler(frame);
+  return answer<viterbi>(frame);
 }
 
 GIZQUANT_EXPORT XLA_FFI_Error* gizquant_trellis_linear(XLA_FFI_CallFrame* frame) {
-  return trellis_linear_handler(frame);
+  return answer<trellis_linear>(frame);
 }
 
 // The instruction sets that this CPU runs, slowest first, and then null.
@@ -123,7 +136,7 @@ GIZQUANT_EXPORT void gizquant_limit_threads(int64_t threads) {
   thread_limit = std::max<int64_t>(threads, 1);
 }
 
-// Tells which sources this was built from.
+// The `sources.digest()` of the files that this was built from.
 GIZQUANT_EXPORT uint64_t gizquant_source_digest() { return GIZQUANT_SOURCE_DIGEST; }
 
 }  // namespace gizquant

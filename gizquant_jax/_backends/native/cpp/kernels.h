@@ -7,28 +7,29 @@
 
 #include "encode.h"
 #include "product.h"
+#include "trellis.h"
 
 namespace gizquant {
 
 struct Kernels {
   const char* name;
 
-  // The product for some rows. `first_row` is a multiple of `kTileMultiple`.
+  // The product for a *tile* of rows, whose `first_row` is a multiple of `kTileMultiple`.
   void (*multiply_tile)(const Kernels&, const Product&, int64_t first_row, int64_t rows,
                         const Scratch&);
   void (*encode_rows)(const Encoding&, int64_t first_row, int64_t rows);
+  void (*search_ring)(const Search&, int bits);
+  void (*multiply_strands)(const TrellisProduct&, const StrandRange&);
+  bool has_gemv_w4;
 
-  // These add to `panel.sums`, given its decoded weights. Null where instructions are lacking.
-  void (*multiply_bytes)(const Panel&, const void* quads) = nullptr;
-  void (*multiply_bfloat16)(const Panel&, const void* values) = nullptr;
-  // Adds a whole chunk's product with one token. It goes with `multiply_bytes`.
-  void (*stream_bytes)(const Panel&, const void* prefetcher, const void* inputs) = nullptr;
-
-  // Whether it has `Route::kStreamedGrid`, which pays only where tables are `kShuffled`.
-  bool streams_grid = false;
+  // `multiply_tile` calls the rest, so that an extension of its instruction set can replace them.
+  // They add to `panel.sums`, and are null where the instructions are lacking.
+  void (*gemm_int8)(const Panel&, const void* decoded) = nullptr;
+  void (*gemm_bfloat16)(const Panel&, const void* decoded) = nullptr;
+  void (*gemv_int8)(const Panel&, const void* prefetcher, const void* inputs) = nullptr;
 };
 
-// No panel is wider than this.
+// The rows of any instruction set's panel divide this.
 constexpr int kTileMultiple = 32;
 
 // Each adds the kernels of its family that this CPU runs, slowest first.

@@ -1,55 +1,49 @@
-// What a code stands for before it is scaled, and the cheapest exact way to find that.
+// A code's *level* is the number that it stands for before it is scaled.
 #pragma once
 
 #include <cstdint>
 
 namespace gizquant {
 
-// For codes of up to 8 bits this follows from the table's values, never from the format's name.
-enum class Decoding {
-  kSmallBF16Table,  // At most 16 levels, each a bfloat16.
-  kSmallTable,      // At most 16 levels.
-  kInteger,         // Consecutive whole numbers that fit in an int8.
-  kByteFloat,       // Floats of 8 bits.
-  kMirroredTable,   // bfloat16 magnitudes, with the code's top bit for a sign.
-  kGather,          // Any other table.
-  kBF16,            // The code is itself a float.
-  kF16,
+// Python takes this from the format's `Decoding` record. It decides which decoder runs.
+enum class LevelKind {
+  kIntegers,           // Consecutive whole numbers that fit in an int8.
+  kE4M3,               // In these four, a code is the bits of a float.
+  kE5M2,               //
+  kBF16,               //
+  kF16,                //
+  kBF16Table,          // Each level is a bfloat16.
+  kMirroredBF16Table,  // Likewise, and a code's top bit is its level's sign.
+  kTable,              // Any float32 numbers.
 };
 
-// An 8-bit float's 16 exceptions start this far below its last magnitude, and wrap around to zero.
-// So they include infinity, NaN and the subnormals.
+// Infinity, NaN and the subnormals of an 8-bit float do not widen by a shift. These *exceptions*
+// all lie among 16 magnitudes: this many of the largest, and then, wrapping around, the smallest.
 constexpr int kExceptionsAtTop = 4;
 
 struct Levels {
   int bits;
-  Decoding decoding;
-  alignas(64) float table[256];
-  bool finite;
-
-  // Tables for byte shuffles. A small table has byte n of each float32 level in `byte_tables[n]`.
-  // A mirrored one has the low and the high bytes of each 16 bfloat16 magnitudes in turn, each
-  // XORed with those of the 16 before.
-  alignas(16) uint8_t byte_tables[16][16];
-
-  // For `kByteFloat`, a magnitude's bfloat16 is `(magnitude << float_shift) + (float_bias << 8)`.
-  // The exceptions are XORed with a low and a high byte from the first two `byte_tables`.
-  int float_shift, float_bias;
-
-  // Whether INT8 products can take the levels: then they are `int8_table`, or else `kInteger`.
-  // Only 8-bit codes then reach -128.
-  bool fit_int8;
-  alignas(16) uint8_t int8_table[16];
-  float int8_unit = 1;  // The level that 1 stands for there.
-
-  // Whether a level is `(code ^ flip) + lowest`, as it always is for `kInteger`.
-  bool consecutive;
+  LevelKind kind;
+  // For `kIntegers`, a level is `(code ^ flip) + lowest`.
   int flip, lowest;
+  // INT8 products multiply by `level / int8_unit`. It is 0 if those are not all int8 numbers.
+  float int8_unit;
+
+  // `fill_tables` sets the rest.
+
+  alignas(64) float table[256];
+  // Tables for byte shuffles. Up to 4 bits, `byte_tables[n]` has byte n of each float32 level.
+  // For wider mirrored codes, each two have the low and the high bytes of 16 bfloat16 magnitudes,
+  // XORed with those of the 16 before. For 8-bit floats, the first two have the low and the high
+  // bytes that an exception must be XORed with.
+  alignas(16) uint8_t byte_tables[16][16];
+  // Up to 4 bits, the numbers that INT8 products multiply by.
+  alignas(16) uint8_t int8_table[16];
+  // An 8-bit float's magnitude is the bfloat16 `(magnitude << float_shift) + (float_bias << 8)`.
+  int float_shift, float_bias;
 };
 
-// `table` has the level of each of the `2 ** bits` codes.
-Levels levels_from_table(int bits, const float* table);
-
-Levels levels_from_floats(Decoding decoding);
+// `table` has the level of each of the `2 ** bits` codes, for at most 8 bits.
+void fill_tables(Levels& levels, const float* table);
 
 }  // namespace gizquant

@@ -1,11 +1,14 @@
-#include "linear.h"
+// `x @ weight.T` for a stack of packed weights: choosing a route, and sharing out the rows.
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "activations.h"
 #include "aligned.h"
-#include "runs.h"
+#include "kernels.h"
+#include "parallel.h"
+#include "token_groups.h"
 
 namespace gizquant {
 namespace {
@@ -13,61 +16,80 @@ namespace {
 // A block of this many tokens, and the sums of a tile, stay together in a 512 KiB cache.
 constexpr int64_t kMostTokensAtOnce = 256;
 constexpr int64_t kMostSumsInTile = 32 << 10;
-// A short tile reads memory in short runs, and a tall one is hard to share evenly.
+// A tile of few rows reads memory in short stretches, and one of many is hard to share evenly.
 constexpr int64_t kFewestRowsInTile = 512, kMostRowsInSharedTile = 1024, kMostRowsInTile = 2048;
 // Waking a thread takes about as long as this many multiplications of one token.
 constexpr int64_t kWorkForOneThread = 1 << 20;
 
-void check(const LinearOperands& operands, const LinearOptions& options) {
-  const Matrices &x = operands.x, &y = operands.y;
+struct Arguments {
+  const Call& call;
+
+  Matrices x = call.array("x");  // float32 [stack, tokens, inputs]
+  Matrices y = call.array("y");  // The result, float32 [stack, tokens, rows].
+  WeightStack weights{call};
+  // As for `token_groups`. The result of a token that has no expert is left unwritten.
+  Matrices bounds = call.array("bounds");
+  // If present, float32 [matrices, 1, 1]. Each multiplies the results of its matrix.
+  Matrices gains = call.array("gains");
+
+  RotationKind rotation = call.choice<RotationKind>("rotation", {"none", "signed", "regular"});
+  int64_t rotation_size = call.number("rotation_size");
+  Matrices signs = call.array("signs");  // float32 [1, 1, 128], for the signed rotation.
+  Rounding rounding =
+      call.choice<Rounding>("rounding", {"none", "bfloat16", "int8_by_block", "int8_by_token"});
+};
+
+void check(const Arguments& arguments) {
+  const Matrices &x = arguments.x, &y = arguments.y;
   require_dtype("x", x, {DType::kF32});
   require_dtype("y", y, {DType::kF32});
   require_shape("y", y, x.count, x.height, y.width);
-  const int64_t matrices = matrix_count(x, operands.bounds);
-  check_weights(operands.weight, options.weight, matrices, y.width, x.width);
-  if (!operands.gains.empty()) {
-    require_dtype("gains", operands.gains, {DType::kF32});
-    require_shape("gains", operands.gains, matrices, 1, 1);
+  const int64_t matrices = matrix_count(x, arguments.bounds), size = arguments.rotation_size;
+  arguments.weights.check(matrices, y.width, x.width);
+  if (!arguments.gains.empty()) {
+    require_dtype("gains", arguments.gains, {DType::kF32});
+    require_shape("gains", arguments.gains, matrices, 1, 1);
   }
-  require(options.rounding >= 0 && options.rounding <= static_cast<int>(Rounding::kInt8ByToken),
-          "the rounding of the activations is unknown");
-  int64_t size = options.rotation_size;
-  switch (static_cast<RotationKind>(options.rotation)) {
-    case RotationKind::kNone:
-      return;
-    case RotationKind::kSignedHadamard:
-      require(size == kBlock, "a signed rotation takes 128 inputs");
-      require_dtype("signs", operands.signs, {DType::kF32});
-      return require_shape("signs", operands.signs, 1, 1, kBlock);
-    case RotationKind::kRegularHadamard:
-      require(size > 0 && (size & (size - 1)) == 0 && size % 3 == 1 && x.width % size == 0,
-              "a regular rotation takes a power of 4 that divides the inputs");
-      return;
+  if (arguments.rotation == RotationKind::kSignedHadamard) {
+    require(size == kBlock, "a signed rotation takes 128 inputs");
+    require_dtype("signs", arguments.signs, {DType::kF32});
+    require_shape("signs", arguments.signs, 1, 1, kBlock);
+  } else if (arguments.rotation == RotationKind::kRegularHadamard) {
+    require(size > 0 && (size & (size - 1)) == 0 && size % 3 == 1 && x.width % size == 0,
+            "a regular rotation takes a power of 4 that divides the inputs");
   }
-  require(false, "the rotation is unknown");
+}
+
+// Whether `gemv_w4.h` can tabulate the weight's INT8 numbers, none of which may be NaN.
+bool suits_gemv_w4(const Weight& weight) {
+  const float* table = weight.levels.table;
+  return weight.levels.bits == 4 && weight.multipliers.dtype == DType::kE4M3 &&
+         std::all_of(table, table + 16, [](float level) { return std::isfinite(level); });
 }
 
 Route choose_route(const Kernels& kernels, const Weight& weight, Rounding rounding,
                    int64_t tokens) {
-  // Both shortcuts scale sums of 16 inputs or more, and not single weights.
-  bool long_groups = weight.scales.segment_bits >= 4;
-  bool grid = weight.multipliers.present();
-  bool streams = tokens == 1 && long_groups &&
-                 (!grid || (weight.multipliers.segment_bits >= 4 &&
-                            streams_with_multipliers(weight.levels.bits)));
-  bool int8 = rounding == Rounding::kInt8ByBlock || rounding == Rounding::kInt8ByToken;
-  // A grid is computed in floats, and packing those into bytes pays only if they are reused.
-  bool fits_int8 = grid ? !streams && weight.scales.segments() == 1 : weight.levels.fit_int8;
-  if (int8 && fits_int8 && long_groups && kernels.multiply_bytes) {
-    return streams && weight.scales.segments() == 1 ? Route::kStreamedBytes : Route::kBytes;
+  // The GEMVs and the INT8 GEMM apply a scale to a sum of at least 16 products.
+  const bool long_groups = weight.scales.segment_bits >= 4;
+  const bool one_scale_in_block = weight.scales.segments() == 1;
+  const bool has_multipliers = weight.multipliers.present();
+  const bool gemv = tokens == 1 && long_groups &&
+                    (!has_multipliers || (weight.multipliers.segment_bits >= 4 &&
+                                          gemv_takes_multipliers(weight.levels.bits)));
+  const bool int8_inputs = rounding == Rounding::kInt8ByBlock || rounding == Rounding::kInt8ByToken;
+  // W4's INT8 weights are computed in float32. Converting them to int8 pays only when several
+  // tokens share them.
+  const bool int8_weights =
+      has_multipliers ? !gemv && one_scale_in_block : weight.levels.int8_unit != 0;
+  if (int8_inputs && int8_weights && long_groups && kernels.gemm_int8) {
+    return gemv && one_scale_in_block ? Route::kGemvInt8 : Route::kGemmInt8;
   }
-  if (streams && grid && weight.levels.bits == 4 && weight.multipliers.dtype == DType::kE4M3 &&
-      weight.scales.segments() == 1 && weight.levels.finite && kernels.streams_grid) {
-    return Route::kStreamedGrid;
+  if (gemv) {
+    const bool w4 = kernels.has_gemv_w4 && one_scale_in_block && suits_gemv_w4(weight);
+    return w4 ? Route::kGemvW4 : Route::kGemvFloat32;
   }
-  if (streams) return Route::kStreamedFloats;
-  bool bfloat16 = rounding == Rounding::kBFloat16 && kernels.multiply_bfloat16;
-  return bfloat16 ? Route::kBFloat16 : Route::kFloats;
+  const bool bfloat16 = rounding == Rounding::kBFloat16 && kernels.gemm_bfloat16;
+  return bfloat16 ? Route::kGemmBFloat16 : Route::kGemmFloat32;
 }
 
 // The first row of each tile, and then the end of the last. The first tile is the tallest.
@@ -93,7 +115,7 @@ class Workspace {
         sums_(allocate<float>(sums)),
         scales_(allocate<float>(weight.scales.segments() * kFactorStride)),
         offsets_(for_scale_array(weight.offset_array())),
-        multipliers_(route == Route::kStreamedGrid ? nullptr : for_scale_array(weight.multipliers)),
+        multipliers_(route == Route::kGemvW4 ? nullptr : for_scale_array(weight.multipliers)),
         scratch_{sums_.get(),
                  {scales_.get(), weight.scales.segment_bits},
                  {offsets_.get(), weight.offset_array().segment_bits},
@@ -112,14 +134,15 @@ class Workspace {
   Scratch scratch_;
 };
 
-void multiply_matrix(const Kernels& kernels, const ThreadPool& pool, const LinearOperands& operands,
-                     const LinearOptions& options, const Run& run) {
-  const Weight weight = weight_at(operands.weight, options.weight, run.matrix);
-  const Rotation rotation{static_cast<RotationKind>(options.rotation), options.rotation_size,
-                          static_cast<const float*>(operands.signs.data)};
-  const Rounding rounding = static_cast<Rounding>(options.rounding);
-  const float gain = operands.gains.empty() ? 1 : *operands.gains.matrix<const float>(run.matrix);
-  const int64_t tokens = run.tokens, rows = weight.rows, columns = weight.columns;
+void multiply_matrix(const Kernels& kernels, const ThreadPool& pool, const Arguments& arguments,
+                     const TokenGroup& group) {
+  const Weight weight = arguments.weights.at(group.matrix);
+  const Rotation rotation{arguments.rotation, arguments.rotation_size,
+                          static_cast<const float*>(arguments.signs.data)};
+  const Rounding rounding = arguments.rounding;
+  const float gain =
+      arguments.gains.empty() ? 1 : *arguments.gains.matrix<const float>(group.matrix);
+  const int64_t tokens = group.tokens, rows = weight.rows, columns = weight.columns;
 
   const Route route = choose_route(kernels, weight, rounding, tokens);
   const int64_t at_once = ceil_div(tokens, ceil_div(tokens, kMostTokensAtOnce));
@@ -135,11 +158,11 @@ void multiply_matrix(const Kernels& kernels, const ThreadPool& pool, const Linea
 
   for (int64_t first = 0; first < tokens; first += at_once) {
     const int64_t count = std::min(at_once, tokens - first);
-    const float* x = operands.x.matrix<const float>(0) + (run.first_token + first) * columns;
-    float* y = operands.y.matrix<float>(0) + (run.first_token + first) * rows;
+    const float* x = arguments.x.matrix<const float>(0) + (group.first_token + first) * columns;
+    float* y = arguments.y.matrix<float>(0) + (group.first_token + first) * rows;
     const Product product{weight, route, buffers.for_tokens(count), gain, y};
     float range_factors[kMostTokensAtOnce];
-    // A few tokens are ready before a helper would wake.
+    // Preparing fewer than 8 tokens takes less time than waking a thread for them.
     parallel_for(pool, std::min(workers, count / 8), count, [&](int64_t token, int64_t worker) {
       float* row = workspaces[worker].row();
       std::copy_n(x + token * columns, columns, row);
@@ -159,12 +182,12 @@ void multiply_matrix(const Kernels& kernels, const ThreadPool& pool, const Linea
 
 }  // namespace
 
-void linear(const Kernels& kernels, const ThreadPool& pool, const LinearOperands& operands,
-            const LinearOptions& options) {
-  check(operands, options);
-  if (operands.y.empty()) return;
-  for (const Run& run : runs_of(operands.x, operands.bounds)) {
-    multiply_matrix(kernels, pool, operands, options, run);
+void linear(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
+  const Arguments arguments{call};
+  check(arguments);
+  if (arguments.y.empty()) return;
+  for (const TokenGroup& group : token_groups(arguments.x, arguments.bounds)) {
+    multiply_matrix(kernels, pool, arguments, group);
   }
 }
 

@@ -4,16 +4,15 @@
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
-#include <string>
 
 namespace gizquant {
 
-// Inputs in a block: the unit of packing.
+// The inputs in a block, which is the unit of packing.
 constexpr int kBlock = 128;
-// Rows are padded to a multiple of this. Their words fill one cache line.
+// Rows are padded to a multiple of this, so that one word from each fills a cache line.
 constexpr int kRowMultiple = 16;
 
-// No array arrives as `kE8M0`: an option says that its bytes are such.
+// An E8M0 array arrives as `kU8`, with an option that says what it holds.
 enum class DType : int64_t { kF32, kBF16, kF16, kE4M3, kS8, kU8, kU16, kU32, kS32, kE8M0 };
 
 inline int64_t size_of(DType dtype) {
@@ -23,9 +22,9 @@ inline int64_t size_of(DType dtype) {
 
 // A row-major array [count, height, width]. An empty one stands for an operand that is left out.
 struct Matrices {
-  void* data;
-  DType dtype;
-  int64_t count, height, width;
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t count = 0, height = 0, width = 0;
 
   bool empty() const { return count == 0 || height == 0 || width == 0; }
 
@@ -39,25 +38,9 @@ inline void require(bool condition, const char* complaint) {
   if (!condition) throw std::invalid_argument(complaint);
 }
 
-inline void require_dtype(const char* name, const Matrices& array,
-                          std::initializer_list<DType> allowed) {
-  for (DType dtype : allowed) {
-    if (array.dtype == dtype) return;
-  }
-  throw std::invalid_argument(std::string(name) + " has a dtype that the kernels do not read");
-}
-
-inline void require_shape(const char* name, const Matrices& array, int64_t count, int64_t height,
-                          int64_t width) {
-  if (array.count == count && array.height == height && array.width == width) return;
-  auto spell = [](int64_t first, int64_t second, int64_t third) {
-    using std::to_string;
-    return "[" + to_string(first) + ", " + to_string(second) + ", " + to_string(third) + "]";
-  };
-  throw std::invalid_argument(std::string(name) + " has the shape " +
-                              spell(array.count, array.height, array.width) + ", not " +
-                              spell(count, height, width));
-}
+void require_dtype(const char* name, const Matrices& array, std::initializer_list<DType> allowed);
+void require_shape(const char* name, const Matrices& array, int64_t count, int64_t height,
+                   int64_t width);
 
 inline int64_t ceil_div(int64_t count, int64_t divisor) { return (count + divisor - 1) / divisor; }
 

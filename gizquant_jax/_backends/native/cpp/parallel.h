@@ -1,4 +1,4 @@
-// Sharing tasks among the threads of a pool that belongs to someone else.
+// Sharing tasks among the threads of XLA's pool.
 #pragma once
 
 #include <algorithm>
@@ -19,8 +19,9 @@ struct ThreadPool {
   std::function<void(std::function<void()>)> schedule;
 };
 
-// In a virtual machine Linux takes a halted CPU for a busy one, so it often wakes a helper on the
-// caller's own CPU, and leaves both there for milliseconds. Such a helper moves itself away.
+// In a virtual machine Linux takes a halted CPU for a busy one, so it often wakes a worker on the
+// caller's own CPU, and leaves both there for milliseconds. Such a worker moves itself away, by
+// taking that CPU out of its affinity mask for a moment.
 #if defined(__linux__)
 inline int current_cpu() { return sched_getcpu(); }
 
@@ -51,7 +52,7 @@ void parallel_for(const ThreadPool& pool, int64_t workers, int64_t tasks, const 
   struct Progress {
     std::atomic<int64_t> claimed{0}, finished{0};
   };
-  // A helper may start after this function has returned. It then claims nothing, and `progress`
+  // A worker may start after this function has returned. It then claims nothing, and `progress`
   // is all that it touches.
   auto work = [progress = std::make_shared<Progress>(), tasks, run = &run](int64_t worker) {
     for (int64_t task; (task = progress->claimed++) < tasks; ++progress->finished) {
@@ -65,7 +66,7 @@ void parallel_for(const ThreadPool& pool, int64_t workers, int64_t tasks, const 
       work(worker);
     });
   }
-  std::this_thread::yield();  // To any helper that waits for this CPU.
+  std::this_thread::yield();  // A worker that was woken on this CPU can then move away.
   work(0);
 }
 

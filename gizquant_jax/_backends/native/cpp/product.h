@@ -7,26 +7,28 @@
 
 namespace gizquant {
 
+// Which kernel computes the product.
 enum class Route {
-  // For one token, each level is multiplied as it is decoded.
-  kStreamedFloats,
-  kStreamedBytes,
-  kStreamedGrid,
-  // Otherwise a panel of weights is decoded once, and then serves every token.
-  kFloats,
-  kBFloat16,
-  kBytes,
+  // A GEMV has one token, and multiplies each level while it is still in a register.
+  kGemvFloat32,
+  kGemvInt8,
+  kGemvW4,
+  // A GEMM decodes a panel of weights into the cache, and then multiplies every token by it.
+  kGemmFloat32,
+  kGemmBFloat16,
+  kGemmInt8,
 };
 
-constexpr bool is_streamed(Route route) { return route < Route::kFloats; }
-constexpr bool takes_bytes(Route route) {
-  return route == Route::kStreamedBytes || route == Route::kBytes;
+constexpr bool is_gemv(Route route) { return route < Route::kGemmFloat32; }
+constexpr bool is_int8(Route route) {
+  return route == Route::kGemvInt8 || route == Route::kGemmInt8;
 }
 
-// No format has multipliers at other widths, so `kStreamedFloats` is not compiled for them.
-constexpr bool streams_with_multipliers(int bits) { return bits >= 3 && bits <= 6; }
+// Only w3 to w6 have multipliers, so the GEMV that applies them is compiled for no other width.
+constexpr bool gemv_takes_multipliers(int bits) { return bits >= 3 && bits <= 6; }
 
-// A float32 of this size has no fraction, so adding and subtracting it rounds to even.
+// A float32 of this size has no fraction, so adding it to a number and subtracting it again rounds
+// that number to the nearest whole one.
 constexpr float kRoundingShift = 3 << 22;
 
 // Activations in the weight's basis. Each array is [blocks, tokens, ...].
@@ -34,40 +36,44 @@ struct Activations {
   int64_t tokens;
   // [128], for the routes in float32.
   float* values;
-  // [64] pairs of bfloat16, or [32] quads of int8 in `quad_input`'s order, or for `kStreamedGrid`
-  // [2, 64] pairs of int16: the high halves of fixed-point numbers, and then the low ones.
+  // The inputs of the other routes:
+  //   bfloat16   [64] pairs
+  //   INT8       [32] quads, in the order of `quad_input` or `regrouped_quad_input`
+  //   `kGemvW4`  [2, 64] pairs of int16: the high halves of fixed-point numbers, then the low ones
   uint32_t* words;
-  // [1]: what the whole numbers stand for.
+  // [1]: the scale of the INT8 or fixed-point numbers.
   float* scales;
-  // [segments of the scales] for int8, and [2] for fixed point.
+  // The sums of those numbers, which cancel a bias that makes the weights unsigned. There is one
+  // for each segment of the scales, or for each half of the fixed-point numbers.
   int32_t* integer_sums;
-  // [segments of the offsets]
+  // The sum of the inputs in each segment of the offsets, where `add_offsets` needs it.
   float* sums;
 };
 
-// A word of codes holds four inputs that decode together: a *quad*. A block has 32 of them.
+// A *quad* is four inputs whose codes lie at the same bits of a word's four bytes, so that they are
+// decoded together. A block has 32 of them.
 constexpr int kQuads = kBlock / 4;
 
-// The input in byte `byte` of a quad. The halves of such a quad are 64 inputs apart.
+// The input in byte `byte` of a quad. Quad 0 has the inputs 0, 64, 1 and 65.
 constexpr int quad_input(int quad, int byte) { return 2 * quad + byte / 2 + 64 * (byte % 2); }
 
-// An INT8 product sums a quad at once. For groups under 128, quads are therefore regrouped so that
-// each four hold 16 neighbouring inputs.
+// An INT8 instruction sums a whole quad, whose inputs must therefore share a scale. For groups
+// under 128, bytes are exchanged between quads, so that each four hold 16 neighbouring inputs.
 constexpr int regrouped_quad_input(int quad, int byte) {
   return 16 * (quad / 4) + 2 * (quad % 4) + byte / 2 + 8 * (byte % 2);
 }
 
 // The length of `Activations::words` for a block of a token.
 constexpr int words_in_block(Route route) {
-  return takes_bytes(route) ? kQuads : route == Route::kStreamedGrid ? kBlock : kBlock / 2;
+  return is_int8(route) ? kQuads : route == Route::kGemvW4 ? kBlock : kBlock / 2;
 }
 
 // The length of `Activations::integer_sums` for a block of a token.
 inline int integer_sums_in_block(Route route, const Weight& weight) {
-  return route == Route::kStreamedGrid ? 2 : weight.scales.segments();
+  return route == Route::kGemvW4 ? 2 : weight.scales.segments();
 }
 
-// How many of a fixed-point number's low half make one of its high half.
+// A fixed-point number is `high + low / kLowHalfSteps`.
 constexpr float kLowHalfSteps = 1 << 15;
 
 struct Product {
@@ -78,12 +84,13 @@ struct Product {
   float* y;    // [tokens, rows]
 };
 
-// Scales and offsets are converted to float32 for this many rows of a block at a time.
+// A *chunk* is at most this many rows of one block. Its factors are converted to float32 together.
 constexpr int kChunkRows = 256;
-// The extra cache line keeps the segments from sharing a cache set.
+// The distance between two segments of a chunk's factors. The extra cache line keeps them from all
+// falling in one cache set.
 constexpr int kFactorStride = kChunkRows + 16;
 
-// The scales, offsets or multipliers of a block: [segments, kFactorStride].
+// The scales, offsets or multipliers of a chunk, in float32: [segments, kFactorStride].
 struct Factor {
   float* values;  // Null if the weight has none.
   int segment_bits;
@@ -94,11 +101,11 @@ struct Factor {
   }
 };
 
-// Where a weight's factors meet its levels, in a product of floats with many tokens.
+// At which step a float GEMM applies the weight's factors.
 enum class Scaling {
-  kOfSums,    // There is just one scale for a block.
-  kOfLevels,  // There is just a scale, which holds for each run of 8 inputs.
-  kSeparate,  // In a pass of their own.
+  kOfSums,    // To a block's sums, if its only factor is one scale.
+  kOfLevels,  // While it decodes, if it has only scales, each for 8 inputs or more.
+  kSeparate,  // In a second pass over the decoded panel.
 };
 
 inline Scaling scaling_of(const Weight& weight) {
@@ -107,13 +114,13 @@ inline Scaling scaling_of(const Weight& weight) {
   return weight.scales.segments() == 1 ? Scaling::kOfSums : Scaling::kOfLevels;
 }
 
-// What one thread needs for itself.
+// The memory that one thread works in.
 struct Scratch {
   float* sums;  // [panels of the tile, tokens, rows of a panel]
   Factor scales, offsets, multipliers;
 };
 
-// A few vectors of rows of one block, and all that it takes to multiply them.
+// A *panel* is the 16 or 32 rows of a chunk whose sums a kernel keeps in registers together.
 struct Panel {
   const uint32_t* codes;
   int64_t word_stride;

@@ -4,12 +4,14 @@
 #include <vector>
 
 #include "aligned.h"
-#include "runs.h"
+#include "kernels.h"
+#include "parallel.h"
+#include "token_groups.h"
 
 namespace gizquant {
 namespace {
 
-// The sums of a task stay in a 512 KiB cache, and its codes are read in runs of up to 4 KiB.
+// The sums of a task stay in a 512 KiB cache, and its codes are read in stretches of up to 4 KiB.
 constexpr int64_t kMostTokensAtOnce = 256, kMostSumsInTask = 32 << 10, kMostStrandsInTask = 1024;
 // Waking a thread takes about as long as this many multiplications of one token.
 constexpr int64_t kWorkForOneThread = 1 << 18;
@@ -20,7 +22,7 @@ std::vector<Aligned<float>> for_each_worker(int64_t workers, int64_t floats) {
   return scratch;
 }
 
-void multiply_tokens(const TrellisKernels& kernels, const ThreadPool& pool,
+void multiply_tokens(const Kernels& kernels, const ThreadPool& pool,
                      const TrellisProduct& product) {
   const int64_t work = 2 * product.strands * product.columns * product.tokens;
   const int64_t workers = std::clamp<int64_t>(work / kWorkForOneThread, 1, pool.threads);
@@ -31,19 +33,20 @@ void multiply_tokens(const TrellisKernels& kernels, const ThreadPool& pool,
   const auto scratch = for_each_worker(workers, sums + product.tokens * kSpan);
   parallel_for(pool, workers, ceil_div(product.strands, height), [&](int64_t task, int64_t worker) {
     const int64_t first = task * height, count = std::min(height, product.strands - first);
-    kernels.multiply(product, {first, count, scratch[worker].get(), scratch[worker].get() + sums});
+    kernels.multiply_strands(product,
+                             {first, count, scratch[worker].get(), scratch[worker].get() + sums});
   });
 }
 
 }  // namespace
 
-void call_viterbi(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
-  require(call.operands.size() == 2 && call.results.size() == 1 && call.options.size() == 1,
-          "the search takes two operands and one option, and has one result");
-  const Matrices &targets = call.operands[0], &levels = call.operands[1], &codes = call.results[0];
-  require(call.options[0] >= kNarrowestOwn && call.options[0] <= kWidestOwn,
-          "the search takes 2 to 6 bits");
-  const int bits = static_cast<int>(call.options[0]), windows = 1 << own_window(bits);
+void viterbi(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
+  // `Search` describes these for one ring. The codes are the result.
+  const Matrices targets = call.array("targets"), levels = call.array("levels");
+  const Matrices codes = call.array("codes");
+  const int64_t bits = call.number("bits");
+  require(bits >= kNarrowestOwn && bits <= kWidestOwn, "the search takes 2 to 6 bits");
+  const int windows = 1 << own_window(bits);
   const int64_t rings = targets.height;
   require_dtype("targets", targets, {DType::kF32});
   require_shape("targets", targets, 1, rings, kRingSize);
@@ -52,26 +55,25 @@ void call_viterbi(const Kernels& kernels, const ThreadPool& pool, const Call& ca
   require_dtype("codes", codes, {DType::kS32});
   require_shape("codes", codes, 1, rings, kRingSize);
 
-  const auto search = trellis_kernels(kernels).search;
   const int64_t workers = std::min(pool.threads, rings);
   const auto costs = for_each_worker(workers, (kRingSize + 1) * (windows >> bits));
   parallel_for(pool, workers, rings, [&](int64_t ring, int64_t worker) {
-    search({levels.matrix<const float>(0), targets.matrix<const float>(0) + ring * kRingSize,
-            codes.matrix<int32_t>(0) + ring * kRingSize, costs[worker].get()},
-           bits);
+    kernels.search_ring(
+        {levels.matrix<const float>(0), targets.matrix<const float>(0) + ring * kRingSize,
+         codes.matrix<int32_t>(0) + ring * kRingSize, costs[worker].get()},
+        bits);
   });
 }
 
-void call_trellis_linear(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
-  require(call.operands.size() == 3 && call.results.size() == 1 && call.options.size() == 5,
-          "a trellis's product takes three operands and five options, and has one result");
-  const Matrices &x = call.operands[0], &codes = call.operands[1], &y = call.results[0];
-  const Matrices& bounds = call.operands[2];
-  const int64_t bits = call.options[0], window = call.options[1], mixing = call.options[2];
+void trellis_linear(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
+  // `TrellisProduct` describes these for one matrix, and `token_groups` the bounds.
+  const Matrices x = call.array("x"), codes = call.array("codes"), y = call.array("y");
+  const Matrices bounds = call.array("bounds");
+  const int64_t bits = call.number("bits"), window = call.number("window");
+  const auto mixing =
+      call.choice<Mixing>("mixing", {"signed_bytes", "scaled_bytes", "half_floats"});
   require(bits >= 1 && bits <= kWidestTrellis && window >= bits && window <= kLongestWindow,
           "a trellis has 1 to 8 bits, and a window of up to 16");
-  require(mixing >= 0 && mixing <= static_cast<int64_t>(Mixing::kHalfFloats),
-          "the mixing is unknown");
   require(x.width % kSpan == 0 && codes.width % kStrandMultiple == 0,
           "a trellis has a multiple of 64 columns, and of 32 rows");
   require_dtype("x", x, {DType::kF32});
@@ -86,17 +88,17 @@ void call_trellis_linear(const Kernels& kernels, const ThreadPool& pool, const C
   product.columns = x.width;
   product.bits = static_cast<int>(bits);
   product.window = static_cast<int>(window);
-  product.mixing = static_cast<Mixing>(mixing);
-  product.multiplier = static_cast<uint32_t>(call.options[3]);
-  product.increment = static_cast<uint32_t>(call.options[4]);
-  for (const Run& run : runs_of(x, bounds)) {
-    product.codes = codes.matrix<const uint32_t>(run.matrix);
-    const int64_t at_once = ceil_div(run.tokens, ceil_div(run.tokens, kMostTokensAtOnce));
-    for (int64_t first = 0; first < run.tokens; first += at_once) {
-      product.tokens = std::min(at_once, run.tokens - first);
-      product.x = x.matrix<const float>(0) + (run.first_token + first) * x.width;
-      product.y = y.matrix<float>(0) + (run.first_token + first) * y.width;
-      multiply_tokens(trellis_kernels(kernels), pool, product);
+  product.mixing = mixing;
+  product.multiplier = static_cast<uint32_t>(call.number("multiplier"));
+  product.increment = static_cast<uint32_t>(call.number("increment"));
+  for (const TokenGroup& group : token_groups(x, bounds)) {
+    product.codes = codes.matrix<const uint32_t>(group.matrix);
+    const int64_t at_once = ceil_div(group.tokens, ceil_div(group.tokens, kMostTokensAtOnce));
+    for (int64_t first = 0; first < group.tokens; first += at_once) {
+      product.tokens = std::min(at_once, group.tokens - first);
+      product.x = x.matrix<const float>(0) + (group.first_token + first) * x.width;
+      product.y = y.matrix<float>(0) + (group.first_token + first) * y.width;
+      multiply_tokens(kernels, pool, product);
     }
   }
 }

@@ -2,37 +2,16 @@
 //
 //     (level * scale + offset) * row_scale
 //
-// where the level is first multiplied and rounded to INT8 if there are multipliers.
+// If there are multipliers, as in W4, the level is first multiplied by one and rounded to INT8.
+// Scales, offsets and multipliers are together called *factors*.
 #pragma once
 
 #include <cstdint>
 
+#include "call.h"
 #include "levels.h"
-#include "matrices.h"
 
 namespace gizquant {
-
-// Each of these has one matrix for each weight of a stack, but for `sub_layout`.
-struct WeightOperands {
-  Matrices codes;        // uint32 [words, rows]. `packing.py` gives their order.
-  Matrices levels;       // float32 [1, 2 ** bits], or empty if codes are floats.
-  Matrices scales;       // These four are [groups, rows], or empty.
-  Matrices offsets;      // These gain `centre * scale`.
-  Matrices zero_points;  // An offset is then `(centre - zero_point) * scale`.
-  Matrices multipliers;  //
-  Matrices row_scales;   // float32 [1, rows], or empty.
-  Matrices subs;         // GGUF's sub-scales: [superblocks * words, rows], or empty.
-  Matrices sub_layout;   // int32 [1 or 2, groups, 4]: a `SubField` for each scale, then each min.
-};
-
-struct WeightOptions {
-  int64_t bits;
-  int64_t float_codes;         // For 16 bits, the `DType` of the codes.
-  int64_t centre;              // What has been subtracted from the levels.
-  int64_t sub_flip, sub_zero;  // A sub-scale is `(field ^ sub_flip) - sub_zero`.
-  int64_t e8m0_scales;         // Whether the scales' bytes are exponents.
-  int64_t packed_zero_points;  // Whether a byte has two, the even group's in its low half.
-};
 
 // Where the low and the high bits of a sub-scale lie among the words of its superblock.
 struct SubField {
@@ -41,18 +20,18 @@ struct SubField {
   } low, high;
 };
 
-// An array [groups, rows] beside the codes.
+// An array [groups, rows] of factors.
 struct ScaleArray {
   const char* data = nullptr;
   DType dtype = DType::kF32;
   int64_t groups = 1;
   int64_t group_size = 0;
   bool packed = false;  // Whether two groups share each byte.
-  // If set, each group is a superblock, and each of its parts has a sub-scale.
+  // If this is set, each group is a superblock, and each of its parts has a sub-scale.
   const SubField* sub_fields = nullptr;
   int64_t parts = 1;
 
-  // The neighbouring inputs of a block that surely share a value are `2 ** segment_bits`.
+  // A block is cut into *segments* of `2 ** segment_bits` inputs, none of which crosses a group.
   int segment_bits = 7;
 
   bool present() const { return data != nullptr; }
@@ -64,18 +43,54 @@ struct Weight {
   const uint32_t* codes;
   Levels levels;
   ScaleArray scales, offsets, zero_points, multipliers, subs;
-  const float* row_scales;  // Null if there are none.
-  WeightOptions options;
+  const float* row_scales;             // Null if there are none.
+  int64_t centre, sub_flip, sub_zero;  // As in `WeightStack`.
 
-  // The array that tells whether and how often the offset changes.
+  // The array that the offsets are read or computed from.
   const ScaleArray& offset_array() const { return zero_points.present() ? zero_points : offsets; }
 };
 
-// Throws unless the operands make up `count` weights of this size.
-void check_weights(const WeightOperands& operands, const WeightOptions& options, int64_t count,
-                   int64_t rows, int64_t columns);
+// The arguments of a call that describe its weights. Each array but `sub_layout` has one matrix for
+// each weight. A format leaves out the arrays that it lacks.
+struct WeightStack {
+  const Call& call;
 
-// One weight of a stack that has passed `check_weights`.
-Weight weight_at(const WeightOperands& operands, const WeightOptions& options, int64_t index);
+  int64_t bits = call.number("bits");
+  // uint32 [words, rows]. `packing.py` gives the order of the codes.
+  Matrices codes = call.array("codes");
+
+  // These are as in `Levels`. `table` is float32 [1, 2 ** bits], and 16-bit codes have none.
+  LevelKind level_kind = call.choice<LevelKind>(
+      "level_kind", {"integers", "float8_e4m3fn", "float8_e5m2", "bfloat16", "float16",
+                     "bfloat16_table", "mirrored_bfloat16_table", "table"});
+  int64_t flip = call.number("flip"), lowest = call.number("lowest");
+  int64_t int8_steps = call.number("int8_steps");  // `1 / int8_unit`, or 0.
+  Matrices table = call.array("table");
+
+  // These four are [groups, rows].
+  Matrices scales = call.array("scales");
+  Matrices offsets = call.array("offsets");
+  Matrices zero_points = call.array("zero_points");
+  Matrices multipliers = call.array("multipliers");
+  Matrices row_scales = call.array("row_scales");  // float32 [1, rows]
+  // The caller has subtracted this from the levels. To make up for it, an offset is
+  // `offsets + centre * scale`, or else `(centre - zero_points) * scale`.
+  int64_t centre = call.number("centre");
+  // Whether the scales' bytes are exponents.
+  bool e8m0_scales = call.number("e8m0_scales");
+  // Whether a byte has two zero points, the even group's in its low half.
+  bool packed_zero_points = call.number("packed_zero_points");
+
+  // GGUF's sub-scales, [superblocks * words, rows]. One is `(its bits ^ sub_flip) - sub_zero`.
+  Matrices subs = call.array("subs");
+  int64_t sub_flip = call.number("sub_flip"), sub_zero = call.number("sub_zero");
+  // int32 [1 or 2, groups, 4]: a `SubField` for each scale, and then for each min.
+  Matrices sub_layout = call.array("sub_layout");
+
+  // Throws unless the arguments make up `count` weights of this size.
+  void check(int64_t count, int64_t rows, int64_t columns) const;
+  // One weight of a stack that has passed `check`.
+  Weight at(int64_t index) const;
+};
 
 }  // namespace gizquant

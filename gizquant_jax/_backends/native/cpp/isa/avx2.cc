@@ -9,6 +9,7 @@
 GIZQUANT_BEGIN_TARGET("avx2,fma,f16c")
 namespace gizquant::avx2 {
 
+constexpr char kName[] = "avx2";
 constexpr int kLanes = 8, kPanelVectors = 2, kFloatTokens = 6;
 constexpr Tables kTables = Tables::kShuffled;
 
@@ -42,6 +43,18 @@ GIZQUANT_INLINE Words load_widened(const uint16_t* from) {
 
 GIZQUANT_INLINE Floats load_float16(const uint16_t* from) {
   return _mm256_cvtph_ps(load<__m128i>(from));
+}
+
+GIZQUANT_INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
+GIZQUANT_INLINE Ints sum_signed_bytes(Words words) {
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), raw(words));
+  return as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+GIZQUANT_INLINE Words load_previous_strands(const uint32_t* words, int64_t) {
+  const Words previous{7, 0, 1, 2, 3, 4, 5, 6};
+  return as<Words>(_mm256_permutevar8x32_epi32(load<__m256i>(words), raw(previous)));
 }
 
 GIZQUANT_INLINE Bytes load_table(const uint8_t* table) {
@@ -86,19 +99,19 @@ GIZQUANT_INLINE Words zip_high_words(Words a, Words b) {
   return as<Words>(_mm256_unpackhi_epi32(raw(a), raw(b)));
 }
 
-GIZQUANT_INLINE Words add_half_products(Words sums, Words a, Words b) {
+GIZQUANT_INLINE Words add_int16_products(Words sums, Words a, Words b) {
   sums += as<Words>(_mm256_madd_epi16(raw(a), raw(b)));
-  asm("" : "+x"(sums));  // Or else GCC would put off all additions, and spill the products.
+  asm("" : "+x"(sums));  // Without this, GCC defers the additions and spills the products.
   return sums;
 }
 
-// The instruction multiplies unsigned bytes by signed ones, so the weights hand their signs to the
-// inputs. Inputs stop at -127, so a sum of two products cannot saturate.
-struct ByteWeights {
+// `maddubs` multiplies unsigned bytes by signed ones, so this computes `|w| * (x * sign(w))`. No
+// input is -128, so its 16-bit sums of two products cannot saturate.
+struct Int8Weights {
   static constexpr int kTokens = 4, kBias = 0;
   __m256i weights, magnitudes;
 
-  GIZQUANT_INLINE explicit ByteWeights(Words quads)
+  GIZQUANT_INLINE explicit Int8Weights(Words quads)
       : weights(raw(quads)), magnitudes(_mm256_abs_epi8(weights)) {}
 
   GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
@@ -107,26 +120,26 @@ struct ByteWeights {
   }
 };
 
-// For a single token it is cheaper that the inputs hand over their signs.
-GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, Words magnitudes) {
+// A GEMV computes `|x| * (w * sign(x))` instead, since one `|x|` serves every row.
+GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, Words magnitudes) {
   __m256i pairs =
       _mm256_maddubs_epi16(raw(magnitudes), _mm256_sign_epi8(raw(weights), raw(inputs)));
   return sums + as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
 #include "../simd/all.h"
-#include "../simd/byte_products.h"
-#include "../simd/stream_bytes.h"
+#include "../simd/gemm_int8.h"
+#include "../simd/gemv_int8.h"
 
 }  // namespace gizquant::avx2
 GIZQUANT_END_TARGET
 
 void gizquant::add_avx2_kernels(std::vector<Kernels>& found) {
-  // No CPU has these two without F16C, which some compilers cannot ask about.
+  // Some compilers cannot ask for F16C, but every CPU with these two has it.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
-  Kernels kernels{"avx2", avx2::multiply_tile<>, avx2::encode_rows, avx2::multiply_bytes};
-  kernels.stream_bytes = avx2::stream_bytes<>;
-  kernels.streams_grid = true;
+  Kernels kernels = avx2::kKernels;
+  kernels.gemm_int8 = avx2::gemm_int8;
+  kernels.gemv_int8 = avx2::gemv_int8<>;
   found.push_back(kernels);
 }
 

@@ -19,6 +19,7 @@
 BEGIN_AVX512("avx512f,avx512bw,avx512dq,avx512vl,fma")
 namespace gizquant::avx512 {
 
+constexpr char kName[] = "avx512";
 constexpr int kLanes = 16, kPanelVectors = 2, kFloatTokens = 12;
 constexpr Tables kTables = Tables::kPermuted;
 
@@ -29,7 +30,7 @@ GIZQUANT_INLINE __m512i raw(Vector vector) {
   return reinterpret_cast<__m512i>(vector);
 }
 
-// Where an intrinsic is called with this mask, GCC 12 would warn about its own unmasked form.
+// GCC 12 warns within its own unmasked form of some intrinsics, so those are called with this mask.
 constexpr uint16_t kAllLanes = 0xFFFF;
 
 GIZQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -58,6 +59,18 @@ GIZQUANT_INLINE Floats load_float16(const uint16_t* from) {
   return _mm512_maskz_cvtph_ps(kAllLanes, load<__m256i>(from));
 }
 
+GIZQUANT_INLINE Floats lesser(Floats a, Floats b) { return _mm512_maskz_min_ps(kAllLanes, a, b); }
+
+GIZQUANT_INLINE Ints sum_signed_bytes(Words words) {
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_set1_epi8(1), raw(words));
+  return as<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+
+GIZQUANT_INLINE Words load_previous_strands(const uint32_t* words, int64_t) {
+  const Words previous{7, 0, 1, 2, 3, 4, 5, 6, 15, 8, 9, 10, 11, 12, 13, 14};
+  return as<Words>(_mm512_maskz_permutexvar_epi32(kAllLanes, raw(previous), load<__m512i>(words)));
+}
+
 GIZQUANT_INLINE Bytes load_table(const uint8_t* table) {
   return as<Bytes>(_mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(table)));
 }
@@ -82,14 +95,18 @@ GIZQUANT_INLINE Floats permute(Floats table, Words indices) {
   return _mm512_maskz_permutexvar_ps(kAllLanes, raw(indices), table);
 }
 
-// The instruction multiplies unsigned bytes by signed ones, so the weights hand their signs to the
-// inputs. Inputs stop at -127, so a sum of two products cannot saturate.
-struct ByteWeights {
+GIZQUANT_INLINE Floats permute(Floats low, Floats high, Words indices) {
+  return _mm512_permutex2var_ps(low, raw(indices), high);
+}
+
+// `maddubs` multiplies unsigned bytes by signed ones, so this computes `|w| * (x * sign(w))`. No
+// input is -128, so its 16-bit sums of two products cannot saturate.
+struct Int8Weights {
   static constexpr int kTokens = 8, kBias = 0;
   __m512i magnitudes;
   uint64_t negative;
 
-  GIZQUANT_INLINE explicit ByteWeights(Words quads)
+  GIZQUANT_INLINE explicit Int8Weights(Words quads)
       : magnitudes(_mm512_abs_epi8(raw(quads))), negative(_mm512_movepi8_mask(raw(quads))) {}
 
   GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
@@ -99,13 +116,13 @@ struct ByteWeights {
   }
 };
 
-GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, Words) {
-  return ByteWeights(weights).add(sums, inputs);
+GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, Words) {
+  return Int8Weights(weights).add(sums, inputs);
 }
 
 #include "../simd/all.h"
-#include "../simd/byte_products.h"
-#include "../simd/stream_bytes.h"
+#include "../simd/gemm_int8.h"
+#include "../simd/gemv_int8.h"
 
 }  // namespace gizquant::avx512
 END_AVX512
@@ -113,19 +130,20 @@ END_AVX512
 BEGIN_AVX512("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni")
 namespace gizquant::avx512::vnni {
 
-struct ByteWeights {
+// `dpbusd` too takes unsigned bytes, but its sums have 32 bits, so a bias can make the weights so.
+struct Int8Weights {
   static constexpr int kTokens = 8, kBias = 128;
   __m512i biased;
 
-  GIZQUANT_INLINE explicit ByteWeights(Words quads) : biased(raw(quads ^ kBias * kEveryByte)) {}
+  GIZQUANT_INLINE explicit Int8Weights(Words quads) : biased(raw(quads ^ kBias * kEveryByte)) {}
 
   GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
     return as<Ints>(_mm512_dpbusd_epi32(raw(sums), biased, raw(inputs)));
   }
 };
 
-#include "../simd/byte_products.h"
-#include "../simd/stream_bytes.h"
+#include "../simd/gemm_int8.h"
+#include "../simd/gemv_int8.h"
 
 }  // namespace gizquant::avx512::vnni
 END_AVX512
@@ -141,9 +159,9 @@ struct PairStep {
   }
 };
 
-#include "../simd/float_products.h"
+#include "../simd/gemm_float.h"
 
-inline void multiply_bfloat16(const Panel& panel, const void* decoded) {
+inline void gemm_bfloat16(const Panel& panel, const void* decoded) {
   const FloatPanel& values = *static_cast<const FloatPanel*>(decoded);
   Floats pairs[kBlock / 2][kPanelVectors];
   for (int pair = 0; pair < kBlock / 2; ++pair) {
@@ -163,17 +181,18 @@ END_AVX512
 void gizquant::add_avx512_kernels(std::vector<Kernels>& found) {
   if (!CPU_HAS("avx512f") || !CPU_HAS("avx512bw")) return;
   if (!CPU_HAS("avx512dq") || !CPU_HAS("avx512vl") || !CPU_HAS("fma")) return;
-  Kernels kernels{"avx512", avx512::multiply_tile<>, avx512::encode_rows, avx512::multiply_bytes};
-  kernels.stream_bytes = avx512::stream_bytes<>;
+  Kernels kernels = avx512::kKernels;
+  kernels.gemm_int8 = avx512::gemm_int8;
+  kernels.gemv_int8 = avx512::gemv_int8<>;
   found.push_back(kernels);
   if (!CPU_HAS("avx512vnni")) return;
   kernels.name = "avx512_vnni";
-  kernels.multiply_bytes = avx512::vnni::multiply_bytes;
-  kernels.stream_bytes = avx512::vnni::stream_bytes<>;
+  kernels.gemm_int8 = avx512::vnni::gemm_int8;
+  kernels.gemv_int8 = avx512::vnni::gemv_int8<>;
   found.push_back(kernels);
   if (!CPU_HAS("avx512bf16")) return;
   kernels.name = "avx512_bf16";
-  kernels.multiply_bfloat16 = avx512::bf16::multiply_bfloat16;
+  kernels.gemm_bfloat16 = avx512::bf16::gemm_bfloat16;
   found.push_back(kernels);
 }
 

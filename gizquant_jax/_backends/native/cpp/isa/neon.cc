@@ -12,6 +12,7 @@
 
 namespace gizquant::neon {
 
+constexpr char kName[] = "neon";
 constexpr int kLanes = 4, kPanelVectors = 4, kFloatTokens = 5;
 constexpr Tables kTables = Tables::kShuffled;
 
@@ -33,6 +34,16 @@ GIZQUANT_INLINE Words load_widened(const uint16_t* from) { return vmovl_u16(vld1
 
 GIZQUANT_INLINE Floats load_float16(const uint16_t* from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+
+GIZQUANT_INLINE Floats lesser(Floats a, Floats b) { return vminq_f32(a, b); }
+
+GIZQUANT_INLINE Ints sum_signed_bytes(Words words) {
+  return vpaddlq_s16(vpaddlq_s8(as<int8x16_t>(words)));
+}
+
+GIZQUANT_INLINE Words load_previous_strands(const uint32_t* words, int64_t first) {
+  return Words{words[first % kStrandsInRing ? -1 : 7], words[0], words[1], words[2]};
 }
 
 GIZQUANT_INLINE Bytes load_table(const uint8_t* table) { return vld1q_u8(table); }
@@ -61,18 +72,18 @@ GIZQUANT_INLINE Bytes zip_high_halves(Bytes a, Bytes b) {
 GIZQUANT_INLINE Words zip_low_words(Words a, Words b) { return vzip1q_u32(a, b); }
 GIZQUANT_INLINE Words zip_high_words(Words a, Words b) { return vzip2q_u32(a, b); }
 
-GIZQUANT_INLINE Words add_half_products(Words sums, Words a, Words b) {
+GIZQUANT_INLINE Words add_int16_products(Words sums, Words a, Words b) {
   int16x8_t left = as<int16x8_t>(a), right = as<int16x8_t>(b);
   Ints with_low = vmlal_s16(as<Ints>(sums), vget_low_s16(left), vget_low_s16(right));
   return as<Words>(vmlal_high_s16(with_low, left, right));
 }
 
-// Inputs stop at -127, so a sum of two products fits in 16 bits.
-struct ByteWeights {
+// No input is -128, so a sum of two products fits in 16 bits.
+struct Int8Weights {
   static constexpr int kTokens = 4, kBias = 0;
   int8x16_t weights;
 
-  GIZQUANT_INLINE explicit ByteWeights(Words quads) : weights(as<int8x16_t>(quads)) {}
+  GIZQUANT_INLINE explicit Int8Weights(Words quads) : weights(as<int8x16_t>(quads)) {}
 
   GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
     int16x8_t low = vmull_s8(vget_low_s8(weights), vget_low_s8(as<int8x16_t>(inputs)));
@@ -81,13 +92,13 @@ struct ByteWeights {
   }
 };
 
-GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, Words) {
-  return ByteWeights(weights).add(sums, inputs);
+GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, Words) {
+  return Int8Weights(weights).add(sums, inputs);
 }
 
 #include "../simd/all.h"
-#include "../simd/byte_products.h"
-#include "../simd/stream_bytes.h"
+#include "../simd/gemm_int8.h"
+#include "../simd/gemv_int8.h"
 
 }  // namespace gizquant::neon
 
@@ -123,29 +134,29 @@ GIZQUANT_INLINE Ints sdot(Ints sums, int8x16_t a, int8x16_t b) {
 
 #endif
 
-struct ByteWeights {
+struct Int8Weights {
   static constexpr int kTokens = 4, kBias = 0;
   int8x16_t weights;
 
-  GIZQUANT_INLINE explicit ByteWeights(Words quads) : weights(as<int8x16_t>(quads)) {}
+  GIZQUANT_INLINE explicit Int8Weights(Words quads) : weights(as<int8x16_t>(quads)) {}
 
   GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
     return sdot(sums, weights, as<int8x16_t>(inputs));
   }
 };
 
-#include "../simd/byte_products.h"
+#include "../simd/gemm_int8.h"
 
 }  // namespace gizquant::neon::dot_product
 
 void gizquant::add_neon_kernels(std::vector<Kernels>& found) {
-  Kernels kernels{"neon", neon::multiply_tile<>, neon::encode_rows, neon::multiply_bytes};
-  kernels.stream_bytes = neon::stream_bytes<>;
-  kernels.streams_grid = true;
+  Kernels kernels = neon::kKernels;
+  kernels.gemm_int8 = neon::gemm_int8;
+  kernels.gemv_int8 = neon::gemv_int8<>;
   found.push_back(kernels);
   if (!neon::dot_product::is_supported()) return;
   kernels.name = "neon_dotprod";
-  kernels.multiply_bytes = neon::dot_product::multiply_bytes;
+  kernels.gemm_int8 = neon::dot_product::gemm_int8;
   found.push_back(kernels);
 }
 

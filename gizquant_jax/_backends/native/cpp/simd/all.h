@@ -1,16 +1,22 @@
-// The kernels that every instruction set has, in the order of their dependence.
+// The kernels that every instruction set has. Each header needs only those above it.
 
 // clang-format off
 #include "chunks.h"
 #include "prefetch.h"
 #include "decoders.h"
 #include "factors.h"
-#include "stream.h"
-#include "stream_grid.h"
-#include "expand.h"
+#include "gemv_float.h"
+#include "gemv_w4.h"
+#include "decode_panel.h"
 #include "tokens.h"
-#include "float_products.h"
+#include "gemm_float.h"
 #include "choose_decoder.h"
 #include "tile.h"
 #include "encoder.h"
+#include "trellis_product.h"
+#include "viterbi.h"
 // clang-format on
+
+// This is constant, so that a CPU without these instructions runs none of them to read it.
+constexpr Kernels kKernels{kName,       multiply_tile<>,  encode_rows,
+                           search_ring, multiply_strands, kTables == Tables::kShuffled};

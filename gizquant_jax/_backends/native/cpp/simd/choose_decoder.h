@@ -1,87 +1,83 @@
-// Which decoder serves which levels.
+// Which decoder serves which kind of levels. Only what is named here is compiled, and compiling it
+// is most of the build, so no kernel is named that no weight can reach.
 
 struct DecodeKernels {
-  void (*spread)(const Levels&, const Activations&, SpreadInputs&) = nullptr;
-  void (*stream)(const Panel&, StreamPrefetcher, const Floats* inputs) = nullptr;
-  void (*expand_floats)(const Panel&, FloatPanel&) = nullptr;
-  void (*expand_bytes)(const Panel&, BytePanel&) = nullptr;
+  // If this is set, the other kernels read its result in place of the weight's codes.
+  void (*widen_codes)(Panel, uint32_t* bytes) = nullptr;
+  void (*broadcast)(const Levels&, const Activations&, BroadcastInputs&) = nullptr;
+  void (*gemv_float32)(const Panel&, GemvPrefetcher, const Floats* inputs) = nullptr;
+  void (*decode_to_floats)(const Panel&, FloatPanel&) = nullptr;
+  void (*decode_to_int8)(const Panel&, Int8Panel&) = nullptr;
 };
 
-template <class D>
-void use_for_floats(const Weight& weight, Route route, DecodeKernels& kernels) {
-  const bool scaled = scaling_of(weight) == Scaling::kOfLevels;
-  kernels.expand_floats = scaled ? expand_floats<D, true> : expand_floats<D, false>;
-  if (route != Route::kStreamedFloats) return;
-  kernels.spread = spread_floats;
-  kernels.stream = stream_floats<D, Grid::kNone>;
-  if constexpr (streams_with_multipliers(D::kBits)) {
-    if (weight.multipliers.present()) kernels.stream = stream_with_multipliers<D>;
+template <class D, bool kMayHaveMultipliers = false>
+void use_for_floats(const Weight& weight, DecodeKernels& kernels) {
+  kernels.decode_to_floats = decode_to_floats<D, false>;
+  if constexpr (D::kBits < 16) {  // 16-bit codes have no scales.
+    if (scaling_of(weight) == Scaling::kOfLevels)
+      kernels.decode_to_floats = decode_to_floats<D, true>;
   }
-}
-
-template <class D>
-void use_for_bytes(const Weight& weight, Route route, DecodeKernels& kernels) {
-  bool regrouped = weight.scales.segments() > 1;
-  kernels.expand_bytes = regrouped ? expand_bytes<D, true> : expand_bytes<D, false>;
-  if (route == Route::kStreamedBytes) kernels.spread = spread_quads;
+  kernels.broadcast = broadcast_floats;
+  kernels.gemv_float32 = gemv_float32<D, Multipliers::kNone>;
+  if constexpr (kMayHaveMultipliers) {
+    if (weight.multipliers.present()) kernels.gemv_float32 = gemv_with_multipliers<D>;
+  }
 }
 
 template <int kBits>
-void choose_for_width(const Weight& weight, Route route, DecodeKernels& kernels) {
-  const Decoding decoding = weight.levels.decoding;
-  // A permutation is cheaper still.
-  constexpr bool kPermutes = kBits <= 4 && kTables == Tables::kPermuted;
-  if constexpr (kBits <= 6 && kTables != Tables::kGathered && !kPermutes) {
-    using D = MantissaIntegers<kBits>;
-    if (route == Route::kStreamedFloats && D::serves(weight.levels) &&
-        !weight.multipliers.present()) {
-      kernels.spread = spread_for_mantissas<D>;
-      kernels.stream = stream_floats<D, Grid::kNone>;
-      return;
+void choose_for_floats(const Weight& weight, DecodeKernels& kernels) {
+  constexpr bool kMultiplies = gemv_takes_multipliers(kBits);
+  const LevelKind kind = weight.levels.kind;
+  if constexpr (kBits <= 4 && kTables == Tables::kPermuted) {
+    return use_for_floats<PermutedTable<kBits>, kMultiplies>(weight, kernels);
+  } else if constexpr (kBits <= 4 && kTables == Tables::kShuffled) {
+    if (kind == LevelKind::kTable) {
+      return use_for_floats<SmallTable<kBits>, kMultiplies>(weight, kernels);
     }
-  }
-  if constexpr (kBits > 4) {
-    if (decoding == Decoding::kInteger) {
-      if constexpr (kTables != Tables::kGathered)
-        use_for_bytes<Integers<kBits>>(weight, route, kernels);
-      return use_for_floats<Integers<kBits>>(weight, route, kernels);
-    }
-    if constexpr (kTables != Tables::kGathered && kBits == 8) {
-      if (decoding == Decoding::kByteFloat) {
-        return use_for_floats<ByteFloats<kBits>>(weight, route, kernels);
-      }
+    return use_for_floats<SmallBF16Table<kBits>, kMultiplies>(weight, kernels);
+  } else if constexpr (kBits > 4) {
+    if (kind == LevelKind::kIntegers) {
+      return use_for_floats<Integers<kBits>, kMultiplies>(weight, kernels);
     }
     if constexpr (kTables != Tables::kGathered) {
-      if (decoding == Decoding::kMirroredTable) {
-        return use_for_floats<MirroredTable<kBits>>(weight, route, kernels);
+      if (kind == LevelKind::kMirroredBF16Table && !weight.multipliers.present()) {
+        return use_for_floats<MirroredTable<kBits>>(weight, kernels);
+      }
+      if (kind == LevelKind::kE4M3 || kind == LevelKind::kE5M2) {
+        return use_for_floats<ByteFloats<8>>(weight, kernels);
       }
     }
-    use_for_floats<GatheredTable<kBits>>(weight, route, kernels);
-  } else if constexpr (kTables == Tables::kGathered) {
-    use_for_floats<GatheredTable<kBits>>(weight, route, kernels);
-  } else {
-    use_for_bytes<SmallInt8Table<kBits>>(weight, route, kernels);
-    if constexpr (kTables == Tables::kPermuted) {
-      use_for_floats<PermutedTable<kBits>>(weight, route, kernels);
-    } else if (decoding == Decoding::kSmallBF16Table) {
-      use_for_floats<SmallBF16Table<kBits>>(weight, route, kernels);
-    } else {
-      use_for_floats<SmallTable<kBits>>(weight, route, kernels);
-    }
   }
+  if constexpr (kBits < 8) kernels.widen_codes = widen_codes<kBits>;
+  use_for_floats<AnyTable<>, true>(weight, kernels);
 }
 
 template <int kBits = 8>
-DecodeKernels choose_decoder(const Weight& weight, Route route) {
-  DecodeKernels kernels;
-  if (weight.levels.decoding == Decoding::kBF16) {
-    use_for_floats<HalfFloats<Decoding::kBF16>>(weight, route, kernels);
-  } else if (weight.levels.decoding == Decoding::kF16) {
-    use_for_floats<HalfFloats<Decoding::kF16>>(weight, route, kernels);
-  } else if (weight.levels.bits == kBits) {
-    choose_for_width<kBits>(weight, route, kernels);
-  } else if constexpr (kBits > 1) {
-    return choose_decoder<kBits - 1>(weight, route);
+void choose_decoder(const Weight& weight, Route route, DecodeKernels& kernels) {
+  const Levels& levels = weight.levels;
+  if (levels.kind == LevelKind::kBF16) {
+    return use_for_floats<HalfFloats<LevelKind::kBF16>>(weight, kernels);
   }
-  return kernels;
+  if (levels.kind == LevelKind::kF16) {
+    return use_for_floats<HalfFloats<LevelKind::kF16>>(weight, kernels);
+  }
+  if constexpr (kBits > 1) {
+    if (levels.bits < kBits) return choose_decoder<kBits - 1>(weight, route, kernels);
+  }
+  choose_for_floats<kBits>(weight, kernels);
+  if constexpr (kTables != Tables::kGathered) {
+    const bool regrouped = weight.scales.segments() > 1;
+    kernels.decode_to_int8 = regrouped ? decode_to_int8<Int8Decoder<kBits>, true>
+                                       : decode_to_int8<Int8Decoder<kBits>, false>;
+    if (route == Route::kGemvInt8) kernels.broadcast = broadcast_quads;
+  }
+  // Where one permutation looks a level up, that is cheaper than the mantissas.
+  constexpr bool kPermutes = kBits <= 4 && kTables == Tables::kPermuted;
+  if constexpr (kBits <= 6 && kTables != Tables::kGathered && !kPermutes) {
+    if (route == Route::kGemvFloat32 && levels.kind == LevelKind::kIntegers &&
+        !weight.multipliers.present()) {
+      kernels.broadcast = broadcast_for_mantissas<MantissaIntegers<kBits>>;
+      kernels.gemv_float32 = gemv_float32<MantissaIntegers<kBits>, Multipliers::kNone>;
+    }
+  }
 }

@@ -1,6 +1,6 @@
 // Walking over a tile of rows: block by block, and within a block in chunks of rows.
 
-// At most `kChunkRows` rows of one block. Past the end of a tile, it has none.
+// At most `kChunkRows` rows of one block. The chunk after a tile's last has no rows.
 struct Chunk {
   int64_t block, first_row;
   int rows;
@@ -8,7 +8,7 @@ struct Chunk {
 
 class TileChunks {
  public:
-  // Chunks are of one size, so that the work on each can hide the fetching of the next.
+  // The chunks are evened out, so that the work on each can hide the fetching of the next.
   GIZQUANT_INLINE TileChunks(const Weight& weight, int64_t first_row, int64_t rows, int most_rows)
       : first_row_(first_row),
         end_row_(first_row + rows),
@@ -40,10 +40,10 @@ GIZQUANT_INLINE const char* values_of(const Weight& weight, const ScaleArray& sc
   return scale_array.data + (group * weight.rows + chunk.first_row) * size_of(scale_array.dtype);
 }
 
-// Moves on to the next rows of a chunk.
-GIZQUANT_INLINE void advance(Panel& panel) {
-  panel.rows_left -= kPanelRows;
-  panel.first_row += kPanelRows;
-  panel.codes += kPanelRows;
-  panel.sums += kPanelRows * panel.x.tokens;
+// Moves on to the next rows of a chunk. With several tokens, `sums` follows only whole panels.
+GIZQUANT_INLINE void advance(Panel& panel, int rows = kPanelRows) {
+  panel.rows_left -= rows;
+  panel.first_row += rows;
+  panel.codes += rows;
+  panel.sums += rows * panel.x.tokens;
 }

@@ -1,14 +1,18 @@
-// From words of codes to levels. A decoder has:
-//   kBits
-//   arrange(word)             applied once to each word as it is loaded
-//   decode(slabs, run)        the levels of quad `4 * run + word`, for the word of those slabs
-//   decode_bytes(...)         the same as int8 numbers, if the levels can be such
+// Decoders, which turn words of codes into levels. docs/glossary.md draws slabs, runs and planes.
+//
+// A block has 16 runs of 8 inputs, but run `r + 8` is decoded with run `r`, so `run` is below 8.
+// A decoder has:
+//   kBits                     the width of its codes
+//   kVectors                  how many vectors of rows its kernels unroll
+//   arrange(word)             a reordering of each vector of words as it is loaded
+//   decode(slabs, run)        the levels of quad `4 * run + word`, where `word` is that of `slabs`
+//   decode_int8(slabs, run)   the same as int8 numbers, in the decoders that INT8 products use
 
 struct Quad {
   Floats levels[4];
 };
 
-// One of the four words of each slab of a block, for a vector of rows.
+// The words of a block that have one index within their slabs, for a vector of rows.
 template <class D>
 class Slabs {
  public:
@@ -16,8 +20,9 @@ class Slabs {
       : first_(panel.codes + word * panel.word_stride + row_of(panel, vector)),
         stride_(4 * panel.word_stride) {}
 
+  GIZQUANT_INLINE const uint32_t* address(int slab) const { return first_ + slab * stride_; }
   GIZQUANT_INLINE Words operator[](int slab) const {
-    return D::arrange(load<Words>(first_ + slab * stride_));
+    return D::arrange(load<Words>(address(slab)));
   }
 
  private:
@@ -25,7 +30,7 @@ class Slabs {
   int64_t stride_;
 };
 
-// A run's field in each byte of a slab, moved to start at bit `place`.
+// The `kWidth` bits that a run has in each byte of a slab, moved to start at bit `place`.
 template <int kWidth>
 GIZQUANT_INLINE Words field_of(Words slab, int run, int place) {
   const int from = run / kWidth * kWidth;
@@ -33,7 +38,7 @@ GIZQUANT_INLINE Words field_of(Words slab, int run, int place) {
   return moved & (((1u << kWidth) - 1) << place) * kEveryByte;
 }
 
-// One plane of four codes, moved to `shift` bits above its place in each byte.
+// The plane of `kWidth` bits of a quad's codes, at `shift` bits above its position in a code.
 template <int kWidth, class D>
 GIZQUANT_INLINE Words plane_of(const Slabs<D>& slabs, int run, int shift = 0) {
   if constexpr ((D::kBits & kWidth) == 0) {
@@ -53,12 +58,12 @@ GIZQUANT_INLINE Words codes_of(const Slabs<D>& slabs, int run) {
 
 template <int kCodeBits>
 struct Decoder {
-  static constexpr int kBits = kCodeBits;
+  static constexpr int kBits = kCodeBits, kVectors = kPanelVectors;
   static GIZQUANT_INLINE Words arrange(Words word) { return word; }
 };
 
-// Shuffles look up one byte of each level, and zips join those bytes. Zips mix the bytes of four
-// lanes, so these orders first put each byte where it will come back to its own lane.
+// A shuffle looks up one byte of each level, and zips then join those bytes. A zip moves bytes
+// between four lanes, so the codes are first put in an order that the zips undo.
 alignas(16) constexpr uint8_t kOrderForTwoBytes[] = {0, 1, 4, 5, 8,  9,  12, 13,
                                                      2, 3, 6, 7, 10, 11, 14, 15};
 alignas(16) constexpr uint8_t kEvenBytesFirst[] = {0, 2, 4, 6, 8, 10, 12, 14,
@@ -102,7 +107,8 @@ struct MirroredTable : BFloat16Shuffles<kBits> {
     Words codes = codes_of(slabs, run);
     Bytes index = as<Bytes>(codes & (kMagnitudes - 1) * kEveryByte);
     Bytes low = {}, high = as<Bytes>(codes << (8 - kBits) & 0x80 * kEveryByte);
-    // Each table holds the change from the one before, and an index stops at its own.
+    // Each table holds the XOR of 16 magnitudes with the 16 before. A code takes from every table
+    // up to its own; after that its index is negative, and the shuffle gives zero.
     GIZQUANT_UNROLL
     for (int table = 0; table < kMagnitudes / 16; ++table, index -= 16) {
       low ^= shuffle_or_zero(load_table(levels.byte_tables[2 * table]), index);
@@ -112,7 +118,7 @@ struct MirroredTable : BFloat16Shuffles<kBits> {
   }
 };
 
-// E4M3 and E5M2. Their bits move to those of a bfloat16, and a shuffle mends the exceptions.
+// E4M3 and E5M2. Shifts turn a code into a bfloat16, and a shuffle corrects the exceptions.
 template <int kBits>
 struct ByteFloats : BFloat16Shuffles<kBits> {
   Bytes low_changes, high_changes;
@@ -171,31 +177,68 @@ struct PermutedTable : Decoder<kBits> {
       : table(load<Floats>(levels.table)) {}
 
   GIZQUANT_INLINE Quad decode(const Slabs<PermutedTable>& slabs, int run) const {
-    // A permutation reads only four bits, so those need no mask.
+    // A permutation ignores all but the low four bits of an index, so 4-bit codes need no mask.
     Words codes = kBits == 4 ? slabs[run % 4] >> run / 4 * 4 : codes_of(slabs, run);
     return {{permute(table, codes), permute(table, codes >> 8), permute(table, codes >> 16),
              permute(table, codes >> 24)}};
   }
 };
 
-template <int kBits>
-struct GatheredTable : Decoder<kBits> {
+// Any table, for 8-bit codes. Its code is long, so it is compiled for this one width, and
+// `widen_codes` brings narrower codes to it.
+template <Tables kKind = kTables>
+struct AnyTable : Decoder<8> {
+  // Measured on x86, unrolling over vectors is worth its time to compile only with AVX2.
+  static constexpr int kVectors = kKind == Tables::kShuffled ? kPanelVectors : 1;
   const float* table;
 
-  GIZQUANT_INLINE explicit GatheredTable(const Levels& levels) : table(levels.table) {}
+  GIZQUANT_INLINE explicit AnyTable(const Levels& levels) : table(levels.table) {}
 
-  GIZQUANT_INLINE Quad decode(const Slabs<GatheredTable>& slabs, int run) const {
-    uint8_t codes[kLanes][4];
-    store(codes, codes_of(slabs, run));
+  GIZQUANT_INLINE Quad decode(const Slabs<AnyTable>& slabs, int run) const {
+    const uint8_t* codes = reinterpret_cast<const uint8_t*>(slabs.address(run));
     Quad quad = {};
     GIZQUANT_UNROLL
     for (int byte = 0; byte < 4; ++byte) {
-      GIZQUANT_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) quad.levels[byte][lane] = table[codes[lane][byte]];
+      if constexpr (kKind == Tables::kPermuted) {
+        quad.levels[byte] = permute_among<256>(table, slabs[run] >> 8 * byte);
+      } else {
+        GIZQUANT_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane) {
+          quad.levels[byte][lane] = table[codes[4 * lane + byte]];
+        }
+      }
     }
     return quad;
   }
+
+ private:
+  // `levels[code % kCount]` in each lane. One bit of the code chooses between two halves.
+  template <int kCount>
+  static GIZQUANT_INLINE Floats permute_among(const float* levels, Words codes) {
+    if constexpr (kCount == 2 * kLanes) {
+      return permute(load<Floats>(levels), load<Floats>(levels + kLanes), codes);
+    } else {
+      const Floats low = permute_among<kCount / 2>(levels, codes);
+      const Floats high = permute_among<kCount / 2>(levels + kCount / 2, codes);
+      return (codes & kCount / 2) == 0 ? low : high;
+    }
+  }
 };
+
+// Writes the codes of a chunk as 8-bit codes, whose words are `kFactorStride` apart.
+template <int kBits>
+void widen_codes(Panel chunk, uint32_t* bytes) {
+  for (; chunk.rows_left > 0; advance(chunk, kLanes), bytes += kLanes) {
+    GIZQUANT_KEEP_LOOP
+    for (int word = 0; word < 4; ++word) {
+      const Slabs<Decoder<kBits>> slabs(chunk, 0, word);
+      GIZQUANT_UNROLL
+      for (int run = 0; run < 8; ++run) {
+        store(bytes + (4 * run + word) * kFactorStride, codes_of(slabs, run));
+      }
+    }
+  }
+}
 
 template <int kBits>
 struct SmallInt8Table : Decoder<kBits> {
@@ -204,7 +247,7 @@ struct SmallInt8Table : Decoder<kBits> {
   GIZQUANT_INLINE explicit SmallInt8Table(const Levels& levels)
       : table(load_table(levels.int8_table)) {}
 
-  GIZQUANT_INLINE Words decode_bytes(const Slabs<SmallInt8Table>& slabs, int run) const {
+  GIZQUANT_INLINE Words decode_int8(const Slabs<SmallInt8Table>& slabs, int run) const {
     return as<Words>(shuffle(table, as<Bytes>(codes_of(slabs, run))));
   }
 };
@@ -216,29 +259,29 @@ struct Integers : Decoder<kBits> {
   GIZQUANT_INLINE explicit Integers(const Levels& levels)
       : flip(splat(levels.flip * kEveryByte)), lowest(splat((levels.lowest & 0xFF) * kEveryByte)) {}
 
-  GIZQUANT_INLINE Words decode_bytes(const Slabs<Integers>& slabs, int run) const {
+  GIZQUANT_INLINE Words decode_int8(const Slabs<Integers>& slabs, int run) const {
     return as<Words>(as<Bytes>(codes_of(slabs, run) ^ flip) + as<Bytes>(lowest));
   }
 
   GIZQUANT_INLINE Quad decode(const Slabs<Integers>& slabs, int run) const {
-    Words bytes = decode_bytes(slabs, run);
+    Words bytes = decode_int8(slabs, run);
     return {{to_floats(as<Ints>(bytes << 24) >> 24), to_floats(as<Ints>(bytes << 16) >> 24),
              to_floats(as<Ints>(bytes << 8) >> 24), to_floats(as<Ints>(bytes) >> 24)}};
   }
 };
 
-// Consecutive levels at their cheapest. A code becomes the top of the mantissa of a bfloat16 from
-// 128 to 256, and neighbouring inputs share a word. The upper one is not even masked: the lower
-// merely lengthens its mantissa. All this is linear in the codes, so the inputs can undo it.
+template <int kBits>
+using Int8Decoder = std::conditional_t<(kBits > 4), Integers<kBits>, SmallInt8Table<kBits>>;
+
+// The cheapest decoder of integers, for the GEMV. It writes each code into the mantissa of a
+// bfloat16 between 128 and 256, two to a word. It reads the upper one as a float32 without masking
+// off the lower, which only adds a small multiple of the lower code. So its results are not the
+// levels, but are affine in them, and `broadcast_for_mantissas` adjusts the inputs to match.
 template <int kBits>
 struct MantissaIntegers : Decoder<kBits> {
   static constexpr int kShift = 7 - kBits;
-  static constexpr uint8_t kHighByte = 0x43;  // Of 128.
+  static constexpr uint8_t kHighByte = 0x43;  // Of the bfloat16 128.
   Words flip;
-
-  static bool serves(const Levels& levels) {
-    return levels.consecutive && levels.flip % (1 << kTopStart) == 0;
-  }
 
   GIZQUANT_INLINE explicit MantissaIntegers(const Levels& levels)
       : flip(splat((levels.flip >> kTopStart) * (0xFFFFFFFF / ((1u << kTopWidth) - 1)))) {}
@@ -259,19 +302,19 @@ struct MantissaIntegers : Decoder<kBits> {
   }
 
  private:
-  // The narrowest plane has the top bits.
+  // The narrowest plane has a code's top bits, which are the only ones that `flip` may change.
   static constexpr int kTopWidth = kBits & -kBits, kTopStart = kBits - kTopWidth;
 };
 
 template <class D>
 constexpr bool kIsMantissa = std::is_same_v<D, MantissaIntegers<D::kBits>>;
 
-template <Decoding kType>
+template <LevelKind kType>
 struct HalfFloats : Decoder<16> {
   GIZQUANT_INLINE explicit HalfFloats(const Levels&) {}
 
   static GIZQUANT_INLINE Floats widen(Words leading) {
-    return kType == Decoding::kF16 ? widen_float16(leading) : as<Floats>(leading);
+    return kType == LevelKind::kF16 ? widen_float16(leading) : as<Floats>(leading);
   }
 
   GIZQUANT_INLINE Quad decode(const Slabs<HalfFloats>& slabs, int run) const {

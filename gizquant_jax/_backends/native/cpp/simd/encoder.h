@@ -3,7 +3,7 @@
 
 using Block = Floats[kBlock];
 
-// Some rows of one block of the weight, with zeros beyond its edges.
+// Loads a vector of rows of one block, with zeros beyond its edges.
 template <DType kType>
 void load_block(const Encoding& encoding, int64_t first_row, int64_t block, Block& values) {
   using Element = std::conditional_t<kType == DType::kF32, uint32_t, uint16_t>;
@@ -51,7 +51,7 @@ class BlockEncoder {
     }
   }
 
-  // The best least-squares scale that one round reaches from any start, after one more round.
+  // Refits the scale once from each start, and then refits the best of those once more.
   GIZQUANT_INLINE Floats find_scale(const Block& values) const {
     Floats mean = {};
     for (const Floats& value : values) mean += magnitude(value);
@@ -92,7 +92,7 @@ class BlockEncoder {
 
   struct Fit {
     Floats scale;
-    Floats explained;  // The norm of the scaled levels. The greater, the less error.
+    Floats explained;  // The norm of the scaled levels. A greater one leaves less error.
   };
 
   // The least-squares scale for the levels that are nearest at a trial scale.
@@ -121,7 +121,7 @@ template <int kBits>
 void encode_width(const Encoding& encoding, int64_t first_row, int64_t rows) {
   const BlockEncoder<kBits> encoder(encoding);
   const int64_t blocks = ceil_div(encoding.inputs, kBlock);
-  // Zero times a finite number is zero, so these turn NaN only in rows that have another kind.
+  // These add up zero times the values, so they become NaN in each row that has one not finite.
   Floats zeros[kEncodedRows / kLanes] = {};
   for (int64_t block = 0; block < blocks; ++block) {
     for (int64_t vector = 0; vector < rows / kLanes; ++vector) {

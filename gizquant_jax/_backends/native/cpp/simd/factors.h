@@ -1,4 +1,4 @@
-// Scales, offsets and multipliers, from the arrays that hold them to float32.
+// Converting a chunk's scales, offsets and multipliers from their stored types to float32.
 
 template <DType kType>
 GIZQUANT_INLINE Words load_bits(const char* values, int row) {
@@ -32,13 +32,14 @@ GIZQUANT_INLINE void convert_rows(const char* values, int rows, float* out) {
   }
 }
 
-// An E4M3 is 256 times the float16 with the same fields, and a CPU converts that in one step.
-// There are at most `kChunkRows` of them.
+// An E4M3 is 256 times the float16 with the same exponent and mantissa, and a CPU converts a
+// float16 in one instruction. `rows` is at most `kChunkRows`.
 GIZQUANT_INLINE void convert_e4m3(const char* values, int rows, float* out) {
   uint16_t halves[kChunkRows];
   for (int row = 0; row < rows; ++row) {
     const uint16_t shifted = static_cast<uint16_t>(static_cast<int8_t>(values[row]) * 0x80);
-    // The exponent's top bit holds a copy of the sign. This clears it, unless NaN carries into it.
+    // Sign extension has copied the sign into the exponent's top bit. The XOR clears that bit, but
+    // sets it for NaN, whose seven ones carry into it.
     halves[row] = shifted ^ ((shifted + 0x80) & 0x4000);
   }
   for (int row = 0; row < rows; row += kLanes) store(out + row, load_float16(halves + row) * 256);
@@ -50,7 +51,7 @@ GIZQUANT_INLINE void convert_nibbles(const char* values, int shift, int rows, fl
   }
 }
 
-// The values of the group that an input of the block belongs to.
+// Converts, for each row of the chunk, the value of the group that holds this input of the block.
 inline void read_scale_array(const Weight& weight, const ScaleArray& scale_array,
                              const Chunk& chunk, int input, float* out) {
   int64_t group = (chunk.block * kBlock + input) / scale_array.group_size;
@@ -74,7 +75,7 @@ inline void read_scale_array(const Weight& weight, const ScaleArray& scale_array
   }
 }
 
-// `sign * superblock's value * sub-scale`, for each segment of the block.
+// Writes `sign * superblock's value * sub-scale` for each segment of the block.
 template <DType kWordType>
 void read_with_subs(const Weight& weight, const ScaleArray& scale_array, const Chunk& chunk,
                     float sign, float* out) {
@@ -85,9 +86,9 @@ void read_with_subs(const Weight& weight, const ScaleArray& scale_array, const C
   const int64_t first_input = chunk.block * kBlock % scale_array.group_size;
   const int64_t first_word = superblock * (weight.subs.groups / scale_array.groups);
   const int64_t part_size = scale_array.group_size / scale_array.parts;
-  const Words flip = splat(static_cast<uint32_t>(weight.options.sub_flip));
-  const Words zero = splat(static_cast<uint32_t>(weight.options.sub_zero));
-  const bool centred = weight.options.sub_flip || weight.options.sub_zero;
+  const Words flip = splat(static_cast<uint32_t>(weight.sub_flip));
+  const Words zero = splat(static_cast<uint32_t>(weight.sub_zero));
+  const bool centred = weight.sub_flip || weight.sub_zero;
   const int rows = chunk.rows;
   for (int row = 0; sign < 0 && row < rows; row += kLanes)
     store(units + row, -load<Floats>(units + row));
@@ -98,9 +99,8 @@ void read_with_subs(const Weight& weight, const ScaleArray& scale_array, const C
     const char* highs =
         values_of(weight, weight.subs, first_word + high.position / kWordBits, chunk);
     const int sign_bit = (1 << low.width) / 2;
-    const bool twos_complement =
-        weight.options.sub_flip == sign_bit && weight.options.sub_zero == sign_bit;
-    if (twos_complement && sign_bit && !high.width) {  // Two shifts then do it all.
+    const bool twos_complement = weight.sub_flip == sign_bit && weight.sub_zero == sign_bit;
+    if (twos_complement && sign_bit && !high.width) {  // Two shifts extract it with its sign.
       const Words to_top = splat(static_cast<uint32_t>(32 - low.position % kWordBits - low.width));
       const Ints to_bottom = Ints{} + (32 - low.width);
       for (int row = 0; row < rows; row += kLanes) {
@@ -149,8 +149,8 @@ inline void read_factors(const Weight& weight, const Chunk& chunk, const Scratch
   // GGUF's types with sub-scales subtract their mins.
   if (offsets) read_segments(weight, weight.offset_array(), chunk, -1, offsets);
   const bool zero_points = weight.zero_points.present();
-  if (!zero_points && !(offsets && weight.options.centre)) return;
-  const Floats centre = splat(static_cast<float>(weight.options.centre));
+  if (!zero_points && !(offsets && weight.centre)) return;
+  const Floats centre = splat(static_cast<float>(weight.centre));
   for (int segment = 0; segment < scratch.offsets.segments(); ++segment) {
     for (int row = 0; row < chunk.rows; row += kLanes) {
       int place = segment * kFactorStride + row;

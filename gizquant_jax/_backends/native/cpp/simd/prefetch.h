@@ -1,13 +1,13 @@
 // Fetching a weight from memory before it is needed. A panel reads one line from each of many
 // distant places, which a CPU's own prefetcher follows badly.
 
-// Into the second-level cache. The address need not be valid.
+// Fetches a line into the second-level cache. The address need not be valid.
 GIZQUANT_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
-// Asks for one line from each page of a tile's block. Finding a page can take longer than
-// the short lead of `StreamPrefetcher` hides.
+// Asks for one line from each page of a tile's block. A TLB miss can take longer than
+// `GemvPrefetcher` looks ahead.
 inline void touch_pages(const Weight& weight, int64_t block, int64_t first_row, int64_t rows) {
   const int words = 4 * weight.levels.bits;
   uintptr_t start =
@@ -18,10 +18,10 @@ inline void touch_pages(const Weight& weight, int64_t block, int64_t first_row, 
   }
 }
 
-// Where the scales and other factors of a chunk lie: a run of memory for each group.
-class FactorRuns {
+// Fetches a chunk's factors, which are one stretch of memory for each group.
+class FactorPrefetcher {
  public:
-  GIZQUANT_INLINE FactorRuns(const Weight& weight, const Chunk& chunk) {
+  GIZQUANT_INLINE FactorPrefetcher(const Weight& weight, const Chunk& chunk) {
     for (const ScaleArray* scale_array :
          {&weight.scales, &weight.offset_array(), &weight.multipliers}) {
       if (!scale_array->present()) continue;
@@ -36,36 +36,36 @@ class FactorRuns {
   }
 
   GIZQUANT_INLINE void fetch(int first_row, int rows) const {
-    for (const Run* run = runs_; run < runs_ + count_; ++run) {
-      const uintptr_t start = run->start + first_row * run->bytes_in_row;
-      for (int byte = 0; byte < rows * run->bytes_in_row; byte += kCacheLine) {
+    for (const Stretch* stretch = stretches_; stretch < stretches_ + count_; ++stretch) {
+      const uintptr_t start = stretch->start + first_row * stretch->bytes_in_row;
+      for (int byte = 0; byte < rows * stretch->bytes_in_row; byte += kCacheLine) {
         prefetch(start + byte);
       }
     }
   }
 
  private:
-  struct Run {
+  struct Stretch {
     uintptr_t start;
     int bytes_in_row;
   };
-  // Only tiny groups have more, and for those the arithmetic takes longer than the memory.
-  static constexpr int kMostRuns = 24;
+  // Only tiny groups have more stretches, and their kernels wait for arithmetic and not for memory.
+  static constexpr int kMostStretches = 24;
 
   GIZQUANT_INLINE void add(const Weight& weight, const ScaleArray& scale_array, int64_t first_group,
                            int64_t groups, const Chunk& chunk) {
-    for (int64_t group = 0; group < groups && count_ < kMostRuns; ++group) {
+    for (int64_t group = 0; group < groups && count_ < kMostStretches; ++group) {
       const char* values = values_of(weight, scale_array, first_group + group, chunk);
-      runs_[count_++] = {reinterpret_cast<uintptr_t>(values),
-                         static_cast<int>(size_of(scale_array.dtype))};
+      stretches_[count_++] = {reinterpret_cast<uintptr_t>(values),
+                              static_cast<int>(size_of(scale_array.dtype))};
     }
   }
 
-  Run runs_[kMostRuns];
+  Stretch stretches_[kMostStretches];
   int count_ = 0;
 };
 
-// Fetches the codes of a chunk bit by bit, in the order of their addresses.
+// Fetches the codes of a chunk a few lines at a time, in the order of their addresses.
 class Prefetcher {
  public:
   GIZQUANT_INLINE Prefetcher(const Weight& weight, const Chunk& chunk)
@@ -73,17 +73,17 @@ class Prefetcher {
         word_stride_(4 * weight.rows),
         bytes_in_word_(4 * chunk.rows) {}
 
-  // If a tile has all the rows, its codes are one run of memory, which is faster still to fetch
-  // from start to end. This fetches the part of a block that stands for the rows from `first_row`.
+  // If a tile has all the rows, its codes are one stretch of memory, which is faster still to fetch
+  // from start to end. This starts as far into the block's codes as `first_row` is into the rows.
   GIZQUANT_INLINE Prefetcher(const Weight& weight, int64_t block, int64_t first_row)
       : word_(reinterpret_cast<uintptr_t>(weight.codes) +
               16 * weight.levels.bits * (block * weight.rows + first_row)),
         word_stride_(0),
         bytes_in_word_(UINTPTR_MAX) {}
 
-  // As much as `rows` rows of codes of this width take up.
+  // Fetches as many further lines as the codes of `rows` rows fill.
   GIZQUANT_INLINE void fetch(int rows, int bits) {
-    for (int lines = rows * bits / 4; lines > 0; lines -= 2) {
+    for (int lines = (rows * bits + 3) / 4; lines > 0; lines -= 2) {
       prefetch(word_ + byte_);
       prefetch(word_ + byte_ + kCacheLine);
       byte_ += 2 * kCacheLine;
@@ -97,30 +97,30 @@ class Prefetcher {
   uintptr_t word_, word_stride_, bytes_in_word_, byte_ = 0;
 };
 
-// What the one-token kernels fetch as they go. They call `for_pass` for each of a panel's two
+// What a GEMV fetches as it goes. It calls `for_pass` for each of a panel's two
 // passes, and `for_word` for each word of a pass.
-class StreamPrefetcher {
+class GemvPrefetcher {
  public:
   // AVX-512 uses up a line so quickly that requests made in bursts would stall it. There, each
   // load asks for the line that lies a few panels further along, into the first-level cache.
   static constexpr bool kFollowsLoads = kLanes == 16;
   // All lines of a panel may fall in one set of that cache, which holds only those of one pass.
-  // So each pass then gets its own sweep over the chunk.
+  // So each pass then gets its own *sweep*: a loop over all rows of the chunk.
   static constexpr int kSweeps = kFollowsLoads ? 2 : 1, kPassesInSweep = 2 / kSweeps;
 
-  GIZQUANT_INLINE StreamPrefetcher(Prefetcher next_chunk, const FactorRuns& next_factors,
-                                   const uint32_t* next_codes, int rows)
+  GIZQUANT_INLINE GemvPrefetcher(Prefetcher next_chunk, const FactorPrefetcher& next_factors,
+                                 const uint32_t* next_codes, int rows)
       : next_chunk_(next_chunk),
         next_factors_(next_factors),
         next_codes_(next_codes),
         rows_ahead_(std::min(rows, kMostRowsAhead)) {}
 
-  GIZQUANT_INLINE void for_pass(const Panel& panel, int bits, int pass) {
-    if constexpr (!kFollowsLoads) return next_chunk_.fetch(kPanelRows / 2, bits);
-    if (pass == 0) next_factors_.fetch(panel.first_row, kPanelRows);
+  GIZQUANT_INLINE void for_pass(const Panel& panel, int panel_rows, int bits, int pass) {
+    if constexpr (!kFollowsLoads) return next_chunk_.fetch(panel_rows / 2, bits);
+    if (pass == 0) next_factors_.fetch(panel.first_row, panel_rows);
     const uint32_t* codes = panel.codes;
     int rows = rows_ahead_;
-    if (panel.rows_left <= rows_ahead_) {  // Those rows belong to the next sweep.
+    if (panel.rows_left <= rows_ahead_) {  // The rows ahead belong to the next sweep.
       codes = pass == 0 ? panel.codes - panel.first_row : next_codes_;
       rows -= panel.rows_left;
       pass = 1 - pass;
@@ -129,7 +129,7 @@ class StreamPrefetcher {
     wide_planes_ = narrow_planes_ + 2 * pass * 16 * panel.word_stride;
   }
 
-  // A pass reads two of each four slabs of the planes from 4 bits up, and all of the others.
+  // A pass reads two of each four slabs of a plane of 4 bits or more, and all of a narrower one.
   GIZQUANT_INLINE void for_word(const Panel& panel, int bits, int word) const {
     if constexpr (!kFollowsLoads) return;
     GIZQUANT_UNROLL
@@ -147,7 +147,7 @@ class StreamPrefetcher {
   static constexpr int kMostRowsAhead = 128;
 
   Prefetcher next_chunk_;
-  const FactorRuns& next_factors_;
+  const FactorPrefetcher& next_factors_;
   const uint32_t* next_codes_;
   int rows_ahead_;
   uintptr_t narrow_planes_ = 0, wide_planes_ = 0;

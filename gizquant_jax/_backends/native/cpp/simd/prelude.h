@@ -1,9 +1,9 @@
 // What a file in `isa/` includes before it turns on its instructions.
 //
 // The headers of `simd/` have no include guards and include nothing: each instruction set includes
-// them in its own namespace, between GIZQUANT_BEGIN_TARGET and GIZQUANT_END_TARGET. All else is
-// compiled for the oldest CPU, so the linker cannot pick a copy that this one lacks. They use no
-// lambdas, which some compilers leave out of the target.
+// them in its own namespace, between GIZQUANT_BEGIN_TARGET and GIZQUANT_END_TARGET. Shared inline
+// functions are included here, before that: the linker keeps one copy of each, which must run on
+// every CPU. The kernels use no lambdas, since some compilers do not give them the target.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +27,8 @@
 #define GIZQUANT_END_TARGET GIZQUANT_PRAGMA(GCC pop_options)
 #endif
 
-#if defined(__SANITIZE_ADDRESS__)  // With its checks, unrolled loops take many minutes to compile.
+#if defined(__SANITIZE_ADDRESS__)  // A sanitizer's checks in unrolled loops take minutes to
+                                   // compile.
 #define GIZQUANT_INLINE inline
 #define GIZQUANT_UNROLL
 #define GIZQUANT_KEEP_LOOP
@@ -47,7 +48,7 @@ namespace gizquant {
 enum class Tables {
   kGathered,  // From memory, one lane at a time.
   kShuffled,  // By shuffling 16 bytes.
-  kPermuted,  // That too, but a small table fits in one vector of floats.
+  kPermuted,  // By shuffling too, or by permuting vectors of 16 floats.
 };
 
 }  // namespace gizquant

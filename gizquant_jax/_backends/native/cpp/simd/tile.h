@@ -1,4 +1,4 @@
-// A product over a tile of rows.
+// The product for a tile: the rows that one thread takes at a time.
 
 struct Float32Step {
   static constexpr int kSteps = kBlock;
@@ -8,27 +8,28 @@ struct Float32Step {
   }
 };
 
+// The GEMM of one panel.
 inline void multiply_panel(const Kernels& kernels, const DecodeKernels& decode, Route route,
                            const Panel& panel) {
-  const bool grid = panel.multipliers.values != nullptr;
+  const bool has_multipliers = panel.multipliers.values != nullptr;
   FloatPanel values;
-  if (route == Route::kBytes) {
-    BytePanel quads;
-    if (grid) {
-      decode.expand_floats(panel, values);
-      pack_grid(panel, values, quads);
+  if (route == Route::kGemmInt8) {
+    Int8Panel quads;
+    if (has_multipliers) {
+      decode.decode_to_floats(panel, values);
+      multiply_to_int8(panel, values, quads);
     } else {
-      decode.expand_bytes(panel, quads);
+      decode.decode_to_int8(panel, quads);
     }
-    return kernels.multiply_bytes(panel, quads);
+    return kernels.gemm_int8(panel, quads);
   }
-  decode.expand_floats(panel, values);
-  if (grid) {
+  decode.decode_to_floats(panel, values);
+  if (has_multipliers) {
     apply_factors<true>(panel, values);
   } else if (panel.scaling == Scaling::kSeparate) {
     apply_factors<false>(panel, values);
   }
-  if (route == Route::kBFloat16) return kernels.multiply_bfloat16(panel, values);
+  if (route == Route::kGemmBFloat16) return kernels.gemm_bfloat16(panel, values);
   for_all_tokens<FloatMicrokernel<Float32Step>, kFloatTokens>(panel, values);
 }
 
@@ -50,52 +51,62 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
   const Weight& weight = product.weight;
   const Route route = product.route;
   const int64_t tokens = product.x.tokens;
-  const DecodeKernels decode = choose_decoder(weight, route);
+  DecodeKernels decode;
+  choose_decoder(weight, route, decode);
   std::fill_n(scratch.sums, round_up(rows, kPanelRows) * tokens, 0.0f);
 
-  SpreadInputs inputs;
-  [[maybe_unused]] GridStream<kKind> grid;
-  // With bursts of prefetches, the route that waits most for memory is quicker in short chunks.
-  const bool short_chunks = route == Route::kStreamedBytes && !StreamPrefetcher::kFollowsLoads;
+  BroadcastInputs inputs;
+  [[maybe_unused]] W4Gemv<kKind> w4;
+  alignas(kCacheLine) uint32_t widened_codes[kQuads * kFactorStride];
+  // The INT8 GEMV waits most for memory. Where prefetches come in bursts, short chunks are quicker.
+  const bool short_chunks = route == Route::kGemvInt8 && !GemvPrefetcher::kFollowsLoads;
   const TileChunks chunks(weight, first_row, rows, short_chunks ? kChunkRows / 2 : kChunkRows);
   const bool all_rows = rows == weight.rows;
-  FactorRuns(weight, chunks.first()).fetch(0, chunks.first().rows);
+  FactorPrefetcher(weight, chunks.first()).fetch(0, chunks.first().rows);
   if (all_rows) Prefetcher(weight, 0, 0).fetch(static_cast<int>(rows), weight.levels.bits);
   for (Chunk chunk = chunks.first(); chunk.rows; chunk = chunks.after(chunk)) {
     const Chunk next = chunks.after(chunk);
     Prefetcher ahead =
         all_rows ? Prefetcher(weight, chunk.block + 1, chunk.first_row) : Prefetcher(weight, next);
     read_factors(weight, chunk, scratch);
-    const FactorRuns next_factors(weight, next);
-    if (!is_streamed(route) || !StreamPrefetcher::kFollowsLoads) next_factors.fetch(0, next.rows);
-    const StreamPrefetcher streaming(ahead, next_factors, codes_of(weight, next), chunk.rows);
-    const Panel first_panel{codes_of(weight, chunk),
-                            weight.rows,
-                            0,
-                            chunk.rows,
-                            &weight.levels,
-                            scaling_of(weight),
-                            scratch.scales,
-                            scratch.offsets,
-                            scratch.multipliers,
-                            block_of(product, chunk.block),
-                            scratch.sums + (chunk.first_row - first_row) * tokens};
+    const FactorPrefetcher next_factors(weight, next);
+    if (!is_gemv(route) || !GemvPrefetcher::kFollowsLoads) next_factors.fetch(0, next.rows);
+    const GemvPrefetcher gemv_ahead(ahead, next_factors, codes_of(weight, next), chunk.rows);
+    Panel first_panel{codes_of(weight, chunk),
+                      weight.rows,
+                      0,
+                      chunk.rows,
+                      &weight.levels,
+                      scaling_of(weight),
+                      scratch.scales,
+                      scratch.offsets,
+                      scratch.multipliers,
+                      block_of(product, chunk.block),
+                      scratch.sums + (chunk.first_row - first_row) * tokens};
+    if (decode.widen_codes) {
+      // This prefetcher would follow the loads of the widened codes, and not of the weight's.
+      if (GemvPrefetcher::kFollowsLoads && is_gemv(route))
+        ahead.fetch(chunk.rows, weight.levels.bits);
+      decode.widen_codes(first_panel, widened_codes);
+      first_panel.codes = widened_codes;
+      first_panel.word_stride = kFactorStride;
+    }
     const bool new_block = chunk.first_row == first_row;
-    if (StreamPrefetcher::kFollowsLoads && is_streamed(route) && new_block) {
+    if (GemvPrefetcher::kFollowsLoads && is_gemv(route) && new_block) {
       touch_pages(weight, chunk.block + 1, first_row, rows);
     }
-    if (route == Route::kStreamedGrid) {
+    if (route == Route::kGemvW4) {
       if constexpr (kKind == Tables::kShuffled) {
-        if (new_block && chunk.block == 0) grid.make_tables(weight.levels);
-        if (new_block) grid.start_block(first_panel.x);
-        grid.run(weight, chunk, first_panel, ahead);
+        if (new_block && chunk.block == 0) w4.make_tables(weight.levels);
+        if (new_block) w4.start_block(first_panel.x);
+        w4.run(weight, chunk, first_panel, ahead);
       }
-    } else if (is_streamed(route)) {
-      if (new_block) decode.spread(weight.levels, first_panel.x, inputs);
-      if (route == Route::kStreamedBytes) {
-        kernels.stream_bytes(first_panel, &streaming, inputs);
+    } else if (is_gemv(route)) {
+      if (new_block) decode.broadcast(weight.levels, first_panel.x, inputs);
+      if (route == Route::kGemvInt8) {
+        kernels.gemv_int8(first_panel, &gemv_ahead, inputs);
       } else {
-        decode.stream(first_panel, streaming, inputs);
+        decode.gemv_float32(first_panel, gemv_ahead, inputs);
       }
     } else {
       for (Panel panel = first_panel; panel.rows_left > 0; advance(panel)) {

@@ -11,7 +11,8 @@ template <class Microkernel, int kMostTokens>
 void for_all_tokens(const Panel& panel, const void* weights) {
   for (int64_t first = 0, count; first < panel.x.tokens; first += count) {
     int64_t left = panel.x.tokens - first;
-    // The last two groups are evened out, since a small one could not hide its latencies.
+    // The last two groups are evened out, since a few tokens could not hide the latency of their
+    // sums.
     count = left <= kMostTokens ? left : std::min<int64_t>((left + 1) / 2, kMostTokens);
     run_for_count<Microkernel, kMostTokens>(panel, weights, first, count);
   }

@@ -14,7 +14,7 @@ struct OwnLevels {
   }
 };
 
-// The same for any width and hash.
+// How windows become levels at any width and with any hash.
 template <Mixing kMixing>
 struct AnyLevels {
   int bits, window;
@@ -30,7 +30,8 @@ struct AnyLevels {
     const Words hash = windows * multiplier + increment;
     if constexpr (kMixing == Mixing::kSignedBytes) return to_floats(sum_signed_bytes(hash));
     if constexpr (kMixing == Mixing::kScaledBytes) {
-      // Read as signed, the flipped bytes sum to 512 less. The arithmetic is exact.
+      // With their top bits flipped, the signed bytes sum to 512 less than the unsigned ones. The
+      // format adds 1024 to that sum, hence the 1536.
       const Floats sum = to_floats(sum_signed_bytes(hash ^ 0x80 * kEveryByte));
       return round_to_float16(multiply_add(sum, splat(kStep), splat(kOffset + 1536 * kStep)));
     }
@@ -42,22 +43,22 @@ struct AnyLevels {
   // The float16 numbers 0x1EEE and 0xC931.
   static constexpr float kStep = 0x1.bb8p-8f, kOffset = -0x1.4c4p3f;
 
-  // A float16 in the top half of each word, whose exponent starts with the bits 01.
+  // Converts a float16 in the top half of each word, whose exponent starts with the bits 01.
   static GIZQUANT_INLINE Floats widen_normal(Words leading) {
     return as<Floats>((as<Words>(as<Ints>(leading) >> 3) & 0x8FFFFFFF) | 0x38000000);
   }
 
-  // Values too small for a normal float16 are exact in it here.
+  // Subnormals need no case of their own: any level that small is already exact in float16.
   static GIZQUANT_INLINE Floats round_to_float16(Floats values) {
     const Words bits = as<Words>(values);
     return as<Floats>((bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu);
   }
 };
 
-// Multiplies each level as it comes, by one token.
+// The GEMV's sink, which multiplies each level by one token as it is decoded.
 struct TokenSums {
   const float* x;
-  Floats sums[2][2] = {};  // Even and odd inputs apart, which hides the latency of adding.
+  Floats sums[2][2] = {};  // Even and odd inputs take turns, to hide the latency of adding.
 
   GIZQUANT_INLINE void take(int input, int half, Floats levels) {
     sums[half][input % 2] = multiply_add(levels, splat(x[input]), sums[half][input % 2]);
@@ -65,7 +66,7 @@ struct TokenSums {
   GIZQUANT_INLINE void next_tile() { x += kTileSize; }
 };
 
-// Keeps the levels, as [inputs, 2], for many tokens.
+// The GEMM's sink, which keeps the levels as [inputs, 2].
 struct KeptLevels {
   Floats* kept;
 
@@ -73,7 +74,7 @@ struct KeptLevels {
   GIZQUANT_INLINE void next_tile() { kept += 2 * kTileSize; }
 };
 
-// Hands `sink` the levels of one span for a vector of strands. `codes` points at the first's.
+// Hands `sink` the levels of one span for a vector of strands. `codes` is the first strand's.
 template <class Levels, class Sink>
 GIZQUANT_INLINE void decode_span(const Levels& levels, const uint32_t* codes, int64_t strands,
                                  int64_t first_strand, Sink& sink) {
@@ -88,9 +89,8 @@ GIZQUANT_INLINE void decode_span(const Levels& levels, const uint32_t* codes, in
       if (word >= bits) break;
       const uint32_t* from = codes + word * kTilesInSpan * strands;
       words[1 + word] = load<Words>(from);
-      // The same word of the next span, into the second-level cache. It need not exist.
-      const uintptr_t next = reinterpret_cast<uintptr_t>(from) + 4 * bits * kTilesInSpan * strands;
-      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+      // The same word of the next span will be needed next.
+      prefetch(reinterpret_cast<uintptr_t>(from) + 4 * bits * kTilesInSpan * strands);
     }
     GIZQUANT_UNROLL
     for (int place = 0; place < kStrandSize; ++place) {
@@ -102,6 +102,9 @@ GIZQUANT_INLINE void decode_span(const Levels& levels, const uint32_t* codes, in
     }
   }
 }
+
+// The tokens whose sums for two vectors of rows fit in registers.
+constexpr int kTrellisTokens = kPanelVectors == 2 ? kFloatTokens : 5;
 
 // Adds the products of a span's levels with `tokens` tokens to `sums`, which is [tokens, 2].
 template <int kTokens>
@@ -144,7 +147,7 @@ void sum_strands(const TrellisProduct& product, const StrandRange& range) {
         Floats kept[2 * kSpan];
         KeptLevels sink{kept};
         decode_span(levels, codes + strand, strands, strand, sink);
-        multiply_kept<kFloatTokens>(kept, range.inputs, tokens, sums);
+        multiply_kept<kTrellisTokens>(kept, range.inputs, tokens, sums);
       }
     }
   }

@@ -1,10 +1,11 @@
 // The vector layer. A lane is a row of the weight, so no kernel ever sums across lanes.
 //
 // An instruction set first defines these constants:
+//   kName          as `gq.plan` reports it
 //   kLanes         32-bit lanes in a vector
 //   kPanelVectors  vectors of rows that are multiplied together
 //   kFloatTokens   tokens whose sums for such a panel fit in registers
-//   kTables        its best `Tables`
+//   kTables        the best of `Tables` that it has instructions for
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -28,9 +29,16 @@ GIZQUANT_INLINE Words load_widened(const uint8_t* from);
 GIZQUANT_INLINE Words load_widened(const uint16_t* from);
 // `kLanes` float16 numbers.
 GIZQUANT_INLINE Floats load_float16(const uint16_t* from);
+// The minimum of numbers that are not NaN.
+GIZQUANT_INLINE Floats lesser(Floats a, Floats b);
+// The sum of each word's four bytes, read as int8.
+GIZQUANT_INLINE Ints sum_signed_bytes(Words words);
+// `words` has a word for each strand of a trellis, starting at strand `first`. Each lane gets the
+// word of the strand before its own in their ring.
+GIZQUANT_INLINE Words load_previous_strands(const uint32_t* words, int64_t first);
 
-// Unless its tables are `kGathered`, it also defines these, which act on each 16 bytes by
-// themselves.
+// Unless its tables are `kGathered`, it also defines these. They treat each 16 bytes of a vector
+// separately.
 
 // The same 16 bytes in all of a vector.
 GIZQUANT_INLINE Bytes load_table(const uint8_t* table);
@@ -43,9 +51,9 @@ GIZQUANT_INLINE Bytes zip_low_bytes(Bytes a, Bytes b);
 GIZQUANT_INLINE Bytes zip_high_bytes(Bytes a, Bytes b);
 // `sums` plus the four products of int8 numbers in each lane. `magnitudes` are those of `inputs`,
 // and no weight is -128.
-GIZQUANT_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs, Words magnitudes);
-// The same for weights that meet many tokens, as `byte_products.h` describes.
-struct ByteWeights;
+GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, Words magnitudes);
+// The same for weights that multiply many tokens, as `gemm_int8.h` describes.
+struct Int8Weights;
 
 // For `kShuffled` tables:
 
@@ -57,10 +65,11 @@ GIZQUANT_INLINE Bytes zip_high_halves(Bytes a, Bytes b);
 GIZQUANT_INLINE Words zip_low_words(Words a, Words b);
 GIZQUANT_INLINE Words zip_high_words(Words a, Words b);
 // `sums` plus the products of int16 numbers, each added to any lane of its 16 bytes.
-GIZQUANT_INLINE Words add_half_products(Words sums, Words a, Words b);
+GIZQUANT_INLINE Words add_int16_products(Words sums, Words a, Words b);
 
-// For `kPermuted` tables: `table[index % 16]` in each lane.
+// For `kPermuted` tables: `table[index % 16]` in each lane, or `index % 32` of two vectors.
 GIZQUANT_INLINE Floats permute(Floats table, Words indices);
+GIZQUANT_INLINE Floats permute(Floats low, Floats high, Words indices);
 
 // The rest is the same everywhere.
 
@@ -104,8 +113,8 @@ GIZQUANT_INLINE Words to_bfloat16(Floats values) {
   return values == values ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : splat(0x7FC0u);
 }
 
-// A float16 in the top bits of each word, above zeros. It meets no float32 subnormal, since XLA's
-// threads flush those to zero.
+// Converts the float16 in the high half of each word, whose low half is zero. No step yields a
+// float32 subnormal, because XLA's threads flush those to zero.
 GIZQUANT_INLINE Floats widen_float16(Words leading) {
   constexpr int kBias = 15, kShift = 3, kInfinity = 0x7C000000;
   constexpr float kLeastNormal = 1.0f / (1 << (kBias - 1));
@@ -116,12 +125,13 @@ GIZQUANT_INLINE Floats widen_float16(Words leading) {
   return as<Floats>(as<Words>(value) | as<Words>(not_finite) | (leading & kSignBit));
 }
 
-// 255 is NaN. 0 gives zero, which is what XLA's threads make of the subnormal 2 ** -127.
+// The exponent 255 is NaN. 0 stands for 2 ** -127, a subnormal that XLA's threads take for zero.
 GIZQUANT_INLINE Floats widen_e8m0(Words exponents) {
   return as<Floats>(exponents << 23 | as<Words>(exponents == 255));
 }
 
-// The first row of a panel's vector. If the rows end early, its first vector stands in.
+// The first row of one of a panel's vectors. If the weight ends within the panel, the missing
+// vector reads the first one's rows again, and its sums are never used.
 GIZQUANT_INLINE int row_of(const Panel& panel, int vector) {
   return kPanelRows > kRowMultiple && panel.rows_left < kPanelRows ? 0 : vector * kLanes;
 }

@@ -1,15 +1,16 @@
 // Viterbi's search through one ring, with states along the lanes.
 //
 // A window is a state followed by a new code, and also an old code followed by the next state.
-// Only the costs of the states are kept, and not the choices: walking back, one state's choice is
-// cheap to make again. Levels and targets are small whole numbers, so a squared miss is exact, and
-// instruction sets agree to the bit whether or not they fuse it with the addition.
+// The search keeps each state's cost but no back pointers: the walk back visits one state for each
+// weight, and recomputes its choice. Levels and targets are small whole numbers, so a squared error
+// is exact, and instruction sets agree to the bit whether or not they fuse it with the addition.
 
 template <int kBits>
 class Viterbi {
  public:
   static void run(const Search& search) {
-    // A free path across the seam tells the state in which the ring should close.
+    // The best path across the ring's start, free at both ends, gives the state to start and end
+    // in.
     float seam[2 * kSeam];
     std::copy_n(search.targets + kRingSize - kSeam, kSeam, seam);
     std::copy_n(search.targets, kSeam, seam + kSeam);
@@ -26,22 +27,23 @@ class Viterbi {
 
  private:
   static constexpr int kCodes = 1 << kBits, kStates = 1 << (own_window(kBits) - kBits);
-  // The values of the bits between a window's oldest code and its newest.
+  // A window's *middle* is the bits between its oldest code and its newest. It has this many
+  // values.
   static constexpr int kMiddles = kStates / kCodes;
   // Vectors of states whose minima are taken side by side.
   static constexpr int kAtOnce = 4;
 
-  // For a vector of next states, the cost before each. Those with one middle share theirs.
-  static GIZQUANT_INLINE Floats spread(const float* costs) {
+  // The cost of the predecessor of each next state in a vector. States with one middle share it.
+  static GIZQUANT_INLINE Floats predecessors(const float* costs) {
     if constexpr (kCodes >= kLanes) return splat(*costs);
-    Floats spread;
+    Floats predecessors;
     GIZQUANT_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) spread[lane] = costs[lane / kCodes];
-    return spread;
+    for (int lane = 0; lane < kLanes; ++lane) predecessors[lane] = costs[lane / kCodes];
+    return predecessors;
   }
 
-  // The cheapest way into each state. `before` is [oldest code, middle], and `after` is
-  // [middle, newest code].
+  // Computes the cost of the cheapest path into each state. `before` is [oldest code, middle], and
+  // `after` is [middle, newest code].
   static GIZQUANT_INLINE void relax(const float* levels, const float* before, float target,
                                     float* after) {
     for (unsigned first = 0; first < kStates; first += kAtOnce * kLanes) {
@@ -52,9 +54,10 @@ class Viterbi {
       for (int oldest = 0; oldest < kCodes; ++oldest, so_far += kMiddles) {
         GIZQUANT_UNROLL
         for (int vector = 0; vector < kAtOnce; ++vector) {
-          const Floats miss =
+          const Floats error =
               splat(target) - load<Floats>(levels + oldest * kStates + first + vector * kLanes);
-          const Floats cost = multiply_add(miss, miss, spread(so_far + vector * kLanes / kCodes));
+          const Floats cost =
+              multiply_add(error, error, predecessors(so_far + vector * kLanes / kCodes));
           best[vector] = lesser(best[vector], cost);
         }
       }
@@ -80,11 +83,11 @@ class Viterbi {
       const int newest = state % kCodes, middle = state / kCodes;
       const float* levels = search.levels + state;
       const float* before = search.costs + place * kStates + middle;
-      // No cost is negative, so their bits sort as they do. That takes no branch to mispredict.
+      // No cost is negative, so their bits sort as they do. An integer minimum needs no branch.
       uint64_t best = UINT64_MAX;
       for (int oldest = 0; oldest < kCodes; ++oldest) {
-        const float miss = targets[place] - levels[oldest * kStates];
-        const float cost = miss * miss + before[oldest * kMiddles];
+        const float error = targets[place] - levels[oldest * kStates];
+        const float cost = error * error + before[oldest * kMiddles];
         best = std::min(best, uint64_t{load<uint32_t>(&cost)} * kCodes + oldest);
       }
       search.codes[place] = newest;

@@ -1,12 +1,12 @@
-// The product of an int8 panel with int8 tokens.
+// The GEMM of a decoded panel in INT8.
 //
-// `ByteWeights` holds four weights in each lane, ready for its instructions. It has:
-//   kTokens            whose sums fit in registers
+// `Int8Weights` holds four weights in each lane, ready for its instructions. It has:
+//   kTokens            how many tokens have their sums in registers
 //   kBias              added to each weight, if the instructions need them unsigned
-//   ByteWeights(quads)
-//   add(sums, inputs)  plus the four products of each lane
+//   Int8Weights(quads)
+//   add(sums, inputs)  `sums` plus the four products in each lane
 
-struct ByteMicrokernel {
+struct Int8Microkernel {
   template <int kTokens>
   static void run(const Panel& panel, const void* decoded, int64_t first_token) {
     const Words* quads = static_cast<const Words*>(decoded);
@@ -18,7 +18,7 @@ struct ByteMicrokernel {
       for (const uint32_t* end = x + length; x < end; ++x, quads += kPanelVectors) {
         GIZQUANT_UNROLL
         for (int vector = 0; vector < kPanelVectors; ++vector) {
-          const ByteWeights weights(quads[vector]);
+          const Int8Weights weights(quads[vector]);
           GIZQUANT_UNROLL
           for (int token = 0; token < kTokens; ++token) {
             Ints& sums = partial[token][vector];
@@ -30,7 +30,7 @@ struct ByteMicrokernel {
       for (int token = 0; token < kTokens; ++token) {
         const int64_t place = first_token + token;
         const int32_t excess =
-            ByteWeights::kBias * panel.x.integer_sums[place * segments + segment];
+            Int8Weights::kBias * panel.x.integer_sums[place * segments + segment];
         GIZQUANT_UNROLL
         for (int vector = 0; vector < kPanelVectors; ++vector) {
           float* sums = panel.sums + place * kPanelRows + vector * kLanes;
@@ -43,6 +43,6 @@ struct ByteMicrokernel {
   }
 };
 
-inline void multiply_bytes(const Panel& panel, const void* quads) {
-  for_all_tokens<ByteMicrokernel, ByteWeights::kTokens>(panel, quads);
+inline void gemm_int8(const Panel& panel, const void* quads) {
+  for_all_tokens<Int8Microkernel, Int8Weights::kTokens>(panel, quads);
 }

@@ -1,13 +1,14 @@
-// The product of W4 with one token.
+// The GEMV of W4 for AVX2 and NEON, where `gemv_float.h` would spend most of its time rounding each
+// level times its multiplier.
 //
-// Rounding each weight to its INT8 grid in floats would take most of the time. But a group has one
-// of only 256 multipliers, so a shuffle can look up all its 16 numbers at once. That needs a row in
-// each 16 bytes of a vector, so here alone the codes are transposed and sums cross lanes. The
-// inputs are 31-bit fixed-point numbers, in two halves.
+// An E4M3 multiplier has only 256 values, so this kernel tabulates the 16 INT8 weights for each,
+// and one shuffle looks up a whole group. A shuffle has one table for each 16 bytes, which must
+// therefore hold one row: here alone, codes are transposed and sums cross lanes. To keep float32's
+// accuracy in integer products, the inputs are 31-bit fixed-point numbers in two int16 halves.
 
-// A template, so that an instruction set with other tables compiles none of it.
+// It is a template so that the other instruction sets compile none of it.
 template <Tables>
-class GridStream {
+class W4Gemv {
  public:
   GIZQUANT_INLINE void make_tables(const Levels& levels) {
     uint8_t every_byte[256];
@@ -24,7 +25,7 @@ class GridStream {
     }
   }
 
-  // Takes each 8 halves of the token's block into every 16 bytes of a vector.
+  // Broadcasts each 8 int16 halves of the token's block to every 16 bytes of a vector.
   GIZQUANT_INLINE void start_block(const Activations& x) {
     for (int index = 0; index < 2 * kBlock / 8; ++index) {
       inputs_[index] = as<Words>(load_table(reinterpret_cast<const uint8_t*>(x.words + 4 * index)));
@@ -58,10 +59,10 @@ class GridStream {
   }
 
  private:
-  // The tables are unsigned, which makes them cheaper to widen.
+  // This bias makes the tables unsigned, and so cheaper to widen to int16.
   static constexpr int kBias = 128;
 
-  // Makes four vectors of words into four vectors of rows, within each 16 bytes.
+  // Transposes the 4 x 4 words in each 16 bytes of four vectors.
   static GIZQUANT_INLINE void transpose(Words (&words)[4]) {
     GIZQUANT_UNROLL
     for (int round = 0; round < 2; ++round) {
@@ -113,8 +114,8 @@ class GridStream {
           GIZQUANT_UNROLL
           for (int half = 0; half < 2; ++half) {
             const Words* x = inputs_ + 16 * half + 2 * (pass + later_groups);
-            sums[half][row] = add_half_products(sums[half][row], as<Words>(numbers & 0xFF), x[0]);
-            sums[half][row] = add_half_products(sums[half][row], as<Words>(numbers >> 8), x[1]);
+            sums[half][row] = add_int16_products(sums[half][row], as<Words>(numbers & 0xFF), x[0]);
+            sums[half][row] = add_int16_products(sums[half][row], as<Words>(numbers >> 8), x[1]);
           }
         }
       }
@@ -122,7 +123,7 @@ class GridStream {
   }
 
   Words inputs_[2 * kBlock / 8];
-  // For each E4M3 multiplier, the number of each code.
+  // For each E4M3 multiplier, the biased INT8 weight of each code.
   alignas(kCacheLine) uint8_t tables_[256 * 16];
   uint16_t table_places_[kBlock / 16 * kChunkRows];
   // A table cannot hold a NaN. This is 0xFF for the rows that have one among their multipliers.

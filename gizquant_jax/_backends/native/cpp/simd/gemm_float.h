@@ -1,8 +1,8 @@
-// The product of a decoded panel with many tokens, in float32 sums.
+// The GEMM of a decoded panel in float32 or bfloat16. Its sums are float32.
 //
 // `Step` multiplies one 32-bit element of the weights with one of a token. It has:
 //   kSteps                      such elements in a block
-//   inputs(x)                   those of the tokens
+//   inputs(x)                   the tokens' elements
 //   add(sums, weights, input)
 
 template <class Step>
@@ -15,7 +15,7 @@ struct FloatMicrokernel {
     Floats partial[kTokens][kPanelVectors] = {};
     GIZQUANT_PRAGMA(GCC unroll 4)
     for (int step = 0; step < Step::kSteps; ++step, weights += kPanelVectors) {
-      if constexpr (kLanes == 16) {  // The next tokens follow these, and may be in a far cache.
+      if constexpr (kLanes == 16) {  // AVX-512 would otherwise wait for the next tokens' inputs.
         __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(x) +
                                                          4 * kTokens * (Step::kSteps + step)));
       }

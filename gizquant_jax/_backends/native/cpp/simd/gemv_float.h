@@ -1,14 +1,15 @@
-// The products for one token: each level is multiplied while it is still in a register.
+// The GEMV in float32.
 //
-// They take a panel in two passes. Pass 0 has the runs 0, 1, 4 and 5, which for 4-bit codes are all
-// of two slabs. So each cache line is read once, and in full.
+// A GEMV takes a panel in two *passes*. Pass 0 has the runs 0, 1, 4 and 5, which for 4-bit codes
+// are all of two slabs, and pass 1 has the rest. So each cache line is read once, and in full.
 
-// The 16 inputs from here on are those of one half of two neighbouring runs.
+// A pass sums four stretches of 16 inputs separately, since each may have its own scale. This is
+// the first input of one. `upper` chooses runs from 4 up, and `half` the block's second half.
 constexpr int first_input(int pass, int upper, int half) {
   return 16 * pass + 32 * upper + 64 * half;
 }
 
-// Where the factor of each 16 inputs lies, so that the loops need not work it out.
+// The address of the factor of each 16 inputs, computed once for a chunk's loops.
 struct FactorPlaces {
   const float* of_16_inputs[kBlock / 16] = {};
 
@@ -23,17 +24,17 @@ struct FactorPlaces {
   }
 };
 
-// A block of the token, with each number in all lanes of a vector. That spares the loops a
-// broadcast.
-using SpreadInputs = Floats[kBlock + kBlock / 16];
+// A block of the token, with each number already broadcast to all lanes of a vector.
+using BroadcastInputs = Floats[kBlock + kBlock / 16];
 
-inline void spread_floats(const Levels&, const Activations& x, SpreadInputs& inputs) {
+inline void broadcast_floats(const Levels&, const Activations& x, BroadcastInputs& inputs) {
   for (int input = 0; input < kBlock; ++input) inputs[input] = splat(x.values[input]);
 }
 
-// Inputs that undo what `MantissaIntegers` does, and then where the sum of each 16 of them starts.
+// `MantissaIntegers` gives an affine function of the levels. These inputs cancel its slopes. They
+// are followed by an initial sum for each 16 inputs, which cancels its constants.
 template <class D>
-void spread_for_mantissas(const Levels& levels, const Activations& x, SpreadInputs& inputs) {
+void broadcast_for_mantissas(const Levels& levels, const Activations& x, BroadcastInputs& inputs) {
   constexpr float kStep = 1.0f / (1 << D::kShift);
   // A word read as a float is its upper bfloat16, plus this much of `lower + kLowerBits`.
   constexpr float kLowerShare = 1.0f / (1 << 16), kLowerBits = (D::kHighByte << 8) - 128;
@@ -53,8 +54,8 @@ void spread_for_mantissas(const Levels& levels, const Activations& x, SpreadInpu
   }
 }
 
-// The quads, and then their magnitudes.
-inline void spread_quads(const Levels&, const Activations& x, SpreadInputs& inputs) {
+// For the INT8 GEMV: the token's quads, and then their magnitudes.
+inline void broadcast_quads(const Levels&, const Activations& x, BroadcastInputs& inputs) {
   for (int quad = 0; quad < kQuads; ++quad) {
     const Bytes numbers = as<Bytes>(splat(x.words[quad]));
     inputs[quad] = as<Floats>(numbers);
@@ -62,20 +63,22 @@ inline void spread_quads(const Levels&, const Activations& x, SpreadInputs& inpu
   }
 }
 
-// What becomes of a level times its multiplier.
-enum class Grid { kNone, kRounded, kRoundedAndClamped };
+// Whether a level has a multiplier, and how their product then becomes an INT8 number.
+enum class Multipliers { kNone, kRounded, kRoundedAndClamped };
 
-template <class D, Grid kGrid, int kSweep>
-void sweep_floats(Panel panel, StreamPrefetcher ahead, const Floats* inputs) {
+// One loop over the rows of a chunk. `GemvPrefetcher` says why there may be two.
+template <class D, Multipliers kMultipliers, int kSweep>
+void sweep_floats(Panel panel, GemvPrefetcher ahead, const Floats* inputs) {
+  constexpr int kVectors = D::kVectors;
   const D decoder(*panel.levels);
   const FactorPlaces scales(panel.scales), multipliers(panel.multipliers);
-  for (; panel.rows_left > 0; advance(panel)) {
+  for (; panel.rows_left > 0; advance(panel, kVectors * kLanes)) {
     GIZQUANT_UNROLL
-    for (int pass = kSweep; pass < kSweep + StreamPrefetcher::kPassesInSweep; ++pass) {
-      ahead.for_pass(panel, D::kBits, pass);
-      Floats partial[kPanelVectors][2][2] = {};
+    for (int pass = kSweep; pass < kSweep + GemvPrefetcher::kPassesInSweep; ++pass) {
+      ahead.for_pass(panel, kVectors * kLanes, D::kBits, pass);
+      Floats partial[kVectors][2][2] = {};
       GIZQUANT_UNROLL
-      for (int part = 0; part < (kIsMantissa<D> ? 4 * kPanelVectors : 0); ++part) {
+      for (int part = 0; part < (kIsMantissa<D> ? 4 * kVectors : 0); ++part) {
         const int upper = part / 2 % 2, half = part % 2;
         partial[part / 4][upper][half] = inputs[kBlock + first_input(pass, upper, half) / 16];
       }
@@ -83,18 +86,19 @@ void sweep_floats(Panel panel, StreamPrefetcher ahead, const Floats* inputs) {
       for (int word = 0; word < 4; ++word) {
         ahead.for_word(panel, D::kBits, word);
         GIZQUANT_UNROLL
-        for (int step = 0; step < 2 * kPanelVectors; ++step) {
-          const int vector = step % kPanelVectors;
+        for (int step = 0; step < 2 * kVectors; ++step) {
+          const int vector = step % kVectors;
           GIZQUANT_UNROLL
           for (int upper = 0; upper < 2; ++upper) {
-            const int run = 2 * pass + step / kPanelVectors + 4 * upper;
+            const int run = 2 * pass + step / kVectors + 4 * upper;
             Quad quad = decoder.decode(Slabs<D>(panel, vector, word), run);
             GIZQUANT_UNROLL
             for (int byte = 0; byte < 4; ++byte) {
               Floats level = quad.levels[byte], &sum = partial[vector][upper][byte % 2];
-              if constexpr (kGrid != Grid::kNone) {
+              if constexpr (kMultipliers != Multipliers::kNone) {
                 level *= multipliers.load_for(panel, first_input(pass, upper, byte % 2), vector);
-                level = kGrid == Grid::kRounded ? round_to_even(level) : round_to_int8(level);
+                level = kMultipliers == Multipliers::kRounded ? round_to_even(level)
+                                                              : round_to_int8(level);
               }
               sum = multiply_add(level, inputs[quad_input(4 * run + word, byte)], sum);
             }
@@ -102,7 +106,7 @@ void sweep_floats(Panel panel, StreamPrefetcher ahead, const Floats* inputs) {
         }
       }
       GIZQUANT_UNROLL
-      for (int vector = 0; vector < kPanelVectors; ++vector) {
+      for (int vector = 0; vector < kVectors; ++vector) {
         Floats total = load<Floats>(panel.sums + vector * kLanes);
         GIZQUANT_UNROLL
         for (int part = 0; part < 4; ++part) {
@@ -115,13 +119,15 @@ void sweep_floats(Panel panel, StreamPrefetcher ahead, const Floats* inputs) {
   }
 }
 
-template <class D, Grid kGrid>
-void stream_floats(const Panel& panel, StreamPrefetcher ahead, const Floats* inputs) {
-  sweep_floats<D, kGrid, 0>(panel, ahead, inputs);
-  if constexpr (StreamPrefetcher::kSweeps == 2) sweep_floats<D, kGrid, 1>(panel, ahead, inputs);
+template <class D, Multipliers kMultipliers>
+void gemv_float32(const Panel& panel, GemvPrefetcher ahead, const Floats* inputs) {
+  sweep_floats<D, kMultipliers, 0>(panel, ahead, inputs);
+  if constexpr (GemvPrefetcher::kSweeps == 2)
+    sweep_floats<D, kMultipliers, 1>(panel, ahead, inputs);
 }
 
-// Whether any level of a chunk could pass the range of INT8. Encoders never make one that does.
+// Whether any level times any multiplier of a chunk could exceed 127. No encoder writes such a
+// multiplier, so the usual kernel saves the clamping.
 inline bool needs_clamping(const Panel& panel) {
   float largest_level = 0;
   for (int code = 0; code < 1 << panel.levels->bits; ++code) {
@@ -135,19 +141,20 @@ inline bool needs_clamping(const Panel& panel) {
       largest = magnitudes > largest ? magnitudes : largest;
     }
   }
-  bool passes = false;
-  for (int lane = 0; lane < kLanes; ++lane) passes |= largest[lane] * largest_level > 127;
-  return passes;
+  bool exceeds = false;
+  for (int lane = 0; lane < kLanes; ++lane) exceeds |= largest[lane] * largest_level > 127;
+  return exceeds;
 }
 
 template <class D>
-void stream_with_multipliers(const Panel& panel, StreamPrefetcher ahead, const Floats* inputs) {
+void gemv_with_multipliers(const Panel& panel, GemvPrefetcher ahead, const Floats* inputs) {
   if (needs_clamping(panel))
-    return stream_floats<D, Grid::kRoundedAndClamped>(panel, ahead, inputs);
-  stream_floats<D, Grid::kRounded>(panel, ahead, inputs);
+    return gemv_float32<D, Multipliers::kRoundedAndClamped>(panel, ahead, inputs);
+  gemv_float32<D, Multipliers::kRounded>(panel, ahead, inputs);
 }
 
-// For products that left the offsets out of the weights: each meets the sum of its inputs.
+// The GEMVs and the INT8 GEMM leave the offsets out of their weights. This adds each offset times
+// the sum of its segment's inputs.
 inline void add_offsets(Panel panel) {
   const int segments = panel.offsets.segments();
   for (; panel.rows_left > 0; advance(panel)) {

@@ -1,0 +1,64 @@
+"""What the library is told of a format's levels, in the terms of `cpp/levels.h`."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gizquant_jax._formats.levels import FloatLevels, IntegerLevels, TableLevels
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.scalar import ScalarFormat, as_scalar
+
+
+class LevelOptions(NamedTuple):
+    level_kind: str
+    flip: int = 0
+    lowest: int = 0
+    """Among "integers", the level of a code is `(code ^ flip) + lowest`."""
+    int8_steps: int = 0
+    """What makes int8 numbers of the levels when it multiplies them, or 0 if nothing does."""
+
+
+def level_options(q: Quantized, centre: int, int8_codebook: bool) -> LevelOptions:
+    """For the levels less `centre`. `int8_codebook` says that a codebook holds int8 numbers."""
+    scheme = as_scalar(q.scheme)
+    if q.codebook is None:
+        return _of_constant_levels(scheme, centre)
+    kind, table = "table", scheme.table(q.codebook[0])
+    if table is not None and table.dtype == jnp.bfloat16 and not centre:
+        kind = "mirrored_bfloat16_table" if scheme.mirrored else "bfloat16_table"
+    return LevelOptions(kind, int8_steps=int(int8_codebook))
+
+
+@functools.cache
+def _of_constant_levels(scheme: ScalarFormat, centre: int) -> LevelOptions:
+    count = 1 << scheme.bits
+    match scheme.decoding.levels:
+        case FloatLevels(dtype):
+            return LevelOptions(dtype)
+        case IntegerLevels(encoding):
+            flip = count // 2 if encoding == "signed" else 0
+            table = (np.arange(count) ^ flip) - (0 if encoding == "unsigned" else count // 2)
+        case TableLevels(values, mirrored) if values:
+            table = np.array([*values, *(-value for value in values if mirrored)])
+        case _:  # A user's format has only its methods.
+            with jax.ensure_compile_time_eval():
+                table = np.asarray(scheme.every_level(None))
+    return _of_table(table.astype(np.float32) - centre)
+
+
+def _of_table(table: np.ndarray) -> LevelOptions:
+    count = len(table)
+    # Below 8 bits, the INT8 GEMV may negate a level, and -128 has no negative.
+    int8_numbers = np.arange(-128 if count == 256 else -127, 128)
+    int8_steps = next((steps for steps in (1, 2) if np.isin(steps * table, int8_numbers).all()), 0)
+    for flip in (0, count // 2):
+        if int8_steps == 1 and np.array_equal(table, (np.arange(count) ^ flip) + table[flip]):
+            return LevelOptions("integers", flip, int(table[flip]), int8_steps)
+    kind = "table"
+    if np.array_equal(table.astype(jnp.bfloat16), table):
+        mirrored = table[count // 2 :].tobytes() == (-table[: count // 2]).tobytes()
+        kind = "mirrored_bfloat16_table" if mirrored else "bfloat16_table"
+    return LevelOptions(kind, int8_steps=int8_steps if count <= 16 else 0)
