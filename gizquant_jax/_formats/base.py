@@ -20,8 +20,6 @@ from gizquant_jax._formats.levels import BlockLevels, Levels
 from gizquant_jax._formats.quantized import TILE_LAYOUT, GroupedWeight, Layout, Quantized
 from gizquant_jax.errors import GizquantError
 
-AffineForm = Any
-
 TENSOR_SCALE = "tensor_scale"
 """The leaf, float32 `[..., 1, rows]`, that repeats `Format.tensor_scale` for each row."""
 

@@ -2,10 +2,8 @@
 
 import abc
 import dataclasses
-import enum
 import functools
 import math
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,8 +32,6 @@ _DECODING_STEPS = (
     *("factors", "apply_factors"),
 )
 """The methods that a user's subclass may override to change what its codes stand for."""
-
-Shortcut = enum.Enum("Shortcut", "UNSIGNED_INTEGERS OTHER TABLE INT8_GRID_TABLE")
 
 
 class ScalarFormat(Format):
@@ -100,27 +96,6 @@ class ScalarFormat(Format):
         return dataclasses.replace(
             declared, levels=CustomLevels(), factors=SCALES if only_scales else None
         )
-
-    @property
-    def affine_form(self) -> Any:
-        factors, rotation = self.decoding.factors, self.decoding.rotation
-        if factors is None or (rotation and rotation.kind not in ("signed", "regular")):
-            return None
-        half_float = getattr(self.decoding.levels, "dtype", None) if self.bits == 16 else None
-        form = types.SimpleNamespace(
-            **vars(factors), rotation=rotation and rotation.kind, half_float=half_float
-        )
-        form._replace = lambda **changes: types.SimpleNamespace(**vars(form) | changes)
-        return form
-
-    @property
-    def shortcut(self) -> Any:
-        levels, factors = self.decoding.levels, self.decoding.factors
-        if factors and factors.int8_grid:
-            return Shortcut.INT8_GRID_TABLE if self.bits == 4 else None
-        if isinstance(levels, TableLevels):
-            return Shortcut.TABLE
-        return Shortcut.UNSIGNED_INTEGERS if levels == IntegerLevels("unsigned") else levels
 
     @abc.abstractmethod
     def nearest_codes(

@@ -90,9 +90,6 @@ class RingFormat(TwoSidedFormat):
     def output_multiple(self) -> int:
         return self.rotation_size
 
-    window = property(lambda self: self.level_kind.window)
-    hash = property(lambda self: self.level_kind.hash)
-
     def decode_block(self, words: Array, factors: Sequence[Array], codebook: Any) -> Array:
         strands = words.shape[1]
         own = words.reshape(-1, self.bits, SLAB, strands // STRANDS, STRANDS)

@@ -1,6 +1,7 @@
 """The formats that the Pallas kernels are tested in."""
 
 import gizquant_jax as gq
+from gizquant_jax._formats.levels import TableLevels
 from gizquant_jax._formats.trellis import RingFormat
 from gizquant_jax.pallas import common
 from tests.support.helpers import (
@@ -23,7 +24,9 @@ def representatives():
     # Formats that bring both a new class and new levels keep the list short.
     for news in (2, 1):
         for scheme in schemes:
-            traits = {type(scheme), scheme.decoding.levels}
+            levels = scheme.decoding.levels
+            kind = TableLevels if isinstance(levels, TableLevels) else levels
+            traits = {type(scheme), (kind, common.has_grid_table(scheme))}
             if len(traits - covered) >= news:
                 chosen.append(scheme.name)
                 covered |= traits
