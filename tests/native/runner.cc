@@ -1,6 +1,6 @@
 // Runs the native kernels without XLA, so that an emulator or a sanitizer can watch them.
 //
-// With no argument it lists this CPU's instruction sets. Given one of them, it answers the calls on
+// With no argument it lists this CPU's instruction sets. Given `answer`, it answers the calls on
 // its standard input. `runner.py` writes those and reads the answers.
 
 #include <iostream>
@@ -41,7 +41,7 @@ class ReadCall : public Call {
     }
   }
 
-  Matrices array(std::string_view name) const override {
+  Matrices find_array(std::string_view name) const override {
     const auto found = arrays_.find(std::string(name));
     return found == arrays_.end() ? Matrices{} : found->second;
   }
@@ -60,15 +60,10 @@ class ReadCall : public Call {
   std::vector<std::vector<char>> operands_, results_;
 };
 
-void answer_call(const Kernels& kernels) {
-  const std::map<std::string, Handler*> handlers{{"linear", linear},
-                                                 {"encode", encode},
-                                                 {"viterbi", viterbi},
-                                                 {"trellis_linear", trellis_linear}};
-  Handler* handler = handlers.at(read<std::string>());
+void answer_call() {
   const ReadCall call;
   std::vector<std::thread> threads;
-  handler(kernels, {3, [&](std::function<void()> task) { threads.emplace_back(task); }}, call);
+  answer({3, [&](std::function<void()> task) { threads.emplace_back(task); }}, call);
   for (std::thread& thread : threads) thread.join();
   call.write_results();
 }
@@ -76,10 +71,10 @@ void answer_call(const Kernels& kernels) {
 }  // namespace
 }  // namespace gizquant
 
-int main(int count, char** arguments) {
+int main(int count, char**) {
   if (count == 1) {
     for (const auto& kernels : gizquant::available_kernels()) std::cout << kernels.name << '\n';
     return 0;
   }
-  while (std::cin.peek() != EOF) gizquant::answer_call(gizquant::kernels_named(arguments[1]));
+  while (std::cin.peek() != EOF) gizquant::answer_call();
 }

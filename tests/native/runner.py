@@ -54,7 +54,7 @@ def instruction_sets(command):
     return subprocess.check_output(command, text=True).split()
 
 
-def _request(call):
+def _request(call, instruction_set):
     """A line of options, and a line for each array. An operand's bytes follow its line."""
 
     def line(*words):
@@ -64,19 +64,19 @@ def _request(call):
         return line(name, _DTYPES.index(array.dtype.name), *array.shape)
 
     operands = {name: array for name, array in call.operands.items() if array is not None}
+    named = call.options | {"handler": call.handler, "instruction_set": instruction_set}
     options = [
-        f"{name} {value if isinstance(value, str) else int(value)}"
-        for name, value in call.options.items()
+        f"{name} {value if isinstance(value, str) else int(value)}" for name, value in named.items()
     ]
-    parts = [line(call.handler, len(options), *options, len(operands), len(call.results))]
+    parts = [line(len(options), *options, len(operands), len(call.results))]
     parts += [header(name, array) + np.asarray(array).tobytes() for name, array in operands.items()]
     return b"".join([*parts, *(header(name, array) for name, array in call.results.items())])
 
 
 def run(command, instruction_set, calls):
     """The results of each call."""
-    requests = b"".join(map(_request, calls))
-    answers = io.BytesIO(subprocess.check_output([*command, instruction_set], input=requests))
+    requests = b"".join(_request(call, instruction_set) for call in calls)
+    answers = io.BytesIO(subprocess.check_output([*command, "answer"], input=requests))
 
     def read(result):
         data = answers.read(math.prod(result.shape) * result.dtype.itemsize)

@@ -45,7 +45,7 @@ class Call(NamedTuple):
         positions = {name: index for index, name in enumerate([*operands, *self.results])}
         attributes: dict[str, Any] = {
             name: value if isinstance(value, str) else np.int64(value)
-            for name, value in {**positions, **self.options}.items()
+            for name, value in {**positions, **self.options, "handler": self.handler}.items()
         }
         attributes["instruction_set"] = instruction_set or load().instruction_sets[-1]
         handler = jax.ffi.ffi_call(f"gizquant_{self.handler}", list(self.results.values()))
@@ -78,8 +78,8 @@ def _register(library: ctypes.CDLL) -> Library:
     library.gizquant_source_digest.restype = ctypes.c_uint64
     if _IS_CHECKOUT and library.gizquant_source_digest() != sources.digest():
         raise OSError("it was built from other sources")
-    for handler in _HANDLERS:
-        capsule = jax.ffi.pycapsule(library[f"gizquant_{handler}"])
+    capsule = jax.ffi.pycapsule(library.gizquant_call)
+    for handler in _HANDLERS:  # A name for each tells them apart in programs and profiles.
         jax.ffi.register_ffi_target(f"gizquant_{handler}", capsule, platform="cpu")
     if threads := cpu_quota():
         library.gizquant_limit_threads(ctypes.c_int64(threads))

@@ -1,37 +1,75 @@
-// The checks on a call's arguments that have to build their messages.
-
 #include "call.h"
 
+#include <algorithm>
 #include <string>
 
+#include "kernels.h"
+
 namespace gizquant {
+namespace {
+
+[[noreturn]] void refuse(std::string_view name, const std::string& complaint) {
+  throw std::invalid_argument(std::string(name) + " " + complaint);
+}
+
+std::string spell_shape(int64_t count, int64_t height, int64_t width) {
+  using std::to_string;
+  return "[" + to_string(count) + ", " + to_string(height) + ", " + to_string(width) + "]";
+}
+
+}  // namespace
+
+void Matrices::require(std::initializer_list<DType> dtypes) const {
+  if (std::find(dtypes.begin(), dtypes.end(), dtype) != dtypes.end()) return;
+  refuse(name, "has a dtype that the kernels do not read");
+}
+
+void Matrices::require(DType type, int64_t matrices, int64_t rows, int64_t columns) const {
+  require({type});
+  if (count == matrices && height == rows && width == columns) return;
+  refuse(name, "has the shape " + spell_shape(count, height, width) + ", not " +
+                   spell_shape(matrices, rows, columns));
+}
+
+Matrices Call::array(std::string_view name) const {
+  Matrices found = find_array(name);
+  found.name = name;
+  return found;
+}
 
 int Call::index_among(std::string_view name,
                       std::initializer_list<std::string_view> spellings) const {
-  const std::string_view chosen = text(name);
-  for (const std::string_view& spelling : spellings) {
-    if (spelling == chosen) return static_cast<int>(&spelling - spellings.begin());
-  }
-  throw std::invalid_argument(std::string(name) + " cannot be " + std::string(chosen));
+  const auto* found = std::find(spellings.begin(), spellings.end(), text(name));
+  if (found == spellings.end()) refuse(name, "cannot be " + std::string(text(name)));
+  return static_cast<int>(found - spellings.begin());
 }
 
-void require_dtype(const char* name, const Matrices& array, std::initializer_list<DType> allowed) {
-  for (DType dtype : allowed) {
-    if (array.dtype == dtype) return;
-  }
-  throw std::invalid_argument(std::string(name) + " has a dtype that the kernels do not read");
+const std::vector<Kernels>& available_kernels() {
+  static const std::vector<Kernels> kAvailable = [] {
+    std::vector<Kernels> found;
+#if defined(__aarch64__)
+    add_neon_kernels(found);
+#else
+    add_portable_kernels(found);
+#endif
+#if defined(__x86_64__)
+    add_avx2_kernels(found);
+    add_avx512_kernels(found);
+#endif
+    return found;
+  }();
+  return kAvailable;
 }
 
-void require_shape(const char* name, const Matrices& array, int64_t count, int64_t height,
-                   int64_t width) {
-  if (array.count == count && array.height == height && array.width == width) return;
-  auto spell = [](int64_t first, int64_t second, int64_t third) {
-    using std::to_string;
-    return "[" + to_string(first) + ", " + to_string(second) + ", " + to_string(third) + "]";
-  };
-  throw std::invalid_argument(std::string(name) + " has the shape " +
-                              spell(array.count, array.height, array.width) + ", not " +
-                              spell(count, height, width));
+void answer(const ThreadPool& pool, const Call& call) {
+  constexpr Handler* kHandlers[] = {linear, encode, viterbi, trellis_linear};
+  const int handler =
+      call.choice<int>("handler", {"linear", "encode", "viterbi", "trellis_linear"});
+  const std::string_view instruction_set = call.text("instruction_set");
+  for (const Kernels& kernels : available_kernels()) {
+    if (instruction_set == kernels.name) return kHandlers[handler](kernels, pool, call);
+  }
+  refuse("this CPU", "does not run the instruction set " + std::string(instruction_set));
 }
 
 }  // namespace gizquant

@@ -11,7 +11,7 @@ namespace gizquant {
 class Call {
  public:
   // An operand or a result. It is empty if the caller left it out.
-  virtual Matrices array(std::string_view name) const = 0;
+  Matrices array(std::string_view name) const;
   // These throw if the caller left the option out.
   virtual int64_t number(std::string_view name) const = 0;
   virtual std::string_view text(std::string_view name) const = 0;
@@ -23,6 +23,7 @@ class Call {
   }
 
  private:
+  virtual Matrices find_array(std::string_view name) const = 0;
   int index_among(std::string_view name, std::initializer_list<std::string_view> spellings) const;
 };
 
@@ -32,5 +33,8 @@ struct ThreadPool;
 // Each handler's file lists its arguments. It throws `std::invalid_argument` if they do not fit.
 using Handler = void(const Kernels&, const ThreadPool&, const Call&);
 Handler linear, encode, viterbi, trellis_linear;
+
+// Runs the handler and the instruction set that the call names.
+void answer(const ThreadPool& pool, const Call& call);
 
 }  // namespace gizquant

@@ -22,17 +22,12 @@ void encode(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
   const int64_t rows = round_up(outputs, kRowMultiple), blocks = ceil_div(inputs, kBlock);
 
   require(bits >= 2 && bits <= 4, "the native encoder takes 2 to 4 bits");
-  require_dtype("w", w, {DType::kF32, DType::kBF16, DType::kF16});
-  require_dtype("signs", signs, {DType::kF32});
-  require_shape("signs", signs, 1, 1, kBlock);
-  require_dtype("magnitudes", magnitudes, {DType::kF32});
-  require_shape("magnitudes", magnitudes, w.count, 1, int64_t{1} << (bits - 1));
-  require_dtype("starts", starts, {DType::kF32});
-  require_shape("starts", starts, w.count, 1, std::max<int64_t>(starts.width, 1));
-  require_dtype("codes", codes, {DType::kU32});
-  require_shape("codes", codes, w.count, blocks * 4 * bits, rows);
-  require_dtype("scales", scales, {DType::kBF16});
-  require_shape("scales", scales, w.count, blocks, rows);
+  w.require({DType::kF32, DType::kBF16, DType::kF16});
+  signs.require(DType::kF32, 1, 1, kBlock);
+  magnitudes.require(DType::kF32, w.count, 1, int64_t{1} << (bits - 1));
+  starts.require(DType::kF32, w.count, 1, std::max<int64_t>(starts.width, 1));
+  codes.require(DType::kU32, w.count, blocks * 4 * bits, rows);
+  scales.require(DType::kBF16, w.count, blocks, rows);
 
   const int64_t tiles = ceil_div(rows, kEncodedRows);
   parallel_for(pool, pool.threads, w.count * tiles, [&](int64_t task, int64_t) {

@@ -1,4 +1,4 @@
-// What the library exports: XLA's handlers, and what Python needs when it loads them.
+// What the library exports: the function that XLA calls, and what Python needs to load it.
 
 #include <algorithm>
 #include <atomic>
@@ -19,35 +19,16 @@ namespace ffi = xla::ffi;
 
 std::atomic<int64_t> thread_limit{INT64_MAX};
 
-DType dtype_of(ffi::DataType type) {
-  switch (type) {
-    case ffi::DataType::F32:
-      return DType::kF32;
-    case ffi::DataType::BF16:
-      return DType::kBF16;
-    case ffi::DataType::F16:
-      return DType::kF16;
-    case ffi::DataType::F8E4M3FN:
-      return DType::kE4M3;
-    case ffi::DataType::S8:
-      return DType::kS8;
-    case ffi::DataType::U8:
-      return DType::kU8;
-    case ffi::DataType::U16:
-      return DType::kU16;
-    case ffi::DataType::U32:
-      return DType::kU32;
-    case ffi::DataType::S32:
-      return DType::kS32;
-    default:
-      throw std::invalid_argument("an operand has a dtype that the kernels do not read");
-  }
-}
+// XLA's name for each `DType`, in their order.
+constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::BF16, ffi::F16, ffi::F8E4M3FN, ffi::S8,
+                                    ffi::U8,  ffi::U16,  ffi::U32, ffi::S32};
 
 Matrices matrices(const ffi::AnyBuffer& buffer) {
+  const auto* type = std::find(std::begin(kTypes), std::end(kTypes), buffer.element_type());
+  require(type != std::end(kTypes), "an array has a dtype that the kernels do not read");
   auto shape = buffer.dimensions();
   require(shape.size() == 3, "each operand and result must have three axes");
-  return {buffer.untyped_data(), dtype_of(buffer.element_type()), shape[0], shape[1], shape[2]};
+  return {buffer.untyped_data(), static_cast<DType>(type - kTypes), shape[0], shape[1], shape[2]};
 }
 
 // XLA's operands and results have only positions. So each comes with an attribute of its name,
@@ -57,7 +38,7 @@ class XlaCall : public Call {
   XlaCall(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
       : operands_(operands), results_(results), attributes_(attributes) {}
 
-  Matrices array(std::string_view name) const override {
+  Matrices find_array(std::string_view name) const override {
     if (!attributes_.contains(name)) return {};
     const size_t position = number(name), operands = operands_.size();
     if (position < operands) return matrices(value_of(operands_.get<ffi::AnyBuffer>(position)));
@@ -84,14 +65,12 @@ class XlaCall : public Call {
   ffi::Dictionary attributes_;
 };
 
-template <Handler* kHandler>
 ffi::Error handle(ffi::ThreadPool xla_pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   ffi::Dictionary attributes) {
   try {
-    const XlaCall call(operands, results, attributes);
     ThreadPool pool{std::clamp<int64_t>(xla_pool.num_threads(), 1, thread_limit),
                     [&](std::function<void()> task) { xla_pool.Schedule(std::move(task)); }};
-    kHandler(kernels_named(call.text("instruction_set")), pool, call);
+    answer(pool, XlaCall(operands, results, attributes));
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("gizquant: ") + error.what());
@@ -100,30 +79,14 @@ ffi::Error handle(ffi::ThreadPool xla_pool, ffi::RemainingArgs operands, ffi::Re
   }
 }
 
-template <Handler* kHandler>
-XLA_FFI_Error* answer(XLA_FFI_CallFrame* frame) {
-  XLA_FFI_DEFINE_HANDLER(
-      bound, handle<kHandler>,
-      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
-  return bound(frame);
-}
+XLA_FFI_DEFINE_HANDLER(
+    bound_handle, handle,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
 }  // namespace
 
-GIZQUANT_EXPORT XLA_FFI_Error* gizquant_linear(XLA_FFI_CallFrame* frame) {
-  return answer<linear>(frame);
-}
-
-GIZQUANT_EXPORT XLA_FFI_Error* gizquant_encode(XLA_FFI_CallFrame* frame) {
-  return answer<encode>(frame);
-}
-
-GIZQUANT_EXPORT XLA_FFI_Error* gizquant_viterbi(XLA_FFI_CallFrame* frame) {
-  return answer<viterbi>(frame);
-}
-
-GIZQUANT_EXPORT XLA_FFI_Error* gizquant_trellis_linear(XLA_FFI_CallFrame* frame) {
-  return answer<trellis_linear>(frame);
+GIZQUANT_EXPORT XLA_FFI_Error* gizquant_call(XLA_FFI_CallFrame* frame) {
+  return bound_handle(frame);
 }
 
 // The instruction sets that this CPU runs, slowest first, and then null.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 #include <vector>
 
 #include "encode.h"
@@ -39,8 +38,5 @@ void add_avx512_kernels(std::vector<Kernels>& found);
 void add_neon_kernels(std::vector<Kernels>& found);
 
 const std::vector<Kernels>& available_kernels();
-
-// Throws if this CPU does not run them.
-const Kernels& kernels_named(std::string_view name);
 
 }  // namespace gizquant

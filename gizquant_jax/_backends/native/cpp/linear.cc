@@ -41,19 +41,16 @@ struct Arguments {
 
 void check(const Arguments& arguments) {
   const Matrices &x = arguments.x, &y = arguments.y;
-  require_dtype("x", x, {DType::kF32});
-  require_dtype("y", y, {DType::kF32});
-  require_shape("y", y, x.count, x.height, y.width);
+  x.require({DType::kF32});
+  y.require(DType::kF32, x.count, x.height, y.width);
   const int64_t matrices = matrix_count(x, arguments.bounds), size = arguments.rotation_size;
   arguments.weights.check(matrices, y.width, x.width);
   if (!arguments.gains.empty()) {
-    require_dtype("gains", arguments.gains, {DType::kF32});
-    require_shape("gains", arguments.gains, matrices, 1, 1);
+    arguments.gains.require(DType::kF32, matrices, 1, 1);
   }
   if (arguments.rotation == RotationKind::kSignedHadamard) {
     require(size == kBlock, "a signed rotation takes 128 inputs");
-    require_dtype("signs", arguments.signs, {DType::kF32});
-    require_shape("signs", arguments.signs, 1, 1, kBlock);
+    arguments.signs.require(DType::kF32, 1, 1, kBlock);
   } else if (arguments.rotation == RotationKind::kRegularHadamard) {
     require(size > 0 && (size & (size - 1)) == 0 && size % 3 == 1 && x.width % size == 0,
             "a regular rotation takes a power of 4 that divides the inputs");

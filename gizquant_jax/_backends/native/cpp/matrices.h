@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
+#include <string_view>
 
 namespace gizquant {
 
@@ -25,8 +26,13 @@ struct Matrices {
   void* data = nullptr;
   DType dtype = DType::kF32;
   int64_t count = 0, height = 0, width = 0;
+  std::string_view name = "";
 
   bool empty() const { return count == 0 || height == 0 || width == 0; }
+
+  // These throw `std::invalid_argument` unless the array is as described.
+  void require(std::initializer_list<DType> dtypes) const;
+  void require(DType dtype, int64_t count, int64_t height, int64_t width) const;
 
   template <class T = char>
   T* matrix(int64_t index) const {
@@ -37,10 +43,6 @@ struct Matrices {
 inline void require(bool condition, const char* complaint) {
   if (!condition) throw std::invalid_argument(complaint);
 }
-
-void require_dtype(const char* name, const Matrices& array, std::initializer_list<DType> allowed);
-void require_shape(const char* name, const Matrices& array, int64_t count, int64_t height,
-                   int64_t width);
 
 inline int64_t ceil_div(int64_t count, int64_t divisor) { return (count + divisor - 1) / divisor; }
 

@@ -22,8 +22,7 @@ inline int64_t matrix_count(const Matrices& x, const Matrices& bounds) {
 // and the one after its last. Without it, each matrix takes all tokens of its entry in the stack.
 inline std::vector<TokenGroup> token_groups(const Matrices& x, const Matrices& bounds) {
   if (!bounds.empty()) {
-    require_dtype("bounds", bounds, {DType::kS32});
-    require_shape("bounds", bounds, x.count, bounds.height, 2);
+    bounds.require(DType::kS32, x.count, bounds.height, 2);
   }
   std::vector<TokenGroup> groups;
   for (int64_t matrix = 0; matrix < matrix_count(x, bounds); ++matrix) {

@@ -48,12 +48,9 @@ void viterbi(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
   require(bits >= kNarrowestOwn && bits <= kWidestOwn, "the search takes 2 to 6 bits");
   const int windows = 1 << own_window(bits);
   const int64_t rings = targets.height;
-  require_dtype("targets", targets, {DType::kF32});
-  require_shape("targets", targets, 1, rings, kRingSize);
-  require_dtype("levels", levels, {DType::kF32});
-  require_shape("levels", levels, 1, 1 << bits, windows >> bits);
-  require_dtype("codes", codes, {DType::kS32});
-  require_shape("codes", codes, 1, rings, kRingSize);
+  targets.require(DType::kF32, 1, rings, kRingSize);
+  levels.require(DType::kF32, 1, 1 << bits, windows >> bits);
+  codes.require(DType::kS32, 1, rings, kRingSize);
 
   const int64_t workers = std::min(pool.threads, rings);
   const auto costs = for_each_worker(workers, (kRingSize + 1) * (windows >> bits));
@@ -76,11 +73,9 @@ void trellis_linear(const Kernels& kernels, const ThreadPool& pool, const Call& 
           "a trellis has 1 to 8 bits, and a window of up to 16");
   require(x.width % kSpan == 0 && codes.width % kStrandMultiple == 0,
           "a trellis has a multiple of 64 columns, and of 32 rows");
-  require_dtype("x", x, {DType::kF32});
-  require_dtype("codes", codes, {DType::kU32});
-  require_shape("codes", codes, matrix_count(x, bounds), x.width / kTileSize * bits, codes.width);
-  require_dtype("y", y, {DType::kF32});
-  require_shape("y", y, x.count, x.height, 2 * codes.width);
+  x.require({DType::kF32});
+  codes.require(DType::kU32, matrix_count(x, bounds), x.width / kTileSize * bits, codes.width);
+  y.require(DType::kF32, x.count, x.height, 2 * codes.width);
   if (y.empty()) return;
 
   TrellisProduct product;

@@ -5,22 +5,20 @@
 namespace gizquant {
 namespace {
 
-void check_scale_array(const char* name, const Matrices& scale_array, int64_t count, int64_t rows,
-                       int64_t columns) {
+void check_scale_array(const Matrices& scale_array, int64_t count, int64_t rows, int64_t columns) {
   if (scale_array.empty()) return;
-  require_dtype(name, scale_array,
-                {DType::kF32, DType::kBF16, DType::kF16, DType::kE4M3, DType::kS8, DType::kU8});
-  require_shape(name, scale_array, count, scale_array.height, rows);
+  scale_array.require(
+      {DType::kF32, DType::kBF16, DType::kF16, DType::kE4M3, DType::kS8, DType::kU8});
+  scale_array.require(scale_array.dtype, count, scale_array.height, rows);
   require(columns % scale_array.height == 0,
           "the groups of a scale or an offset must divide the inputs");
 }
 
 void check_subs(const WeightStack& stack, int64_t count, int64_t rows, int64_t columns) {
   const Matrices &subs = stack.subs, &layout = stack.sub_layout;
-  require_dtype("subs", subs, {DType::kU16, DType::kU32});
-  require_shape("subs", subs, count, subs.height, rows);
-  require_dtype("sub_layout", layout, {DType::kS32});
-  require_shape("sub_layout", layout, stack.offsets.empty() ? 1 : 2, layout.height, 4);
+  subs.require({DType::kU16, DType::kU32});
+  subs.require(subs.dtype, count, subs.height, rows);
+  layout.require(DType::kS32, stack.offsets.empty() ? 1 : 2, layout.height, 4);
   require(!stack.scales.empty() && !layout.empty() && stack.zero_points.empty(),
           "sub-scales need scales and a layout, and exclude zero points");
   int64_t superblocks = stack.scales.height, inputs = columns / superblocks;
@@ -66,30 +64,26 @@ void WeightStack::check(int64_t count, int64_t rows, int64_t columns) const {
     const bool byte_floats = level_kind == LevelKind::kE4M3 || level_kind == LevelKind::kE5M2;
     require(bits >= (byte_floats ? 8 : 1) && bits <= 8,
             "the codes' width does not suit their kind");
-    require_dtype("table", table, {DType::kF32});
-    require_shape("table", table, count, 1, int64_t{1} << bits);
+    table.require(DType::kF32, count, 1, int64_t{1} << bits);
   }
   require(!int8_steps || bits <= 4 || level_kind == LevelKind::kIntegers,
           "INT8 products take only small tables and integers");
-  require_dtype("codes", codes, {DType::kU32});
-  require_shape("codes", codes, count, columns / 32 * bits, rows);
-  check_scale_array("scales", scales, count, rows, columns);
-  check_scale_array("offsets", offsets, count, rows, columns);
-  check_scale_array("zero_points", zero_points, count, rows, columns);
-  check_scale_array("multipliers", multipliers, count, rows, columns);
-  if (e8m0_scales) require_dtype("scales", scales, {DType::kU8});
-  if (packed_zero_points) require_dtype("zero_points", zero_points, {DType::kU8});
+  codes.require(DType::kU32, count, columns / 32 * bits, rows);
+  for (const Matrices* factors : {&scales, &offsets, &zero_points, &multipliers}) {
+    check_scale_array(*factors, count, rows, columns);
+  }
+  if (e8m0_scales) scales.require({DType::kU8});
+  if (packed_zero_points) zero_points.require({DType::kU8});
   if (!zero_points.empty()) {
     int64_t groups = zero_points.height * (packed_zero_points ? 2 : 1);
-    require_shape("scales", scales, count, groups, rows);
+    scales.require(scales.dtype, count, groups, rows);
     require(offsets.empty(), "offsets and zero points exclude each other");
   }
   if (centre && !offsets.empty()) {
-    require_shape("scales", scales, count, offsets.height, rows);
+    scales.require(scales.dtype, count, offsets.height, rows);
   }
   if (!row_scales.empty()) {
-    require_dtype("row_scales", row_scales, {DType::kF32});
-    require_shape("row_scales", row_scales, count, 1, rows);
+    row_scales.require(DType::kF32, count, 1, rows);
   }
   if (!subs.empty()) check_subs(*this, count, rows, columns);
 }

@@ -1,8 +1,8 @@
 // AVX2 with FMA and F16C: x86 CPUs since Haswell and Zen.
 
-#include "../simd/prelude.h"
-
 #if defined(__x86_64__)
+
+#include "../simd/prelude.h"
 
 #include <immintrin.h>
 
@@ -142,9 +142,5 @@ void gizquant::add_avx2_kernels(std::vector<Kernels>& found) {
   kernels.gemv_int8 = avx2::gemv_int8<>;
   found.push_back(kernels);
 }
-
-#else
-
-void gizquant::add_avx2_kernels(std::vector<Kernels>&) {}
 
 #endif

@@ -1,8 +1,8 @@
 // AVX-512, and its extensions for INT8 (VNNI) and bfloat16 products.
 
-#include "../simd/prelude.h"
-
 #if defined(__x86_64__)
+
+#include "../simd/prelude.h"
 
 #if defined(GIZQUANT_EMULATE_AVX512)  // So that the tests can run it on any x86 CPU.
 #include "emulated_avx512.h"
@@ -195,9 +195,5 @@ void gizquant::add_avx512_kernels(std::vector<Kernels>& found) {
   kernels.gemm_bfloat16 = avx512::bf16::gemm_bfloat16;
   found.push_back(kernels);
 }
-
-#else
-
-void gizquant::add_avx512_kernels(std::vector<Kernels>&) {}
 
 #endif

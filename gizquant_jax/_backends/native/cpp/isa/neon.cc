@@ -1,8 +1,8 @@
 // NEON, which every 64-bit Arm has, and its INT8 dot product (Apple, Graviton 2 and later).
 
-#include "../simd/prelude.h"
-
 #if defined(__aarch64__)
+
+#include "../simd/prelude.h"
 
 #include <arm_neon.h>
 
@@ -159,9 +159,5 @@ void gizquant::add_neon_kernels(std::vector<Kernels>& found) {
   kernels.gemm_int8 = neon::dot_product::gemm_int8;
   found.push_back(kernels);
 }
-
-#else
-
-void gizquant::add_neon_kernels(std::vector<Kernels>&) {}
 
 #endif

@@ -1,8 +1,8 @@
 // Kernels for any little-endian CPU, in the compiler's own vector types and without intrinsics.
 
-#include "../simd/prelude.h"
-
 #if !defined(__aarch64__)  // There, every CPU runs the NEON kernels.
+
+#include "../simd/prelude.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "bytes are read out of 32-bit words");
 
@@ -57,9 +57,5 @@ GIZQUANT_INLINE Words load_previous_strands(const uint32_t* words, int64_t first
 void gizquant::add_portable_kernels(std::vector<Kernels>& found) {
   found.push_back(portable::kKernels);
 }
-
-#else
-
-void gizquant::add_portable_kernels(std::vector<Kernels>&) {}
 
 #endif
