@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from gizquant_jax._backends import xla
+from gizquant_jax._backends.native import encode as native_encode
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.numbers import ceil_div
 from gizquant_jax._encoding import error_feedback, ldl, nearest
@@ -22,7 +23,7 @@ from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.scale_search import divide, stored_as
 
-TRIAL_SCALES = np.array([0.97, 1.0, 1.03, 1.06], np.float32)
+_TRIAL_SCALES = np.array([0.97, 1.0, 1.03, 1.06], np.float32)
 """Where a block has one scale, feedback runs at each of these multiples of plain rounding's."""
 _TRELLIS_BLOCK_SIZE = 256
 """A trellis feeds back no error within a tile, so its blocks need many tiles."""
@@ -81,6 +82,12 @@ def prepare(hessians: Array, scheme: Format, inputs: int) -> Feedback:
     return lax.map(factor, (resized(hessians, inputs, size), _is_input(inputs, size)))
 
 
+def prepare_for_native(stacked: Array, scheme: Format, inputs: int) -> native_encode.Feedback:
+    """From `[stack, blocks, size, size]`. The native encoder's formats rotate, so need no order."""
+    _, *factors = lax.map(lambda hessians: prepare(hessians, scheme, inputs), stacked)
+    return native_encode.Feedback._make([*factors, _TRIAL_SCALES])
+
+
 def _round(
     scheme: Format, codebook: Array | None, scale_arrays: Leaves, w: Array, feedback: Feedback
 ) -> tuple[Array, Array]:
@@ -119,7 +126,7 @@ def _round_at_best_scale(
         misses = targets - values * divide(scales.astype(jnp.float32), trial)
         return jnp.square(misses).sum(axis=0), {"codes": scheme.pack(codes), "scales": scales}
 
-    losses, leaves = jax.vmap(attempt)(jnp.asarray(TRIAL_SCALES))
+    losses, leaves = jax.vmap(attempt)(jnp.asarray(_TRIAL_SCALES))
     best = jnp.argmin(losses, axis=0)[None, None]
     return {name: jnp.take_along_axis(leaf, best, axis=0)[0] for name, leaf in leaves.items()}
 

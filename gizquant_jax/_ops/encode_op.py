@@ -37,14 +37,16 @@ class EncodeOp(WeightOperation):
     inputs_first: bool
     plain: bool
     """Whether each weight takes its nearest code, with no hessian, importance or key."""
+    within_blocks: bool = False
+    """Whether errors are fed back by the hessian's diagonal blocks, and not across outputs."""
 
     def unsupported(self) -> dict[Kind, str | None]:
         if self.scheme.decoding.is_trellis:
             native = None
-        elif self.plain:
+        elif self.plain or self.within_blocks:
             native = native_encode.unsupported(self.scheme)
         else:
-            native = "it only rounds to nearest"
+            native = "it only rounds to nearest, or feeds errors back within blocks"
         return {"pallas": "no Pallas kernel encodes", "native": native}
 
     def _view(self, w: Array) -> View:
@@ -125,6 +127,8 @@ class EncodeOp(WeightOperation):
 
             return self._weight(lax.map(encode_matrix, (w, guides)), w, "cpu")
         assert guides.codebook is not None
-        scheme = cast("Codebook", self.scheme)
-        codes, scales = native_encode.call(w, guides.codebook, scheme, self._view(w)).run()
+        scheme, view, feedback = cast("Codebook", self.scheme), self._view(w), None
+        if guides.hessian is not None:
+            feedback = block_feedback.prepare_for_native(guides.hessian, scheme, view.inputs)
+        codes, scales = native_encode.call(w, guides.codebook, scheme, view, feedback).run()
         return self._weight({"codes": codes, "scales": scales}, w, "cpu")

@@ -1,11 +1,13 @@
 """Error feedback from only the diagonal blocks of a hessian."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 import gizquant_jax as gq
-from tests.support.helpers import ENCODED, assert_same, dense, distance, gaussian
+from tests.support.helpers import ENCODED, NEEDS_NATIVE, assert_same, dense, distance, gaussian
 from tests.support.vector_format import Pairs
 
 OUTPUTS, INPUTS = 40, 320
@@ -69,6 +71,24 @@ def test_no_block_of_a_row_gets_worse_and_a_zero_hessian_rounds_plainly(format):
         assert (losses <= 1.001 * plain_losses).all()
         assert (losses < 0.99 * plain_losses).mean() > 0.5
     assert_same(gq.encode(w, format, hessian=0 * hessians), plain)
+
+
+@NEEDS_NATIVE
+@pytest.mark.parametrize(
+    "format", ["q4", *(pytest.param(f"q{bits}", marks=pytest.mark.slow) for bits in (2, 3, 5, 6))]
+)
+def test_the_native_encoder_does_as_xla_does(format, monkeypatch):
+    w = gaussian(OUTPUTS, INPUTS) * np.logspace(-20, 20, OUTPUTS, dtype=np.float32)[:, None]
+    hessians = block_hessians(activations(500), 128)
+    hessians[1] = 0
+    encode = functools.partial(gq.encode, format=format, hessian=hessians)
+    assert "gizquant_encode" in jax.jit(encode).lower(w).as_text()
+    native = encode(w)
+    monkeypatch.setenv("GIZQUANT_IMPLEMENTATION", "xla")
+    by_xla = encode(w)
+    # Where sums in another order change one code, the rest of that block changes too.
+    assert np.mean(native.codes == by_xla.codes) > 0.95
+    assert np.mean(native.scales == by_xla.scales) > 0.95
 
 
 def test_blocks_of_any_size_give_what_they_have():

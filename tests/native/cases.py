@@ -13,6 +13,7 @@ from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.narrow_floats import E4M3
 from gizquant_jax._core.token_groups import TokenGroups
+from gizquant_jax._encoding import block_feedback
 from gizquant_jax._formats import unpacked
 from gizquant_jax._formats.activations import with_int8_codebook
 from gizquant_jax._formats.base import TENSOR_SCALE
@@ -178,9 +179,22 @@ def of_every_byte():
 
 
 def encodings():
-    """Calls of the encoder: each width, dtype and order of axes, with ragged edges and a NaN."""
-    for bits, dtype, input_axis in [(2, jnp.float16, 1), (3, jnp.bfloat16, 0), (4, np.float32, 1)]:
+    """Calls of the encoder: each width, dtype and order of axes, with ragged edges and a NaN.
+
+    Each comes without error feedback, and with it.
+    """
+    x = gaussian(1, 3, 200, 128) * np.exp(gaussian(128, seed=1))
+    feedback = block_feedback.prepare_for_native(x.mT @ x, gq.formats.Codebook(4), 300)
+    for bits, dtype, input_axis in [
+        (2, jnp.float16, 1),
+        (3, jnp.bfloat16, 0),
+        (4, np.float32, 1),
+        (5, np.float32, 0),
+        (6, jnp.bfloat16, 1),
+    ]:
         scheme, book = gq.formats.Codebook(bits).with_codebook(None)
-        w = gaussian(1, 150, 300).astype(dtype)
+        w = gaussian(1, 70, 300).astype(dtype)
         w[0, 5, 5], w[0, 9] = np.nan, 0
-        yield encode.call(w, book[None], scheme, View(w.shape[1:], (input_axis,)))
+        w = w if input_axis else w.mT
+        for given in (None, feedback):
+            yield encode.call(w, book[None], scheme, View(w.shape[1:], (input_axis,)), given)

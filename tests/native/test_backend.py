@@ -176,7 +176,7 @@ def test_a_library_from_other_sources_is_not_used(monkeypatch):
         assert "built from other sources" in library.load.__wrapped__().unsupported_reason
 
 
-@pytest.mark.parametrize("format", ["q2", "q3", "q4"])
+@pytest.mark.parametrize("format", ["q2", "q3", "q4", "q5", "q6"])
 def test_the_native_encoder_is_as_good_as_xla_s(format, monkeypatch):
     w = gaussian(70, 300) * np.logspace(-20, 20, 70, dtype=np.float32)[:, None]
     encode = functools.partial(gq.encode, format=format)

@@ -1,4 +1,4 @@
-// Encoding to q2, q3 and q4 with a mirrored codebook: the search of `Codebook.fit`.
+// Encoding to q2 to q6 with a mirrored codebook, with or without error feedback within blocks.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,8 @@ struct Encoding {
   int64_t output_stride, input_stride;
   const float *signs, *magnitudes, *starts;  // `encode.cc` describes the arrays.
   int64_t start_count;
+  // These are null for plain rounding.
+  const float *feedback_matrices, *error_weights, *loss_triangles, *feedback_trials;
   int bits;
   int64_t rows;
   uint32_t* codes;
@@ -23,5 +25,9 @@ struct Encoding {
 
 // The kernels take at most this many rows at a time.
 constexpr int kEncodedRows = 64;
+// The search for a level is linear, so XLA's binary search is as fast for wider codes.
+constexpr int kMostEncodedBits = 6;
+// The scales at which error feedback is tried.
+constexpr int kFeedbackTrials = 4;
 
 }  // namespace gizquant

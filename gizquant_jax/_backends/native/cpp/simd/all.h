@@ -12,6 +12,8 @@
 #include "gemm_float.h"
 #include "choose_decoder.h"
 #include "tile.h"
+#include "nearest.h"
+#include "feedback.h"
 #include "encoder.h"
 #include "trellis_product.h"
 #include "viterbi.h"

@@ -1,7 +1,5 @@
-// The encoder of q2 to q4. Each lane works on its own row and nothing is fused, so all instruction
+// The encoder of q2 to q6. Each lane works on its own row and nothing is fused, so all instruction
 // sets write the same bytes.
-
-using Block = Floats[kBlock];
 
 // Loads a vector of rows of one block, with zeros beyond its edges.
 template <DType kType>
@@ -36,90 +34,8 @@ inline void rotate_block(const float* signs, Block& values) {
   }
 }
 
-GIZQUANT_INLINE Floats inverse_or_zero(Floats values) {
-  return values == 0 ? Floats{} : 1 / values;
-}
-
-template <int kBits>
-class BlockEncoder {
- public:
-  GIZQUANT_INLINE explicit BlockEncoder(const Encoding& encoding) : encoding_(encoding) {
-    const float* book = encoding.magnitudes;
-    for (int index = 0; index < kMagnitudes; ++index) magnitudes_[index] = splat(book[index]);
-    for (int index = 1; index < kMagnitudes; ++index) {
-      midpoints_[index - 1] = splat((book[index] + book[index - 1]) / 2);
-    }
-  }
-
-  // Refits the scale once from each start, and then refits the best of those once more.
-  GIZQUANT_INLINE Floats find_scale(const Block& values) const {
-    Floats mean = {};
-    for (const Floats& value : values) mean += magnitude(value);
-    mean /= kBlock;
-    Fit best = refit(values, mean * encoding_.starts[0]);
-    for (int64_t start = 1; start < encoding_.start_count; ++start) {
-      Fit fit = refit(values, mean * encoding_.starts[start]);
-      best.scale = fit.explained > best.explained ? fit.scale : best.scale;
-      best.explained = fit.explained > best.explained ? fit.explained : best.explained;
-    }
-    return refit(values, best.scale).scale;
-  }
-
-  // `codes` is the first word of these rows in this block.
-  GIZQUANT_INLINE void write_codes(const Block& values, Floats scale, uint32_t* codes) const {
-    const Floats inverse = inverse_or_zero(scale);
-    Words words[4 * kBits] = {};
-    for (int input = 0; input < kBlock; ++input) {
-      Floats target = values[input] * inverse;
-      Ints code = (target < 0) & kMagnitudes;
-      GIZQUANT_UNROLL
-      for (const Floats& midpoint : midpoints_)
-        code -= magnitude(target) > midpoint;  // True is -1.
-      const int run = input / 8, word = input / 2 % 4, half = input % 2;
-      GIZQUANT_UNROLL
-      for (int width = 4; width > 0; width /= 2) {
-        if ((kBits & width) == 0) continue;
-        const int start = kBits & ~(2 * width - 1);
-        Words field = as<Words>(code) >> start & ((1u << width) - 1);
-        words[4 * (start + run % width) + word] |= field << (run / width * width + 16 * half);
-      }
-    }
-    for (int word = 0; word < 4 * kBits; ++word) store(codes + word * encoding_.rows, words[word]);
-  }
-
- private:
-  static constexpr int kMagnitudes = 1 << (kBits - 1);
-
-  struct Fit {
-    Floats scale;
-    Floats explained;  // The norm of the scaled levels. A greater one leaves less error.
-  };
-
-  // The least-squares scale for the levels that are nearest at a trial scale.
-  GIZQUANT_INLINE Fit refit(const Block& values, Floats trial) const {
-    const Floats inverse = inverse_or_zero(trial);
-    Floats overlap = {}, energy = {};
-    for (const Floats& value : values) {
-      Floats target = magnitude(value) * inverse, level = magnitudes_[0];
-      GIZQUANT_UNROLL
-      for (int index = 1; index < kMagnitudes; ++index) {
-        level = target > midpoints_[index - 1] ? magnitudes_[index] : level;
-      }
-      overlap += level * magnitude(value);
-      energy += level * level;
-    }
-    Floats norm = {};
-    for (int lane = 0; lane < kLanes; ++lane) norm[lane] = std::sqrt(energy[lane]);
-    return {overlap * inverse_or_zero(energy), overlap * inverse_or_zero(norm)};
-  }
-
-  const Encoding& encoding_;
-  Floats magnitudes_[kMagnitudes], midpoints_[kMagnitudes - 1];
-};
-
-template <int kBits>
-void encode_width(const Encoding& encoding, int64_t first_row, int64_t rows) {
-  const BlockEncoder<kBits> encoder(encoding);
+inline void encode_rows(const Encoding& encoding, int64_t first_row, int64_t rows) {
+  const Codebook codebook(encoding);
   const int64_t blocks = ceil_div(encoding.inputs, kBlock);
   // These add up zero times the values, so they become NaN in each row that has one not finite.
   Floats zeros[kEncodedRows / kLanes] = {};
@@ -135,12 +51,18 @@ void encode_width(const Encoding& encoding, int64_t first_row, int64_t rows) {
         load_block<DType::kF32>(encoding, row, block, values);
       }
       rotate_block(encoding.signs, values);
-      const Words scale = to_bfloat16(encoder.find_scale(values));
-      zeros[vector] += values[0] * 0 + low_bfloat16(scale) * 0;
-      uint32_t* codes = encoding.codes + block * 4 * kBits * encoding.rows + row;
-      encoder.write_codes(values, low_bfloat16(scale), codes);
+      Floats scale = low_bfloat16(to_bfloat16(codebook.find_scale(values)));
+      zeros[vector] += values[0] * 0 + scale * 0;
+      const Floats inverse = inverse_or_zero(scale);
+      for (Floats& value : values) value *= inverse;
+      if (encoding.feedback_matrices)
+        BlockFeedback(encoding, codebook, block).improve(values, scale);
+      uint32_t* words = encoding.codes + block * 4 * encoding.bits * encoding.rows + row;
+      codebook.write_codes(values, words);
+      const Words scale_bits = to_bfloat16(scale);
       for (int lane = 0; lane < kLanes; ++lane) {
-        encoding.scales[block * encoding.rows + row + lane] = static_cast<uint16_t>(scale[lane]);
+        encoding.scales[block * encoding.rows + row + lane] =
+            static_cast<uint16_t>(scale_bits[lane]);
       }
     }
   }
@@ -151,10 +73,4 @@ void encode_width(const Encoding& encoding, int64_t first_row, int64_t rows) {
       encoding.scales[block * encoding.rows + first_row + row] = 0x7FC0;
     }
   }
-}
-
-inline void encode_rows(const Encoding& encoding, int64_t first_row, int64_t rows) {
-  if (encoding.bits == 2) return encode_width<2>(encoding, first_row, rows);
-  if (encoding.bits == 3) return encode_width<3>(encoding, first_row, rows);
-  encode_width<4>(encoding, first_row, rows);
 }
