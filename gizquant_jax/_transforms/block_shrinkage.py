@@ -1,7 +1,7 @@
 """Damping a hessian's diagonal blocks by a rule, where `shrinkage` would factor each many times.
 
-Blocks are usually measured on little text, so the damping is strong. On SmolLM2-135M it costs
-about 1% of the layers' error on text like the calibration's, and saves a tenth on other text.
+Blocks are usually measured on a little text that differs from what the model will meet, so the
+damping is strong. It was chosen on SmolLM2-135M, for 4 to 1,024 tokens and held-out text.
 """
 
 import jax
