@@ -86,7 +86,11 @@ def test_a_user_s_levels_get_the_decoder_that_their_values_allow(bits, levels, k
     def both(x, q):
         return [gq.linear(x, q, "native", activations=mode) for mode in (None, "int8")]
 
-    program = jax.jit(both).lower(x, q)
+    # Within `shard_map`, the levels are hardest to evaluate.
+    mesh = jax.make_mesh((2,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
+    program = jax.jit(jax.shard_map(both, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())).lower(
+        x, q
+    )
     assert f'level_kind = "{kind}"' in program.as_text()
     for y in program.compile()(x, q):
         assert distance(y, x @ (values[codes] * scales).T) < 2e-6

@@ -1,9 +1,9 @@
 """What the library is told of a format's levels, in the terms of `cpp/levels.h`."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -43,9 +43,11 @@ def _of_constant_levels(scheme: ScalarFormat, centre: int) -> LevelOptions:
             table = (np.arange(count) ^ flip) - (0 if encoding == "unsigned" else count // 2)
         case TableLevels(values, mirrored) if values:
             table = np.array([*values, *(-value for value in values if mirrored)])
-        case _:  # A user's format has only its methods.
-            with jax.ensure_compile_time_eval():
-                table = np.asarray(scheme.every_level(None))
+        case _:
+            # A user's format has only its methods. Another thread runs them outside this one's
+            # trace and mesh, which `ensure_compile_time_eval` cannot leave within `shard_map`.
+            with ThreadPoolExecutor(1) as thread:
+                table = np.asarray(thread.submit(scheme.every_level, None).result())
     return _of_table(table.astype(np.float32) - centre)
 
 
