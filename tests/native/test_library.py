@@ -6,30 +6,10 @@ import pytest
 
 from gizquant_jax._backends.native import library
 from tests.native import cases
+from tests.native.calling import failures, misfits, on_each_instruction_set
 from tests.support.helpers import NEEDS_NATIVE, assert_same
 
 pytestmark = NEEDS_NATIVE
-
-
-def failures(chosen):
-    all_results = on_each_instruction_set([case.call for case in chosen])
-    return [
-        f"{name}: {failure}"
-        for case, by_name in zip(chosen, all_results, strict=True)
-        for name, results in by_name.items()
-        if (failure := case.failure(results))
-    ]
-
-
-def on_each_instruction_set(calls):
-    """The results of each call, by instruction set. One program makes them all."""
-
-    def run(call, operands):
-        names = library.load().instruction_sets
-        return {name: call._replace(operands=operands).run(name) for name in names}
-
-    program = jax.jit(lambda all_operands: list(map(run, calls, all_operands)))
-    return program([call.operands for call in calls])
 
 
 @pytest.mark.slow
@@ -56,20 +36,6 @@ def test_the_encoder_writes_the_same_bytes():
     for results in on_each_instruction_set(list(cases.encodings())):
         for found in results.values():
             assert_same(found, results[library.load().instruction_sets[0]])
-
-
-def misfits(call):
-    """The call with one array longer along one axis, of another dtype, or without an axis."""
-    for field in ("operands", "results"):
-        arrays = getattr(call, field)
-        for name, array in arrays.items():
-            if array is None:
-                continue
-            grown = np.add(array.shape, np.eye(3, dtype=int))
-            others = [(tuple(map(int, shape)), array.dtype) for shape in grown]
-            for shape, dtype in [*others, (array.shape, np.int16), (array.shape[1:], array.dtype)]:
-                make = np.zeros if field == "operands" else jax.ShapeDtypeStruct
-                yield call._replace(**{field: arrays | {name: make(shape, dtype)}})
 
 
 def test_the_handler_refuses_arguments_that_do_not_fit():

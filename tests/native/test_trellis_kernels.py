@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.native import trellis_cases
-from tests.native.test_library import failures, misfits, on_each_instruction_set
+from tests.native.calling import failures, misfits, on_each_instruction_set
 from tests.support.helpers import NEEDS_NATIVE
 
 pytestmark = NEEDS_NATIVE
