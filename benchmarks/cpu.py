@@ -183,13 +183,21 @@ def errors():
 
 
 def convert():
-    """Converting gpt2, and ten copies of it in one checkpoint"""
+    """Converting gpt2 plainly, and ten copies of it in one checkpoint"""
     tensors = {name: np.asarray(w) for name, w in gq.load(GPT2).items()}
     with tempfile.TemporaryDirectory() as folder:
         large = Path(folder, "large")
         gq.save(large, {f"{n}.{name}": w.view() for n in range(10) for name, w in tensors.items()})
         for source, copies in ((GPT2, 1), (large, 10)):
-            words = "convert", source, "-o", f"{folder}/{copies}", "-q"
+            words = (
+                "convert",
+                source,
+                "-o",
+                f"{folder}/{copies}",
+                "-q",
+                "--plain",
+                "--no-embeddings",
+            )
             start = time.perf_counter()
             peak = peak_memory([*COMMAND, *words])
             taken = time.perf_counter() - start

@@ -38,7 +38,7 @@ def compare(sentences, folder: Path) -> dict:
             folder / f"{format}.onnx",
             folder / f"ort-{format}.onnx",
         )
-        gizquant("convert", source, "-o", paths[format], "-f", format, "-q")
+        gizquant("convert", source, "-o", paths[format], "-f", format, "--plain", "-q")
         quantizer = MatMulNBitsQuantizer(source, block_size=32, is_symmetric=format == "int4")
         quantizer.process()
         quantizer.model.save_model_to_file(str(paths[f"onnxruntime {format}"]))

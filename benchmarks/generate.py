@@ -71,7 +71,7 @@ def main(arguments):
         os.environ["XDG_CACHE_HOME"] = scratch  # So that the first run compiles.
         os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
         folder = f"{scratch}/smol"
-        gizquant("convert", SMOL, "-o", folder, "--embeddings", "--quiet")
+        gizquant("convert", SMOL, "-o", folder, "--plain", "--embeddings", "--quiet")
         for section in (speed, start):
             if not arguments.only or section.__name__ in arguments.only:
                 print(f"{section.__doc__}:", flush=True)

@@ -26,7 +26,9 @@ jax.jit(gq.fuse(apply, implementation=sys.argv[2])).lower(weights, x).compile()"
 def prompt():
     """Peak memory of `generate` with SmolLM2 in q4"""
     with tempfile.TemporaryDirectory() as scratch:
-        gizquant("convert", SMOL, "-o", folder := f"{scratch}/smol", "--embeddings", "--quiet")
+        gizquant(
+            "convert", SMOL, "-o", folder := f"{scratch}/smol", "--plain", "--embeddings", "--quiet"
+        )
         for tokens in (800, 8000):
             peak = peak_memory([*COMMAND, "generate", folder, "-p", " the" * tokens, "-n", 1])
             print(f"  {tokens} tokens: {peak / 1e6:.0f} MB")

@@ -37,6 +37,8 @@ def public_words():
     yield from (f"format {name}" for name in EVERY)
     for name, command in main.commands.items():
         yield from (f"gizquant {name} {' '.join(option.opts)}" for option in command.params)
+        for option in command.params:
+            yield from (f"gizquant {name} {negation}" for negation in option.secondary_opts)
 
 
 def test_public_names_and_signatures():

@@ -12,7 +12,7 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax.cli import main
-from tests.support.helpers import ROOT, run
+from tests.support.helpers import ROOT, run_as_typed
 from tests.support.public_api import public_names
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,7 +42,7 @@ def test_a_page_s_code_runs(page, gpt2, text, tmp_path, monkeypatch):
     if page.name != "README.md":  # A small model under the same name keeps this quick.
         shutil.copytree(gpt2, "openai-community/gpt2")
     for words in commands(page):
-        run(*words)
+        run_as_typed(*words)
     exec("\n".join(blocks(page, "python")), {})
 
 

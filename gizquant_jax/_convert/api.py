@@ -26,7 +26,8 @@ def convert(
     container: Literal["compressed-tensors"] | None = None,
     rules: Mapping[str, FormatLike] | Iterable[tuple[str, FormatLike]] = (),
     input_axes: Mapping[str, Axes] | Iterable[tuple[str, Axes]] = (),
-    embeddings: bool = False,
+    embeddings: bool | None = None,
+    plain: bool = False,
     windows: int = 16,
     imatrix: Source | None = None,
     bits: float | None = None,
@@ -38,20 +39,24 @@ def convert(
 ) -> str:
     """Quantize a checkpoint, or change its format or container, as `gizquant convert` does.
 
-    Tensors are read, converted and written one at a time. The output appears whole or not at all.
-    Progress and notes go to standard error.
+    A model that `models.load` can run is first calibrated quickly, on a built-in text. Tensors are
+    read, converted and written one at a time. The output appears whole or not at all. Progress and
+    notes go to standard error.
 
     Args:
         source: As for `load`.
         output: A folder, or a .safetensors, .gguf or .onnx file.
         format: A format, "keep" or "dense[:dtype]". By default "q4"; "k4" for GGUF; "int4" for ONNX
             and compressed-tensors; and "keep" for a source that is quantized already.
-        calibrate: The path of a text to calibrate on, or True for the model's own samples.
+        calibrate: For the slow and thorough calibration: the path of a text, or True for the
+            model's own samples.
         container: "compressed-tensors" writes a folder for transformers and vLLM.
         rules: Formats by shell patterns of whole names. The first match counts.
         input_axes: The axes that weights are summed over, by such patterns.
-        embeddings: Whether to pack the embeddings and the head too.
-        windows: How many windows of 512 tokens to calibrate on.
+        embeddings: True packs the embeddings and the head in `format`, and False leaves them dense.
+            By default, those of a language model are packed in a wider format.
+        plain: Whether to round each weight to its nearest code, with no calibration.
+        windows: How many windows of 512 tokens `calibrate` takes.
         imatrix: The path of llama.cpp's importance matrix, in place of `calibrate`.
         bits: A budget: the most bits a packed weight, on average.
         size: A budget: the most bytes in all of the output's files.
@@ -79,6 +84,8 @@ def convert(
         raise GizquantError("give one budget: a number of --bits, or a --size")
     if calibrate and imatrix is not None:
         raise GizquantError("give --calibrate or --imatrix, not both")
+    if plain and (calibrate or imatrix is not None):
+        raise GizquantError("--plain turns calibration off; give it or --calibrate or --imatrix")
     _check_number("windows", windows, numbers.Integral, 1, 4096)
     _check_number("shard_size", shard_size, numbers.Integral, 0)
     if bits is not None:
@@ -97,6 +104,7 @@ def convert(
             for pattern, axes in _pairs(input_axes)
         ),
         embeddings=embeddings,
+        plain=plain,
         calibrate=bool(calibrate),
         text=sample,
         windows=windows,

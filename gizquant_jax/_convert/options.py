@@ -17,7 +17,9 @@ class Options:
     """Patterns of names, with what they become. The first that matches counts."""
     input_axes: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """Patterns of names, with the axes that those weights are summed over."""
-    embeddings: bool = False
+    embeddings: bool | None = None
+    """Whether to pack them in `format`. By default, a language model's get a wider one."""
+    plain: bool = False
     calibrate: bool = False
     text: str | None = None
     """What to calibrate on. Without it, text is sampled from the model."""
@@ -33,6 +35,10 @@ class Options:
     @property
     def budgeted(self) -> bool:
         return self.bits is not None or self.size is not None
+
+    @property
+    def calibrates_quickly(self) -> bool:
+        return not (self.plain or self.calibrate or self.imatrix)
 
     @property
     def asks_to_round(self) -> bool:

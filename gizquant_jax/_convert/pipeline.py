@@ -15,6 +15,8 @@ import gizquant_jax
 from gizquant_jax import _trees
 from gizquant_jax._convert import finite, notes, recode, workers
 from gizquant_jax._convert import plan as planning
+from gizquant_jax._convert.blockwise import quick
+from gizquant_jax._convert.blockwise.quick import QuickHessians
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.plan import ConversionPlan
@@ -59,7 +61,7 @@ def convert(source: Source, output: Path, options: Options, progress: Progress) 
     if not options.overwrite:
         atomic.check_target(output, writing.is_folder(output), overwrite=False)
     if jax.process_count() > 1 and (options.calibrate or options.budgeted):
-        raise GizquantError("calibration and budgets go block by block; run them in one process")
+        raise GizquantError("--calibrate and budgets go block by block; run them in one process")
     original = reading.read(source)
     checkpoint, plan = _plan(source, original, output, options, progress)
     with _naming(source):
@@ -97,6 +99,7 @@ def _plan(
     with _naming(source):
         checkpoint, aliases = prepare(checkpoint, output, options, progress)
         plan = planning.make(checkpoint, container, options, aliases)
+    checkpoint = _without(checkpoint, plan.left_out)
     planned = {name: planning.abstract_entry(spec) for name, spec in plan.specs.items()}
     writing.check(container, checkpoint.entries | planned)
     if options.container == writing.COMPRESSED_TENSORS:
@@ -104,6 +107,12 @@ def _plan(
         converted = as_written(converted, options)
         plan = dataclasses.replace(plan, notes=plan.notes + compressed_tensors.check(converted))
     return checkpoint, plan
+
+
+def _without(checkpoint: Checkpoint, names: frozenset[str]) -> Checkpoint:
+    entries = {name: entry for name, entry in checkpoint.entries.items() if name not in names}
+    ties = {alias: name for alias, name in checkpoint.ties.items() if name not in names}
+    return dataclasses.replace(checkpoint, entries=entries, ties=ties)
 
 
 def _check_memory(checkpoint: Checkpoint, plan: ConversionPlan) -> None:
@@ -183,10 +192,25 @@ class _Job:
                 statistics.setdefault(name, {})["peak"] = peak
         return statistics
 
-    def _convert_tensor(self, specs: Mapping[str, Spec], name: str) -> Result:
+    @functools.cached_property
+    def quick_hessians(self) -> QuickHessians:
+        """They are measured at the first use, which must not be in a device's thread."""
+        packed = {name: spec for name, spec in self.plan.specs.items() if _trees.is_packed(spec)}
+        if not self.options.calibrates_quickly or not packed:
+            return QuickHessians({})
+        return quick.measure(
+            self.checkpoint, packed, self.options, self.store.folder, self.progress
+        )
+
+    def _converter(self, specs: Mapping[str, Spec]) -> Callable[[str], Result]:
+        return functools.partial(self._convert_tensor, specs, self.quick_hessians)
+
+    def _convert_tensor(
+        self, specs: Mapping[str, Spec], hessians: QuickHessians, name: str
+    ) -> Result:
         if name in self.store:
             return self.store.get(name)
-        statistics = self.statistics.get(name, {})
+        statistics = {"hessian": hessians.of(name), **self.statistics.get(name, {})}
         spec = specs[name]
         result = recode.recode(name, self.checkpoint.entries[name], spec, **statistics)
         if _is_slow(spec):
@@ -199,8 +223,7 @@ class _Job:
         atomic.check_target(self.output, is_folder, self.options.overwrite, self.source_files)
 
         def work() -> None:
-            convert_tensor = functools.partial(self._convert_tensor, self.plan.specs)
-            with workers.on_devices(convert_tensor, self.share) as result_of:
+            with workers.on_devices(self._converter(self.plan.specs), self.share) as result_of:
                 for name in self.share:
                     self.store.put(name, result_of(name))
 
@@ -241,12 +264,9 @@ class _Job:
     def _run_model(self) -> dict[str, Spec]:
         """Meet the budget and calibrate into the store. Returns the final specs."""
         from gizquant_jax._convert.blockwise import calibrate, choose_formats, disk_model
-        from gizquant_jax.models._decoder import built_in
-        from gizquant_jax.models._tensor_names import roles_of
 
         options, progress, store = self.options, self.progress, self.store
-        roles = roles_of(self.checkpoint)
-        model = disk_model.DiskModel(self.checkpoint, roles, built_in(roles.config), progress)
+        model = disk_model.DiskModel.of(self.checkpoint, progress)
         count = options.windows if options.calibrate else choose_formats.MEASURED_WINDOWS
 
         @functools.cache
@@ -258,10 +278,15 @@ class _Job:
                 )
             return windows if options.text is None else model.with_code_sample(windows)
 
+        def quick_hessian(name: str) -> np.ndarray | None:
+            return self.quick_hessians.of(name)
+
         specs = self.plan.specs
         if options.budgeted:
             container = writing.container_of(self.output)
-            specs = choose_formats.choose(model, self.plan, container, options, tokens, store)
+            specs = choose_formats.choose(
+                model, self.plan, container, options, tokens, store, quick_hessian
+            )
         if options.calibrate:
             self._note_finished(specs)
             calibrate.run(model, tokens(), specs, store, self.statistics)
@@ -280,9 +305,8 @@ class _Job:
             bar.update(specs[name].size)
             return result.value
 
-        convert_tensor = functools.partial(self._convert_tensor, specs)
         with (
-            workers.on_devices(convert_tensor, self.share) as result_of,
+            workers.on_devices(self._converter(specs), self.share) as result_of,
             self.progress.in_weights("writing", sum(spec.size for spec in specs.values())) as bar,
         ):
             copy_notes = self._write(path, specs, read_converted)

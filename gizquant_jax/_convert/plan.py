@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gizquant_jax import _trees
-from gizquant_jax._convert import conventions, notes
+from gizquant_jax._convert import conventions, language_models, notes
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.rules import Dense, Keep, first_matches, parse_target
@@ -48,6 +48,10 @@ _SPARED_FROM_RULE = Note(
     "stays as it is in spite of its rule, as with llama-quantize",
     "stay as they are in spite of their rules, as with llama-quantize",
 )
+_MASK_LEFT_OUT = Note(
+    "is an attention mask, which loaders make for themselves, and is left out",
+    "are attention masks, which loaders make for themselves, and are left out",
+)
 _FORCED_BY_RULE = Note(
     "follows its rule, but llama-quantize never changes it: llama.cpp may fail or give NaN",
     "follow their rules, but llama-quantize never changes them: llama.cpp may fail or give NaN",
@@ -63,6 +67,7 @@ class ConversionPlan:
     notes: list[str]
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)
     """Why a tensor is not packed by this conversion."""
+    left_out: frozenset[str] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +78,7 @@ class _Decision:
     note: Note | None = None
     target_applies: bool = True
     """False if the tensor is not of a sort that its format or rule is meant for."""
+    is_left_out: bool = False
 
 
 def abstract_entry(spec: Spec) -> Entry:
@@ -132,7 +138,7 @@ class _Planner:
     ) -> None:
         self.checkpoint = checkpoint
         self.container = container
-        self.packs_embeddings = options.embeddings
+        self.embeddings = options.embeddings
         has_quantized = any(map(_is_quantized, checkpoint.entries.values()))
         self.keeps_source = has_quantized and not options.asks_to_round
         tensor_of = {name: name for name in checkpoint.entries} | checkpoint.ties | dict(aliases)
@@ -143,6 +149,9 @@ class _Planner:
         default_options = for_vllm.default_options(checkpoint) if self.is_for_vllm else {}
         format = options.format or DEFAULT_FORMATS[options.container or container]
         self.default = parse_target(format, default_options)
+        self.table_format = self._default_table_format(options)
+        packs = isinstance(self.default, Format) and not self.keeps_source
+        self.masks = language_models.stored_masks(checkpoint) if packs else set()
         targets = [(pattern, parse_target(to, default_options)) for pattern, to in options.rules]
         self.rules = first_matches(targets, tensor_of)
         self.given_axes = first_matches(options.input_axes, tensor_of)
@@ -160,13 +169,36 @@ class _Planner:
             rule.pattern for name, rule in self.rules.items() if name not in self.kept_by_llama_cpp
         }
 
+    def _default_table_format(self, options: Options) -> Format | None:
+        """What the embeddings and the head become if nothing was said of them. None is dense."""
+        if options.embeddings is not None or not isinstance(self.default, Format):
+            return None
+        # vLLM, onnxruntime and ComfyUI, whose formats lie on an INT8 grid, need dense tables.
+        is_onnx = self.container == "onnx" or self.checkpoint.graph is not None
+        if self.is_for_vllm or is_onnx or self.default.decoding.on_int8_grid:
+            return None
+        if not language_models.is_language_model(self.checkpoint):
+            return None
+        if options.budgeted:  # The budget chooses their width, in the same family as the others'.
+            return self.default
+        return language_models.table_format(self.default, self.container)
+
+    def _is_default_table(self, name: str) -> bool:
+        entry = self.checkpoint.entries[name]
+        is_dense_table = self._kind(name) is Kind.EMBEDDING and not _is_quantized(entry)
+        return self.table_format is not None and is_dense_table and entry.spec.ndim == 2
+
     def decide(self, name: str) -> _Decision:
         rule = self.rules.get(name)
+        if name in self.masks and (rule is None or isinstance(rule.value, Format)):
+            return _Decision(note=_MASK_LEFT_OUT, target_applies=False, is_left_out=True)
         if rule is None and self._stays_as_in_source(name):
             return _Decision(reason=_KEPT_AS_IN_SOURCE)
         target = self.default if rule is None else rule.value
         if isinstance(target, Keep):
             return _Decision(reason=KEPT_ON_REQUEST)
+        if rule is None and self.table_format and self._is_default_table(name):
+            target = self.table_format
         decision = self._follow(name, target)
         if name not in self.kept_by_llama_cpp or decision.spec is None:
             return decision
@@ -181,7 +213,7 @@ class _Planner:
 
     def _stays_as_in_source(self, name: str) -> bool:
         """Of a quantized source, only dense embeddings are packed, and only on request."""
-        is_asked_for = self.packs_embeddings and self._kind(name) is Kind.EMBEDDING
+        is_asked_for = self.embeddings and self._kind(name) is Kind.EMBEDDING
         is_dense = not _is_quantized(self.checkpoint.entries[name])
         return self.keeps_source and not (is_asked_for and is_dense)
 
@@ -215,7 +247,9 @@ class _Planner:
             return None
         kind = self._kind(name)
         if kind is Kind.EMBEDDING:
-            return None if self.packs_embeddings else f"{kind}, without --embeddings"
+            if self.embeddings or self._is_default_table(name):
+                return None
+            return f"{kind}, without --embeddings" if self.embeddings is None else kind
         if kind is not Kind.LINEAR:
             return kind
         return None if graph is None or entry.packed else "not the weight of a MatMul or Gemm"
@@ -304,4 +338,5 @@ def make(
         budgetable=[name for name in packed if name not in planner.rules],
         notes=lines,
         reasons={name: str(each.reason) for name, each in decisions.items() if each.reason},
+        left_out=frozenset(name for name, each in decisions.items() if each.is_left_out),
     )

@@ -202,6 +202,17 @@ def calibrate_named(
     return _measured(apply, params, batches, run_finder(apply, (params, batches[0]), {}), names)
 
 
+def run_measured(
+    apply: Callable[..., Any], params: Any, batch: Any, names: Collection[str], block_size: int
+) -> tuple[Any, Sums]:
+    """The output for one batch, and the sums for the diagonal blocks of some weights' hessians."""
+    linears = run_finder(apply, (params, batch), {}).linears
+    weights, _ = _trees.flatten(params)
+    zeros = {name: _zero_sums(weights[name].shape, linears[name], block_size) for name in names}
+    accumulator = _Accumulator(linears, zeros, block_size)
+    return accumulator.watch(apply, (params, batch), {}), accumulator.sums()
+
+
 def _measured(
     apply: Callable[..., Any],
     params: Any,

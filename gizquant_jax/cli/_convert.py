@@ -50,20 +50,28 @@ _SAMPLE_FROM_MODEL = "\0"
     metavar="PATTERN=AXES",
     help="The axes that some weights are summed over, as in '*.w=0'.",
 )
-@click.option("--embeddings", is_flag=True, help="Pack the embeddings and the head too.")
+@click.option(
+    "--embeddings/--no-embeddings",
+    default=None,
+    help="Pack the embeddings and the head in --format, or leave them dense. "
+    "[default: those of a language model get a wider format]",
+)
+@click.option(
+    "--plain", is_flag=True, help="Round to the nearest codes, without the quick calibration."
+)
 @click.option(
     "--calibrate",
     is_flag=False,
     flag_value=_SAMPLE_FROM_MODEL,
     metavar="[FILE]",
-    help="Round for the least change on a text, or on the model's own samples.",
+    help="Calibrate slowly and thoroughly, on a text or on the model's own samples.",
 )
 @click.option(
     "--windows",
     default=16,
     type=click.IntRange(1, 4096),
     show_default=True,
-    help="Windows of 512 tokens to calibrate on.",
+    help="Windows of 512 tokens for --calibrate.",
 )
 @click.option(
     "--imatrix", type=_params.path, metavar="PATH", help="Round by llama.cpp's importance matrix."

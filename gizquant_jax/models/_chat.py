@@ -92,11 +92,21 @@ def sources_of(checkpoint: Checkpoint) -> dict[str, str]:
     return templates
 
 
-def template_of(checkpoint: Checkpoint) -> ChatTemplate:
+def _default_source(checkpoint: Checkpoint) -> str:
+    """Empty if the model has no template."""
     source = gguf_values(checkpoint).get(Keys.Tokenizer.CHAT_TEMPLATE)
     if source is None and not _special_tokens.has_gguf_tokenizer(checkpoint):
         source = sources_of(checkpoint).get("default")
-    if not source or not isinstance(source, str):
+    return source if isinstance(source, str) else ""
+
+
+def has_template(checkpoint: Checkpoint) -> bool:
+    return bool(_default_source(checkpoint))
+
+
+def template_of(checkpoint: Checkpoint) -> ChatTemplate:
+    source = _default_source(checkpoint)
+    if not source:
         raise GizquantError(
             "the model has no chat template; take its Instruct version, or generate without chat"
         )

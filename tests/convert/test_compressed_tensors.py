@@ -190,6 +190,7 @@ def test_the_function_does_what_the_command_does(llama, tmp_path):
         gq.formats.GGML("Q4_K"),
         rules={"*.mlp.*": "dense:float16"},
         input_axes={"*.q_proj.weight": 1},
+        embeddings=False,
         dry_run=True,
     )
     for words, mistake in [

@@ -18,7 +18,16 @@ import gizquant_jax as gq
 from gizquant_jax._convert import recode
 from gizquant_jax._core import memory
 from gizquant_jax.cli import main
-from tests.support.helpers import COMMAND, assert_same, dense, formats_in, gaussian, refusal, run
+from tests.support.helpers import (
+    COMMAND,
+    assert_same,
+    dense,
+    formats_in,
+    gaussian,
+    refusal,
+    run,
+    run_as_typed,
+)
 
 
 def contents(folder):
@@ -184,13 +193,13 @@ def test_running_out_of_memory_gets_one_line(numpy, gpt2, tmp_path, monkeypatch)
         return np.asarray(numpy.zeros((1 << 29, 1 << 29), np.uint8))
 
     monkeypatch.setattr(recode, "to_float32", beyond_any_address_space)
-    line = only_line("convert", gpt2, "-o", tmp_path / "out", "--quiet")
+    line = only_line("convert", gpt2, "-o", tmp_path / "out", "--quiet", "--plain")
     assert ".weight': the memory ran out" in line and "a machine with more" in line
 
 
 def test_a_full_disk_spoils_nothing(gpt2, tmp_path):
     run("convert", gpt2, "-o", output := tmp_path / "out", "-f", "keep")
-    before, words = contents(output), ["convert", gpt2, "-o", output, "--overwrite"]
+    before, words = contents(output), ["convert", gpt2, "-o", output, "--overwrite", "--plain"]
     # Past this limit on a file's size, writes fail as they do on a full disk.
     limited = """import resource, runpy
 resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
@@ -207,7 +216,7 @@ runpy.run_module("gizquant_jax", run_name="__main__")"""
 def test_a_killed_calibration_spoils_nothing_and_resumes(gpt2, text, tmp_path):
     run("convert", gpt2, "-o", output := tmp_path / "out")
     before, plain = contents(output), kl(output, gpt2, text)
-    words = ["convert", gpt2, "--calibrate", text, "--overwrite", "-o"]
+    words = ["convert", gpt2, "--calibrate", text, "--no-embeddings", "--overwrite", "-o"]
     with subprocess.Popen([*COMMAND, *words, output], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and len(list(tmp_path.glob(".*/work-*/*.safetensors"))) < 2:
             time.sleep(0.01)
@@ -261,7 +270,7 @@ def test_two_processes_write_the_same_bytes_as_one(gpt2, tmp_path):
         for process_id in "01"
     ]
     assert [process.wait(120) for process in processes] == [0, 0]
-    run("convert", gpt2, "-o", tmp_path / "one")
+    run_as_typed("convert", gpt2, "-o", tmp_path / "one")
     assert contents(tmp_path / "one") == contents(tmp_path / "two")
 
 
@@ -318,7 +327,7 @@ def encoder(monkeypatch):
 @pytest.fixture
 def trellis_job(tmp_path):
     save_file({name: gaussian(16, 128) for name in "abc"}, source := tmp_path / "in.safetensors")
-    return "convert", source, "-f", "t2", "-o", tmp_path / "out"
+    return "convert", source, "-f", "t2", "--plain", "--no-embeddings", "-o", tmp_path / "out"
 
 
 @pytest.mark.parametrize(
@@ -367,7 +376,7 @@ def test_a_changed_source_starts_again(encoder, trellis_job, tmp_path):
 @pytest.mark.slow
 def test_a_changed_source_is_calibrated_again(encoder, gpt2, text, tmp_path):
     source = shutil.copytree(gpt2, tmp_path / "in")
-    words = "convert", source, "--calibrate", text, "--windows", "2", "-o"
+    words = "convert", source, "--calibrate", text, "--windows", "2", "--no-embeddings", "-o"
     encoder.fail_at("h.1.mlp.c_fc.weight", OSError(errno.ENOSPC, "Full"), *words, tmp_path / "out")
     assert list(tmp_path.glob(".*/work-*/*.safetensors"))
     negate_unnoticed(source / "model.safetensors")

@@ -192,7 +192,7 @@ def test_convert_and_summary_say_what_stayed_dense(tmp_path):
     report = run("convert", source, "-o", output := tmp_path / "out").stdout
     assert report.splitlines()[1] == (
         "2 stayed dense: 8,192 weights (50.0%), 32.8 kB "
-        "(embedding or head, without --embeddings: 24.6 kB; router: 8.2 kB)"
+        "(embedding or head: 24.6 kB; router: 8.2 kB)"
     )
     subtotals = [" ".join(row.split()) for row in gq.summary(gq.load(output)).splitlines()[-3:-1]]
     assert subtotals == [

@@ -114,6 +114,16 @@ def temporaries(function, *args):
 
 
 def run(*words):
+    """As `run_as_typed`, but `convert` is quick: it rounds plainly and leaves the tables dense."""
+    if words[0] == "convert":
+        if not {"--calibrate", "--imatrix"} & set(words):
+            words += ("--plain",)
+        if "--embeddings" not in words:
+            words += ("--no-embeddings",)
+    return run_as_typed(*words)
+
+
+def run_as_typed(*words):
     """The result of a command that has to succeed."""
     result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
     assert result.exit_code == 0, result.output

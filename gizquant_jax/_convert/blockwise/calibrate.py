@@ -17,7 +17,6 @@ from gizquant_jax._io.placement import placed
 from gizquant_jax._transforms.batches import Repeats
 from gizquant_jax._transforms.quantize_blocks import Calibration, Target
 from gizquant_jax._transforms.taps import Block
-from gizquant_jax.errors import GizquantError
 
 _Statistics = Mapping[str, Mapping[str, Any]]
 """Further arguments of `encode`, by the name of a tensor."""
@@ -32,7 +31,7 @@ def run(
 ) -> None:
     """Put the blocks' packed matrices and the head into the store. Finished tensors are kept."""
     packed_specs = {name: spec for name, spec in specs.items() if _trees.is_packed(spec)}
-    _check_input_axes(model, packed_specs)
+    model.check_input_axes(packed_specs)
     batches = list(tokens[:, None])
     gradients = passes.backpropagated(model, batches, store)
     calibration = Calibration(batches, gradients, Repeats([tokens]))
@@ -45,16 +44,6 @@ def run(
         calibration.move_on(block, calibration.quantize(block, parts, pack))
         del block, pack  # Before the next one is read.
     _pack_head(model, calibration, packed_specs, store)
-
-
-def _check_input_axes(model: DiskModel, specs: Mapping[str, Quantized]) -> None:
-    for index, finder in enumerate(model.finders):
-        for part, linear in finder.linears.items():
-            name = model.names_at(index)[part]
-            if name in specs and specs[name].input_axes != linear.input_axes:
-                raise GizquantError(
-                    f"the model sums {name!r} over its other axis; leave --input-axis out"
-                )
 
 
 def _pack_into_store(

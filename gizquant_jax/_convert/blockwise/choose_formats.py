@@ -101,6 +101,7 @@ def choose(
     options: Options,
     tokens: Callable[[], np.ndarray],
     store: ResumeStore,
+    quick_hessian: Callable[[str], np.ndarray | None],
 ) -> dict[str, Spec]:
     """The plan's specs, with the formats of its budgetable tensors chosen.
 
@@ -121,7 +122,7 @@ def choose(
 
     def measure() -> np.ndarray:
         by_name = measure_sensitivities(
-            model, tokens(), probes, options.calibrate, MEASURED_WINDOWS, store
+            model, tokens(), probes, options.calibrate, MEASURED_WINDOWS, store, quick_hessian
         )
         return np.array([by_name[name] for name in probes])
 

@@ -1,7 +1,7 @@
 """A language model that stays on disk, for passes that need one block at a time."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -10,20 +10,25 @@ import numpy as np
 from jax import Array
 
 from gizquant_jax._convert import recode
+from gizquant_jax._convert.blockwise import built_in_text
 from gizquant_jax._convert.progress import Progress
+from gizquant_jax._core import memory
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax._transforms.find_linears import Finder, run_finder
 from gizquant_jax._transforms.taps import Block
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.models import _sampling
+from gizquant_jax.models import _chat, _decoder, _sampling
 from gizquant_jax.models import _tokenizer as tokenizers
 from gizquant_jax.models._evaluation import WINDOW, windows_of
 from gizquant_jax.models._model import checked_tokens, tensor_of
 from gizquant_jax.models._protocol import Decoder, without_cache
-from gizquant_jax.models._tensor_names import Roles
+from gizquant_jax.models._tensor_names import Roles, roles_of
 
 _SAMPLING_BATCH_SIZE = 16
 _WINDOWS_FOR_EACH_OF_CODE = 8
+_BYTES_PER_WEIGHT = 12
+"""A pass holds a block in float32, the one before it, and the temporaries of its products."""
 
 
 class DiskModel:
@@ -47,6 +52,27 @@ class DiskModel:
         self._steps = [(None, decoder.embed), *sublayers, (None, decoder.head)]
         self.head_index = len(self._steps) - 1
         self._params = functools.lru_cache(maxsize=1)(self._read_params)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, progress: Progress) -> "DiskModel":
+        """Raises a `GizquantError` that says why, if the checkpoint is no model that we can run."""
+        roles = roles_of(checkpoint)
+        return cls(checkpoint, roles, _decoder.built_in(roles.config), progress)
+
+    def check_blocks_fit(self) -> None:
+        for index in range(self.head_index):
+            entries = (self.checkpoint.entries[name] for name in self.names_at(index).values())
+            nbytes = _BYTES_PER_WEIGHT * sum(entry.spec.size for entry in entries)
+            memory.check_fits(nbytes, "running a block", "use a machine with more")
+
+    def check_input_axes(self, specs: Mapping[str, Quantized]) -> None:
+        for index, finder in enumerate(self.finders):
+            for part, linear in finder.linears.items():
+                name = self.names_at(index)[part]
+                if name in specs and specs[name].input_axes != linear.input_axes:
+                    raise GizquantError(
+                        f"the model sums {name!r} over its other axis; leave --input-axis out"
+                    )
 
     def block_at(self, index: int) -> Block:
         layer, function = self._steps[index]
@@ -85,6 +111,19 @@ class DiskModel:
         if text is None:
             return self._sampled(count, length)
         return self._windows_of(text, count, length)
+
+    def built_in_windows(self) -> np.ndarray:
+        tokenizer = tokenizers.of_checkpoint(self.checkpoint)
+        length = min(WINDOW, self.decoder.context)
+        tokens = built_in_text.windows(tokenizer, None, length)
+        try:
+            if _chat.has_template(self.checkpoint):
+                tokens = built_in_text.windows(
+                    tokenizer, _chat.template_of(self.checkpoint), length
+                )
+        except GizquantError as error:
+            self.progress.note(f"dialogue is calibrated as plain text, since {error}")
+        return checked_tokens(self.decoder, self.roles.vocabulary, tokens)
 
     def _windows_of(self, text: str, count: int, length: int) -> np.ndarray:
         tokens = windows_of(tokenizers.of_checkpoint(self.checkpoint), text, count, length)

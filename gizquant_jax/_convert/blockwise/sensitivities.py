@@ -1,6 +1,6 @@
 """The sensitivity of each weight of a model on disk, from which a budget chooses formats."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
@@ -26,11 +26,13 @@ def measure_sensitivities(
     calibrated: bool,
     windows: int,
     store: ResumeStore,
+    quick_hessian: Callable[[str], np.ndarray | None],
 ) -> dict[str, float]:
     """The sensitivity of each tensor to being rounded as its spec says.
 
     Gradients come from the last `windows` of `tokens`. If the conversion is `calibrated`, hessians
-    come from the others, so that error feedback is not judged on what it was fitted to.
+    come from the others, so that error feedback is not judged on what it was fitted to. Otherwise
+    `quick_hessian(name)` gives the hessian that a tensor will be rounded with, if any.
     """
     fitted_tokens = tokens[: max(len(tokens) - windows, 1) if calibrated else 0]
     measured, fitted = list(tokens[-windows:, None]), list(fitted_tokens[:, None])
@@ -45,7 +47,10 @@ def measure_sensitivities(
         del previous
         block, names, finder = model.block_at(index), model.names_at(index), model.finders[index]
         multiplied = [part for part in finder.linears if names[part] in specs]
-        hessians = passes.hessians(block, multiplied, fitted, repeats) if calibrated else {}
+        if calibrated:
+            hessians = passes.hessians(block, multiplied, fitted, repeats)
+        else:
+            hessians = {part: quick_hessian(names[part]) for part in multiplied}
         # The embedding shares its parameters with the head, so its probes are made here too.
         parts = names if index == model.head_index else multiplied
         probes = {
