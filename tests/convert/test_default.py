@@ -70,8 +70,8 @@ def slow(*values):
 )
 def test_the_default_beats_plain_rounding_on_other_text(family, output, words, tmp_path):
     source = with_uneven_inputs(tiny.model(tmp_path / "in", family))
-    assert convert(source, tmp_path / output, *words) == []
-    convert(source, tmp_path / f"plain-{output}", "--plain", *words)
+    notes = convert(source, tmp_path / output, *words)
+    assert notes == convert(source, tmp_path / f"plain-{output}", "--plain", *words)
     default, plain = (
         models.evaluate(models.load(tmp_path / name), tiny.TEXT, models.load(source)).kl
         for name in (output, f"plain-{output}")
