@@ -65,7 +65,7 @@ def _measured(
     model: DiskModel, names: Collection[str], block_size: int, folder: Path
 ) -> QuickHessians:
     batches = list(model.built_in_windows()[:, None])
-    files = {}
+    files: dict[str, Path] = {}
     for index in model.progress.over(range(model.head_index + 1), "calibrating"):
         block, name_of = model.block_at(index), model.names_at(index)
         owners = hessian_owners(model.finders[index], block.params)
