@@ -4,18 +4,19 @@ from matplotlib import pyplot, ticker
 
 # Each family's label, colour, marker and line.
 STYLES = {
-    "trellis": ("gizquant trellis, calibrated on text", "#7b2d8e", "o", "-"),
-    "calibrated": ("gizquant, calibrated on text", "#0b5cad", "o", "-"),
-    "budget": ("gizquant, calibrated, with a budget", "#009e73", "D", "-"),
-    "own samples": ("gizquant, on the model's own samples", "#0b5cad", "*", ""),
-    "plain": ("gizquant, plain rounding", "#7fb2e5", "o", ":"),
+    "quick": ("gizquant's default", "#c2185b", "P", "-"),
+    "trellis": ("gizquant trellis, --calibrate", "#7b2d8e", "o", "-"),
+    "calibrated": ("gizquant, --calibrate", "#0b5cad", "o", "-"),
+    "budget": ("gizquant, --calibrate and a budget", "#009e73", "D", "-"),
+    "own samples": ("gizquant, --calibrate on own samples", "#0b5cad", "*", ""),
+    "plain": ("gizquant, --plain", "#7fb2e5", "o", ":"),
     "llama.cpp, imatrix": ("llama.cpp with imatrix", "#d55e00", "s", "-"),
     "llama.cpp": ("llama.cpp", "#eeaa66", "s", ":"),
     "comfy-kitchen": ("comfy-kitchen", "#777777", "^", ""),
     "qwix": ("qwix int4, plain rounding", "#777777", "v", ""),
     "qwix, GPTQ": ("qwix int4, GPTQ", "#222222", "v", ""),
 }
-_NAMED = ("trellis", "calibrated", "llama.cpp, imatrix")
+_NAMED = ("quick", "trellis", "calibrated", "llama.cpp, imatrix")
 
 
 def _is_aside(family, name):

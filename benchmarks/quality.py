@@ -31,6 +31,7 @@ LIBRARIES = {
 # For each model and family, the settings, with the most KL that is aimed for.
 ROWS = {
     "gpt2": {
+        "quick": {"q3": None, "q4": 0.045, "q5": None},
         "calibrated": {"q3": 0.085, "q4": 0.02, "k4": 0.019, "w4": 0.025},
         "trellis": {"t2": None, "t3": 0.035, "t4": 0.0095},
         "budget": {"3.25": 0.027, "4.125": None},
@@ -45,6 +46,7 @@ ROWS = {
         "qwix, GPTQ": {"int4": None},
     },
     "SmolLM2-135M": {
+        "quick": {"q4": 0.085},
         "calibrated": {"q4": 0.048},
         "trellis": {"t4": 0.03},
         "own samples": {"q4": 0.065},
@@ -109,7 +111,8 @@ class Trials:
 
     def by_us(self, source, *options):
         path = self.folder / ("ours.gguf" if "k4" in options else "ours")
-        gizquant("convert", source, "-o", path, "--overwrite", "-q", *options)
+        tables = [] if "--embeddings" in options else ["--no-embeddings"]
+        gizquant("convert", source, "-o", path, "--overwrite", "-q", *tables, *options)
         return path
 
     def hessians(self):
@@ -133,12 +136,13 @@ class Trials:
     def file(self, family, setting):
         on_text = "--calibrate", self.calibration
         return {
-            "plain": lambda: self.by_us(self.source, "-f", setting),
+            "quick": lambda: self.by_us(self.source, "-f", setting),
+            "plain": lambda: self.by_us(self.source, "-f", setting, "--plain"),
             "calibrated": lambda: self.by_us(self.source, "-f", setting, *on_text),
             "trellis": lambda: self.by_us(self.source, "-f", setting, *on_text),
             "own samples": lambda: self.by_us(self.source, "-f", setting, "--calibrate"),
             "budget": lambda: self.by_us(self.source, "--bits", setting, *on_text),
-            "plain budget": lambda: self.by_us(self.source, "--bits", setting, "-f", "q4"),
+            "plain budget": lambda: self.by_us(self.source, "--bits", setting, "-f", "q4", "--plain"),
             "with embeddings": lambda: self.by_us(
                 self.source, "-f", setting, "--embeddings", *on_text
             ),
