@@ -142,7 +142,9 @@ class Trials:
             "trellis": lambda: self.by_us(self.source, "-f", setting, *on_text),
             "own samples": lambda: self.by_us(self.source, "-f", setting, "--calibrate"),
             "budget": lambda: self.by_us(self.source, "--bits", setting, *on_text),
-            "plain budget": lambda: self.by_us(self.source, "--bits", setting, "-f", "q4", "--plain"),
+            "plain budget": lambda: self.by_us(
+                self.source, "--bits", setting, "-f", "q4", "--plain"
+            ),
             "with embeddings": lambda: self.by_us(
                 self.source, "-f", setting, "--embeddings", *on_text
             ),

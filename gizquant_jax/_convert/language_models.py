@@ -14,8 +14,8 @@ _MASK = re.compile(r".*\.(attn|attention)\.(bias|masked_bias|causal_mask)")
 
 _EXTRA_TABLE_BITS = 2
 """No later layer can make up for the head's errors, so it needs more bits than other matrices."""
-_WIDEST_TABLE_BITS = 6
-"""Wider codebooks gain next to nothing, and are slow to decode."""
+_WIDEST_CODEBOOK_BITS = 6
+"""q7 and q8 are slow to decode."""
 
 
 def is_language_model(checkpoint: Checkpoint) -> bool:
@@ -37,10 +37,14 @@ def stored_masks(checkpoint: Checkpoint) -> set[str]:
     return set(filter(_MASK.fullmatch, checkpoint.entries))
 
 
-def table_format(scheme: Format, container: Container) -> Format:
+def table_format(scheme: Format, container: Container, calibrated: bool) -> Format:
     """The format of the embeddings and the head, beside matrices in `scheme`."""
-    if scheme.bits >= _WIDEST_TABLE_BITS and not scheme.decoding.is_trellis:
+    if scheme.bits > 8:
         return scheme
+    # A few of the head's inputs can be huge, and only feedback keeps errors away from those.
+    # Without it, a table in q6 more than doubles the loss of gpt2 in q4.
+    if not calibrated or scheme.bits >= _WIDEST_CODEBOOK_BITS:
+        return parse_format("q8_0")
     if container == "gguf" or scheme in GGUF_FORMATS.values():
         return parse_format("k6")
-    return parse_format(f"q{min(scheme.bits + _EXTRA_TABLE_BITS, _WIDEST_TABLE_BITS)}")
+    return parse_format(f"q{min(scheme.bits + _EXTRA_TABLE_BITS, _WIDEST_CODEBOOK_BITS)}")

@@ -34,6 +34,7 @@ from gizquant_jax._io.compressed_tensors import for_vllm
 from gizquant_jax._io.compressed_tensors import writer as compressed_tensors
 from gizquant_jax._io.reading import Source
 from gizquant_jax.errors import GizquantError
+from gizquant_jax.models._gguf_config import ROPE_DIVISORS
 
 _NOT_IN_IMATRIX = Note(
     "is not in the importance matrix, and is rounded without it",
@@ -44,16 +45,20 @@ _NOT_IN_IMATRIX = Note(
 def dry_run(source: Source, output: Path, options: Options, progress: Progress) -> str:
     """Say what `convert` would do. No tensor is read, and nothing is written."""
     checkpoint = reading.read(source, headers_only=True)
-    # Without values, a head that the config ties to the embeddings is taken to equal them.
     entries = {
-        name: dataclasses.replace(entry, read=functools.partial(np.zeros, 0))
+        name: dataclasses.replace(entry, read=functools.partial(_stand_in, name, entry.spec))
         for name, entry in checkpoint.entries.items()
     }
     checkpoint = dataclasses.replace(checkpoint, entries=entries)
-    checkpoint, plan = _plan(source, checkpoint, output, options, progress)
+    checkpoint, plan, options = _plan(source, checkpoint, output, options, progress)
     for note in plan.notes:
         progress.note(note)
     return Report(output, checkpoint, plan).before_writing(options)
+
+
+def _stand_in(name: str, spec: Spec) -> np.ndarray:
+    """Values for a dry run, with which a tied head equals the embeddings and a config is sound."""
+    return np.ones(spec.shape) if name == ROPE_DIVISORS else np.zeros(0)
 
 
 def convert(source: Source, output: Path, options: Options, progress: Progress) -> str | None:
@@ -63,7 +68,7 @@ def convert(source: Source, output: Path, options: Options, progress: Progress) 
     if jax.process_count() > 1 and (options.calibrate or options.budgeted):
         raise GizquantError("--calibrate and budgets go block by block; run them in one process")
     original = reading.read(source)
-    checkpoint, plan = _plan(source, original, output, options, progress)
+    checkpoint, plan, options = _plan(source, original, output, options, progress)
     with _naming(source):
         _check_memory(checkpoint, plan)
     sources = (*original.files, *original.sidecar_files)
@@ -93,12 +98,20 @@ def _naming(source: Source) -> Iterator[None]:
 
 def _plan(
     source: Source, checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
-) -> tuple[Checkpoint, ConversionPlan]:
-    """The checkpoint as the output's container needs it, and what becomes of its tensors."""
+) -> tuple[Checkpoint, ConversionPlan, Options]:
+    """The checkpoint as the output's container needs it, and what becomes of its tensors.
+
+    The options that are returned say `plain` if the model cannot be run.
+    """
     container = writing.container_of(output)
     with _naming(source):
         checkpoint, aliases = prepare(checkpoint, output, options, progress)
         plan = planning.make(checkpoint, container, options, aliases)
+        needs_model = options.calibrates_quickly and plan.packed_specs
+        if needs_model and (obstacle := quick.obstacle(checkpoint, plan.packed_specs)):
+            options = dataclasses.replace(options, plain=True)
+            plan = planning.make(checkpoint, container, options, aliases)
+            plan = dataclasses.replace(plan, notes=[obstacle, *plan.notes])
     checkpoint = _without(checkpoint, plan.left_out)
     planned = {name: planning.abstract_entry(spec) for name, spec in plan.specs.items()}
     writing.check(container, checkpoint.entries | planned)
@@ -106,7 +119,7 @@ def _plan(
         converted = dataclasses.replace(checkpoint, entries=checkpoint.entries | planned)
         converted = as_written(converted, options)
         plan = dataclasses.replace(plan, notes=plan.notes + compressed_tensors.check(converted))
-    return checkpoint, plan
+    return checkpoint, plan, options
 
 
 def _without(checkpoint: Checkpoint, names: frozenset[str]) -> Checkpoint:
@@ -132,7 +145,7 @@ def _read_importance(
         return {}
     from gizquant_jax._convert import imatrix
 
-    packed = {name: spec for name, spec in plan.specs.items() if _trees.is_packed(spec)}
+    packed = plan.packed_specs
     importance = imatrix.read(path, packed)
     if missing := [name for name in packed if name not in importance]:
         progress.note(_NOT_IN_IMATRIX.about(missing))
@@ -195,7 +208,7 @@ class _Job:
     @functools.cached_property
     def quick_hessians(self) -> QuickHessians:
         """They are measured at the first use, which must not be in a device's thread."""
-        packed = {name: spec for name, spec in self.plan.specs.items() if _trees.is_packed(spec)}
+        packed = self.plan.packed_specs
         if not self.options.calibrates_quickly or not packed:
             return QuickHessians({})
         return quick.measure(

@@ -69,6 +69,10 @@ class ConversionPlan:
     """Why a tensor is not packed by this conversion."""
     left_out: frozenset[str] = frozenset()
 
+    @property
+    def packed_specs(self) -> dict[str, Quantized]:
+        return {name: spec for name, spec in self.specs.items() if _trees.is_packed(spec)}
+
 
 @dataclasses.dataclass(frozen=True)
 class _Decision:
@@ -181,7 +185,8 @@ class _Planner:
             return None
         if options.budgeted:  # The budget chooses their width, in the same family as the others'.
             return self.default
-        return language_models.table_format(self.default, self.container)
+        calibrated = options.calibrate or options.calibrates_quickly
+        return language_models.table_format(self.default, self.container, calibrated)
 
     def _is_default_table(self, name: str) -> bool:
         entry = self.checkpoint.entries[name]

@@ -17,6 +17,7 @@ from gizquant_jax._core import memory
 from gizquant_jax._io import experts, reading
 from gizquant_jax._transforms.block_shrinkage import shrunk_blocks
 from tests.support import tiny
+from tests.support.architectures import LLAMA3
 from tests.support.helpers import assert_same, distance, formats_in, refusal, run_as_typed
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -70,6 +71,7 @@ def slow(*values):
 )
 def test_the_default_beats_plain_rounding_on_other_text(family, output, words, tmp_path):
     source = with_uneven_inputs(tiny.model(tmp_path / "in", family))
+    words = [*words, "--no-embeddings"]  # Plain rounding would get wider ones.
     notes = convert(source, tmp_path / output, *words)
     assert notes == convert(source, tmp_path / f"plain-{output}", "--plain", *words)
     default, plain = (
@@ -112,11 +114,6 @@ def with_a_tokenizer_that_raises(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def with_overflow(folder):
-    name = "h.1.ln_1.weight"
-    tiny.edit_tensors(folder, lambda tensors: tensors | {name: 1e30 * tensors[name]})
-
-
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -125,13 +122,13 @@ def with_overflow(folder):
         (lambda folder: tiny.update_json(folder / "config.json", model_type="new"), "model_type"),
         (lambda folder: tiny.update_json(folder / "config.json", n_layer=1), "has no place"),
         (with_a_tokenizer_that_raises, "WordLevel"),
-        (with_overflow, "overflow"),
     ],
 )
 def test_a_model_that_cannot_be_run_is_rounded_plainly(spoil, cause, gpt2, tmp_path):
     spoil(source := shutil.copytree(gpt2, tmp_path / "in"))
     [note] = convert(source, tmp_path / "default")
     assert "rounding plainly" in note and cause in note
+    assert convert(source, tmp_path / "planned", "--dry-run") == [note]
     assert convert(source, tmp_path / "plain", "--plain") == []
     assert_same(gq.load(tmp_path / "default"), gq.load(tmp_path / "plain"))
 
@@ -140,6 +137,22 @@ def test_so_is_one_whose_blocks_do_not_fit_into_memory(gpt2, tmp_path, monkeypat
     monkeypatch.setattr(memory, "limit", lambda: 1_000_000)
     [note] = convert(gpt2, tmp_path / "out")
     assert "rounding plainly" in note and "running a block takes" in note
+
+
+def test_so_is_one_whose_activations_overflow(gpt2, tmp_path):
+    source, norm = shutil.copytree(gpt2, tmp_path / "in"), "h.1.ln_1.weight"
+    tiny.edit_tensors(source, lambda tensors: tensors | {norm: 1e30 * tensors[norm]})
+    [note] = convert(source, tmp_path / "out")
+    assert "rounding plainly" in note and "'h.1.attn.c_attn.weight' overflow" in note
+    name = "h.0.mlp.c_fc.weight"
+    assert_same(gq.load(tmp_path / "out")[name], gq.encode(gq.load(gpt2)[name], "q4", 0))
+
+
+def test_a_dry_run_foresees_that_a_gguf_with_scaled_frequencies_runs(tmp_path):
+    source = tiny.llama(tmp_path / "in", rope_scaling=LLAMA3)
+    convert(source, floats := tmp_path / "floats.gguf", "-f", "keep")
+    assert planned(floats, tmp_path / "out")["output.weight"] == "q6"
+    assert "rope_freqs.weight" in formats_in(floats)
 
 
 def test_plain_is_nearest_rounding_and_excludes_calibration(gpt2, tmp_path):
@@ -153,13 +166,13 @@ def test_plain_is_nearest_rounding_and_excludes_calibration(gpt2, tmp_path):
     ("output", "words", "format"),
     [
         ("out", [], "q6"),
-        ("out", ["--plain"], "q6"),
+        ("out", ["--plain"], "q8_0"),
         ("out", ["--embeddings"], "q4"),
         ("out", ["--no-embeddings"], "float32"),
         ("out", ["--rule", "*embed*=q8", "--rule", "lm_head.*=q8"], "q8"),
         ("out", ["-f", "t2"], "q4"),
-        ("out", ["-f", "t6"], "q6"),
-        ("out", ["-f", "f8"], "f8"),
+        ("out", ["-f", "t6"], "q8_0"),
+        ("out", ["-f", "f16"], "f16"),
         ("out", ["-f", "k4"], "k6"),
         ("out", ["-f", "w4"], "float32"),
         ("out", ["-f", "keep"], "float32"),
@@ -175,7 +188,7 @@ def test_the_format_of_the_embeddings_and_the_head(output, words, format, llama,
     assert [formats[name] for name in names] == [format, format]
 
 
-@pytest.mark.parametrize(("kind", "format"), [("ForCausalLM", "q6"), ("Model", "float32")])
+@pytest.mark.parametrize(("kind", "format"), [("ForCausalLM", "q8_0"), ("Model", "float32")])
 def test_only_a_language_model_has_its_tables_packed(kind, format, tmp_path):
     source = tiny.llama(tmp_path / "in", model_type="new", architectures=[f"New{kind}"])
     assert planned(source, tmp_path / "out")[EMBEDDINGS] == format

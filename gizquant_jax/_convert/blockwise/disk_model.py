@@ -112,12 +112,13 @@ class DiskModel:
             return self._sampled(count, length)
         return self._windows_of(text, count, length)
 
-    def built_in_windows(self) -> np.ndarray:
+    def built_in_windows(self, chat: bool = True) -> np.ndarray:
+        """The built-in text. With `chat`, its dialogue is in the model's template, if any."""
         tokenizer = tokenizers.of_checkpoint(self.checkpoint)
         length = min(WINDOW, self.decoder.context)
         tokens = built_in_text.windows(tokenizer, None, length)
         try:
-            if _chat.has_template(self.checkpoint):
+            if chat and _chat.has_template(self.checkpoint):
                 tokens = built_in_text.windows(
                     tokenizer, _chat.template_of(self.checkpoint), length
                 )

@@ -27,6 +27,7 @@ from gizquant_jax._transforms.taps import Block
 from gizquant_jax.errors import GizquantError
 
 _BLOCK_SIZE_FOR_ANY_FORMAT = 256
+_ROUNDING_PLAINLY = "rounding plainly, since the model cannot be run to calibrate it: {}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +88,18 @@ def _measured(
     return QuickHessians(files)
 
 
+def obstacle(checkpoint: Checkpoint, specs: Mapping[str, Quantized]) -> str | None:
+    """A note on why the model cannot be run, if that can be seen beforehand."""
+    try:
+        model = DiskModel.of(checkpoint, Progress(quiet=True))
+        model.check_input_axes(specs)
+        model.check_blocks_fit()
+        model.built_in_windows(chat=False)
+    except Exception as error:  # Nobody asked for this pass, so no fault in it may stop the job.
+        return _ROUNDING_PLAINLY.format(error)
+    return None
+
+
 def measure(
     checkpoint: Checkpoint,
     specs: Mapping[str, Quantized],
@@ -94,17 +107,14 @@ def measure(
     work_folder: Path,
     progress: Progress,
 ) -> QuickHessians:
-    """The damped hessians of the tensors in `specs`. A model that cannot be run gets none."""
+    """The damped hessians of the tensors in `specs`, or none if running the model fails."""
     block_size = max(block_feedback.block_size(spec.scheme) for spec in specs.values())
     if options.budgeted:
         block_size = max(block_size, _BLOCK_SIZE_FOR_ANY_FORMAT)
     folder = Path(tempfile.mkdtemp(dir=work_folder))  # Each process has its own.
     try:
-        model = DiskModel.of(checkpoint, progress)
-        model.check_input_axes(specs)
-        model.check_blocks_fit()
-        return _measured(model, specs, block_size, folder)
-    except Exception as error:  # Nobody asked for this pass, so no fault in it may stop the job.
+        return _measured(DiskModel.of(checkpoint, progress), specs, block_size, folder)
+    except Exception as error:  # As in `obstacle`.
         shutil.rmtree(folder)
-        progress.note(f"rounding plainly, since the model cannot be run to calibrate it: {error}")
+        progress.note(_ROUNDING_PLAINLY.format(error))
         return QuickHessians({})
