@@ -28,15 +28,10 @@ def was_params(checkpoint: Checkpoint) -> bool:
     return [_GGUF_EMBEDDINGS] in checkpoint.paths.values() and describes_model(checkpoint)
 
 
-def _has_gguf_model_keys(checkpoint: Checkpoint) -> bool:
-    _, architecture = checkpoint.gguf_keys.get("general.architecture", (None, manifest.KEY))
-    return architecture != manifest.KEY
-
-
 def describes_model(checkpoint: Checkpoint) -> bool:
     """Whether it has a model's GGUF keys, or a config and tensors that are named to go with it."""
     has_config = "model_type" in checkpoint.config and _GGUF_EMBEDDINGS not in checkpoint.entries
-    return _has_gguf_model_keys(checkpoint) or has_config
+    return has_config or manifest.gguf_architecture(checkpoint) is not None
 
 
 @contextmanager
@@ -74,7 +69,7 @@ def check_names(output: Path, checkpoint: Checkpoint, source: Checkpoint) -> Non
     if not describes_model(source) or not any(map(_is_embeddings, checkpoint.entries)):
         return
     has_gguf_names = _GGUF_EMBEDDINGS in checkpoint.entries
-    if has_gguf_names != _has_gguf_model_keys(source):
+    if has_gguf_names != bool(manifest.gguf_architecture(source)):
         namer = "GGUF" if has_gguf_names else "transformers"
         cause = f"the tensors are named as in {namer}, unlike those of the config or keys"
     elif writing.container_of(output) == "gguf" and not has_gguf_names:

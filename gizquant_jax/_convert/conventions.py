@@ -27,17 +27,11 @@ _KEPT_BY_LLAMA_CPP = (
 _KEPT_NAME = re.compile("|".join(map(fnmatch.translate, _KEPT_BY_LLAMA_CPP)))
 
 
-def _gguf_architecture(checkpoint: Checkpoint) -> str | None:
-    """None unless this is a model for llama.cpp."""
-    _, architecture = checkpoint.gguf_keys.get("general.architecture", (None, manifest.KEY))
-    return None if architecture == manifest.KEY else architecture
-
-
 def check_nvfp4_for_llama_cpp(checkpoint: Checkpoint, name: str) -> None:
     """Refuse to encode a tensor whose scale llama.cpp might leave out."""
     from gizquant_jax._io.gguf import files as gguf
 
-    architecture = _gguf_architecture(checkpoint)
+    architecture = manifest.gguf_architecture(checkpoint)
     is_unscaled = architecture and not gguf.applies_tensor_scale(architecture, name)
     if is_unscaled or name == nvfp4_scales.UNSCALED:
         raise GizquantError(
@@ -48,7 +42,7 @@ def check_nvfp4_for_llama_cpp(checkpoint: Checkpoint, name: str) -> None:
 
 def kept_by_llama_cpp(checkpoint: Checkpoint) -> set[str]:
     """The tensors that must stay as they are, if this is a model for llama.cpp."""
-    if _gguf_architecture(checkpoint) is None:
+    if manifest.gguf_architecture(checkpoint) is None:
         return set()
     return {
         name

@@ -79,6 +79,12 @@ class Description:
         )
 
 
+def gguf_architecture(checkpoint: Checkpoint) -> str | None:
+    """None unless GGUF keys describe a model. Our own architecture stands for bare tensors."""
+    _, architecture = checkpoint.gguf_keys.get("general.architecture", (None, KEY))
+    return None if architecture == KEY else architecture
+
+
 def _refuse_unknown(keys: Iterable[str], known: Iterable[str]) -> None:
     if unknown := sorted(set(keys) - set(known)):
         raise GizquantError(f"its description has the unknown {unknown}; upgrade gizquant-jax")

@@ -63,9 +63,8 @@ def _read_files(path: Path, sidecar_files: Sequence[Path]) -> Checkpoint:
 
 def _overruled_sidecars(checkpoint: Checkpoint) -> list[str]:
     """Patterns of the files that do not count. As in llama.cpp, a GGUF's own keys describe it."""
-    _, architecture = checkpoint.gguf_keys.get("general.architecture", (None, manifest.KEY))
     patterns: list[str] = []
-    if architecture != manifest.KEY:  # Ours stands for bare tensors, which describe no model.
+    if manifest.gguf_architecture(checkpoint) is not None:
         patterns += file_names.CONFIG_FILES
     if "tokenizer.ggml.tokens" in checkpoint.gguf_keys:
         patterns += file_names.TOKENIZER_FILES

@@ -9,7 +9,6 @@ _ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
 GPT2 = Architecture(
     name="gpt2",
     matrices=("attn_qkv", "attn_output", "ffn_up", "ffn_down"),
-    hf_modules=r"wte|wpe|ln_f|lm_head|h\.\d+\.(ln_[12]|(attn|mlp)\.c_\w+)",
     rms_norm=False,
     rope=False,
     fused_qkv=True,
@@ -21,19 +20,13 @@ GPT2 = Architecture(
 LLAMA = Architecture(
     name="llama",
     matrices=(*_ATTENTION, "ffn_gate", "ffn_up", "ffn_down"),
-    hf_modules=(
-        r"embed_tokens|norm|lm_head|layers\.\d+\."
-        r"((input|post_attention)_layernorm|self_attn\.([qkvo]_proj|[qk]_norm)|mlp\.\w+_proj)"
-    ),
     gguf_biases=("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"),
     gguf_rope_pairs=True,
     gguf_rope_divisors=True,
     gguf_free_head_size=True,
 )
 
-QWEN2 = Architecture(
-    "qwen2", LLAMA.matrices, LLAMA.hf_modules, gguf_biases=("attn_q", "attn_k", "attn_v")
-)
+QWEN2 = Architecture("qwen2", LLAMA.matrices, gguf_biases=("attn_q", "attn_k", "attn_v"))
 
 QWEN3 = dataclasses.replace(
     QWEN2, name="qwen3", qk_norm=True, gguf_biases=(), gguf_free_head_size=True

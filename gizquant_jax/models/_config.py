@@ -30,8 +30,6 @@ class Architecture:
     """Its `general.architecture` in GGUF."""
     matrices: tuple[str, ...] = dataclasses.field(repr=False)
     """The matrices of a block, such as "attn_q"."""
-    hf_modules: str = dataclasses.field(repr=False)
-    """A pattern for the names of transformers' modules, without the base model's prefix."""
     rms_norm: bool = True
     """Whether norms are RMSNorm, rather than LayerNorm with a bias."""
     rope: bool = True

@@ -1,4 +1,4 @@
-"""The names, the config and the tokenizer files under which transformers knows a decoder."""
+"""The config and the tokenizer files by which transformers knows a decoder."""
 
 import dataclasses
 import json
@@ -24,45 +24,7 @@ _MODEL_TYPES = {
     QWEN3: ("qwen3", "Qwen3ForCausalLM"),
     QWEN3_MOE: ("qwen3_moe", "Qwen3MoeForCausalLM"),
 }
-_GPT2_MODULES = {
-    "token_embd": "transformer.wte",
-    "position_embd": "transformer.wpe",
-    "output_norm": "transformer.ln_f",
-    "output": "lm_head",
-    "blk": "transformer.h",
-    "attn_norm": "ln_1",
-    "attn_qkv": "attn.c_attn",
-    "attn_output": "attn.c_proj",
-    "ffn_norm": "ln_2",
-    "ffn_up": "mlp.c_fc",
-    "ffn_down": "mlp.c_proj",
-}
-_LLAMA_MODULES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "blk": "model.layers",
-    "attn_norm": "input_layernorm",
-    **{f"attn_{each}": f"self_attn.{each}_proj" for each in "qkv"},
-    **{f"attn_{each}_norm": f"self_attn.{each}_norm" for each in "qk"},
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate_inp": "mlp.gate",
-    **{f"ffn_{each}": f"mlp.{each}_proj" for each in ("gate", "up", "down")},
-    **{f"ffn_{each}_exps": f"mlp.experts.{each}_proj" for each in ("gate", "up", "down")},
-}
-_MIXTRAL_MODULES = _LLAMA_MODULES | {
-    "ffn_gate_inp": "block_sparse_moe.gate",
-    "ffn_gate_exps": "block_sparse_moe.experts.w1",
-    "ffn_down_exps": "block_sparse_moe.experts.w2",
-    "ffn_up_exps": "block_sparse_moe.experts.w3",
-}
 _LLAMA3_ORIGINAL_CONTEXT = 8192
-
-
-def name_of(config: Config, part: str) -> str:
-    modules = {GPT2: _GPT2_MODULES, MIXTRAL: _MIXTRAL_MODULES}.get(config.family, _LLAMA_MODULES)
-    return ".".join(modules.get(word, word) for word in part.split("."))
 
 
 def config_values(config: Config) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """All that generating, evaluating, calibrating and budgets know of a model's computation."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 import jax
@@ -19,7 +19,7 @@ A position may be written twice: first by a prefill chunk's padding, and then by
 """
 
 
-class Sublayer(Protocol):
+class Sublayer(Hashable, Protocol):
     """One step of a block that adds to the residual stream, such as attention."""
 
     def __call__(
@@ -31,7 +31,7 @@ class Sublayer(Protocol):
         """
 
 
-class Decoder(Protocol):
+class Decoder(Hashable, Protocol):
     """A causal language model as pure functions of dense weights. It holds no weights itself.
 
     Its functions are keys of compiled programs, so alike blocks should share their sublayers.

@@ -22,7 +22,7 @@ from gizquant_jax.models._orientation import Parts
 from gizquant_jax.models._origin import Origin, formats_of
 from gizquant_jax.models._protocol import Params
 from gizquant_jax.models._special_tokens import has_gguf_tokenizer
-from gizquant_jax.models._tensor_names import EMBEDDINGS, HEAD, roles_of
+from gizquant_jax.models._tensor_names import EMBEDDINGS, HEAD, hf_name, roles_of
 
 _FLOAT16_ERROR = 2.0**-10
 """Twice what rounding to float16 costs a tensor, in norm, if its values are in float16's range."""
@@ -91,7 +91,7 @@ def _for_transformers(
     if len(set(own_names.values())) < len(own_names) or own_names.keys() != parts.keys():
         own_names = {}
     entries = {
-        own_names.get(part) or _hf_export.name_of(config, part): entry
+        own_names.get(part) or hf_name(config, part): entry
         for part, entry in _orientation.for_transformers(config, parts).items()
     }
     files = {}

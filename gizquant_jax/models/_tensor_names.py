@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +14,7 @@ from gizquant_jax._io.checkpoint import Checkpoint, Entry
 from gizquant_jax._io.safetensors.methods.layers import is_for_activations
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _gguf_config, _hf_config
+from gizquant_jax.models._architectures import GPT2, MIXTRAL
 from gizquant_jax.models._config import Config
 from gizquant_jax.models._settings import Settings, gguf_values
 
@@ -23,14 +23,38 @@ EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 _BASE_MODEL = re.compile(r"^(transformer|model)\.")
 _BUFFER = re.compile(r"(.*\.)?(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 """Constants that some checkpoints carry, and that transformers too computes for itself."""
-_GGUF_ARCHITECTURES = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
-
-_MIXTURE = re.compile(r"layers\.(\d+)\.(?:mlp|block_sparse_moe)\.(.*)")
-_MIXTURE_PARTS = {
-    "gate": "ffn_gate_inp",
-    **dict.fromkeys(("experts.gate_proj", "experts.w1"), "ffn_gate_exps"),
-    **dict.fromkeys(("experts.up_proj", "experts.w3"), "ffn_up_exps"),
-    **dict.fromkeys(("experts.down_proj", "experts.w2"), "ffn_down_exps"),
+_GPT2_MODULES = {
+    "token_embd": "transformer.wte",
+    "position_embd": "transformer.wpe",
+    "output_norm": "transformer.ln_f",
+    "output": "lm_head",
+    "blk": "transformer.h",
+    "attn_norm": "ln_1",
+    "attn_qkv": "attn.c_attn",
+    "attn_output": "attn.c_proj",
+    "ffn_norm": "ln_2",
+    "ffn_up": "mlp.c_fc",
+    "ffn_down": "mlp.c_proj",
+}
+_LLAMA_MODULES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk": "model.layers",
+    "attn_norm": "input_layernorm",
+    **{f"attn_{each}": f"self_attn.{each}_proj" for each in "qkv"},
+    **{f"attn_{each}_norm": f"self_attn.{each}_norm" for each in "qk"},
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.gate",
+    **{f"ffn_{each}": f"mlp.{each}_proj" for each in ("gate", "up", "down")},
+    **{f"ffn_{each}_exps": f"mlp.experts.{each}_proj" for each in ("gate", "up", "down")},
+}
+_MIXTRAL_MODULES = _LLAMA_MODULES | {
+    "ffn_gate_inp": "block_sparse_moe.gate",
+    "ffn_gate_exps": "block_sparse_moe.experts.w1",
+    "ffn_down_exps": "block_sparse_moe.experts.w2",
+    "ffn_up_exps": "block_sparse_moe.experts.w3",
 }
 
 Shape = tuple[int, ...]
@@ -62,13 +86,12 @@ def roles_of(checkpoint: Checkpoint) -> Roles:
     Any experts must be stacked.
     """
     entry_names = {name: name for name in checkpoint.entries} | checkpoint.ties
-    keys = gguf_values(checkpoint)
     # A GGUF file that describes a model rules over any config.json beside it.
-    described_by_gguf = keys.get(gguf.Keys.General.ARCHITECTURE, manifest.KEY) != manifest.KEY
+    described_by_gguf = manifest.gguf_architecture(checkpoint) is not None
     if described_by_gguf:
         divisors_name = entry_names.pop(_gguf_config.ROPE_DIVISORS, None)
         divisors = np.asarray(checkpoint.entries[divisors_name].read()) if divisors_name else None
-        config = _gguf_config.read(keys, entry_names, divisors)
+        config = _gguf_config.read(gguf_values(checkpoint), entry_names, divisors)
     else:
         config = _hf_config.read(checkpoint.config)
         if checkpoint.metadata.get("format") == "mlx":  # mlx-lm reads a key of its own.
@@ -108,26 +131,31 @@ def _is_idle_bias(checkpoint: Checkpoint, names: Mapping[str, str], part: str) -
     return is_bias and has_weight and not checkpoint.entries[names[part]].read().any()
 
 
+def hf_name(config: Config, part: str) -> str:
+    """What transformers calls a part."""
+    modules = {GPT2: _GPT2_MODULES, MIXTRAL: _MIXTRAL_MODULES}.get(config.family, _LLAMA_MODULES)
+    return ".".join(modules.get(word, word) for word in part.split("."))
+
+
 def _hf_parts(config: Config, entry_names: Mapping[str, str]) -> dict[str, str]:
     """The entry for each part, among tensors that are named as in transformers."""
-    name_map = gguf.get_tensor_name_map(_GGUF_ARCHITECTURES[config.architecture], config.layers)
+    modules = (name.rpartition(".")[0] for name in (*_shapes(config, 0), HEAD))
+    module_of = {_BASE_MODEL.sub("", hf_name(config, module)): module for module in modules}
     names: dict[str, str] = {}
     for name, entry_name in entry_names.items():
         if _BUFFER.fullmatch(name):
             continue
         module, _, kind = _BASE_MODEL.sub("", name).rpartition(".")
-        # The map also knows Meta's and GGUF's own names, whose rows are in another rotary order.
-        is_known = re.fullmatch(config.family.hf_modules, module)
-        gguf_module = name_map.get_name(module) if is_known else None
-        mixture = _MIXTURE.fullmatch(module)
-        if config.experts and mixture and mixture[2] in _MIXTURE_PARTS:
-            gguf_module = f"blk.{mixture[1]}.{_MIXTURE_PARTS[mixture[2]]}"
-        if gguf_module is None:
+        if config.family is MIXTRAL:  # Newer checkpoints name its parts as Qwen's are named.
+            module = module.replace(".mlp.", ".block_sparse_moe.")
+            module = module.replace("gate_proj", "w1").replace("down_proj", "w2")
+            module = module.replace("up_proj", "w3")
+        if module not in module_of:
             raise GizquantError(
                 f"{name!r} has no place in transformers' {config.architecture} decoder of "
                 f"{config.layers} layers; take the weights that go with this config.json"
             )
-        part = f"{gguf_module}.{kind}"
+        part = f"{module_of[module]}.{kind}"
         if names.setdefault(part, entry_name) != entry_name:
             raise GizquantError(f"{name!r} and {names[part]!r} are both {part}; remove one")
     return names
