@@ -1,6 +1,7 @@
 """The files that a folder output holds beside its weights, and what becomes of those it finds."""
 
 import dataclasses
+import fnmatch
 import json
 import re
 import shutil
@@ -22,6 +23,8 @@ from gizquant_jax._io.safetensors import shards as safetensors_shards
 from gizquant_jax.errors import GizquantError
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_DIFFUSERS_WEIGHTS = "diffusion_pytorch_model*"
+"""diffusers would go on reading these, and not the new weights beside them."""
 _READ_BY_LOADERS = (
     *("config.json", "generation_config.json", "*processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "tekken.json", "*.tiktoken"),
@@ -30,6 +33,7 @@ _READ_BY_LOADERS = (
     *("special_tokens_map.json", "added_tokens.json", file_names.ADAPTER_CONFIG),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
     *QUANTIZATION_FILES,
+    _DIFFUSERS_WEIGHTS,
 )
 """Patterns of the names that shape whichever model is loaded from their folder."""
 _USUAL_LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "NOTICE.md")
@@ -130,8 +134,10 @@ def prepare_to_replace(folder: Path, stage: Path, whole_model: bool) -> None:
 
 
 def _inherit_sidecars(folder: Path, stage: Path, weights: Checkpoint) -> None:
-    if file_names.has_adapter([file.name for file in folder.iterdir()]):
+    names = sorted(file.name for file in folder.iterdir())
+    if file_names.has_adapter(names):
         _refuse_leftovers(folder, [file_names.ADAPTER_CONFIG])
+    _refuse_leftovers(folder, fnmatch.filter(names, _DIFFUSERS_WEIGHTS))
     for file in model_files(folder):
         if not _WEIGHTS.fullmatch(file.name) and file.name not in QUANTIZATION_FILES:
             shutil.copy2(file, stage / file.name, follow_symlinks=False)

@@ -67,18 +67,11 @@ def _tokenizer_values(checkpoint: Checkpoint, vocabulary: int) -> dict[str, Any]
     for role, token in zip(END_ROLES, _ends(tokenizer, vocabulary), strict=False):
         values[GGUF_ID_KEYS[role]] = token
 
-    adds_begin = special.adds.get("bos", tokenizer.adds_begin) and Keys.Tokenizer.BOS_ID in values
-    if adds_begin != tokenizer.adds_begin:
-        warnings.warn(
-            "add_bos_token in tokenizer_config.json contradicts tokenizer.json; the GGUF follows "
-            "the former, as llama.cpp's converter does",
-            stacklevel=1,
-        )
-    values[Keys.Tokenizer.ADD_BOS] = adds_begin
+    # transformers follows tokenizer.json's post-processor, whatever tokenizer_config.json says.
+    values[Keys.Tokenizer.ADD_BOS] = tokenizer.adds_begin and Keys.Tokenizer.BOS_ID in values
     probe = tokenizer.inner.encode("a")
     appends_end = probe.special_tokens_mask[-1:] == [1] and probe.ids[-1] in tokenizer.ends[:1]
-    if appends_end or "eos" in special.adds:
-        values[Keys.Tokenizer.ADD_EOS] = special.adds.get("eos", appends_end)
+    values[Keys.Tokenizer.ADD_EOS] = appends_end
     return values
 
 

@@ -38,8 +38,6 @@ class SpecialTokens:
     texts: dict[str, str]
     ids: dict[str, list[int]]
     """The ids that configs or GGUF keys give. A model may have several for "eos"."""
-    adds: dict[str, bool] = dataclasses.field(default_factory=dict)
-    """Whether the token is added to every text, where the files say so."""
     added: tuple[AddedToken, ...] = ()
     """Tokens that are matched whole, in the order of their ids."""
     extra_texts: tuple[str, ...] = ()
@@ -83,10 +81,7 @@ def _from_gguf(keys: Mapping[str, Any]) -> SpecialTokens:
         for token, role in enumerate(("unk", "bos", "eos")):  # SentencePiece's own defaults.
             ids[role] = ids[role] or [token]
     texts = {role: str(tokens[i]) for role in ids for i in ids[role] if i < len(tokens)}
-    adds = {}
-    if Keys.Tokenizer.ADD_BOS in keys:
-        adds["bos"] = settings.flag(Keys.Tokenizer.ADD_BOS, False)
-    return SpecialTokens(texts, ids, adds, end_texts=LLAMA_CPP_END_TOKENS)
+    return SpecialTokens(texts, ids, end_texts=LLAMA_CPP_END_TOKENS)
 
 
 def _text(token: Any) -> str | None:
@@ -112,8 +107,6 @@ def _from_sidecars(checkpoint: Checkpoint) -> SpecialTokens:
         role: [token for config in configs for token in _ids(Settings(config), f"{role}_token_id")]
         for role in GGUF_ID_KEYS
     }
-    flags = {role: named.get(f"add_{role}_token") for role in ("bos", "eos")}
-    adds = {role: flag for role, flag in flags.items() if isinstance(flag, bool)}
     try:
         added = tuple(_added_tokens(checkpoint, named, {*texts.values(), *extra_texts}))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -121,7 +114,7 @@ def _from_sidecars(checkpoint: Checkpoint) -> SpecialTokens:
             f"the added tokens in tokenizer_config.json or added_tokens.json are damaged "
             f"({error!r}); download the files again"
         ) from None
-    return SpecialTokens(texts, ids, adds, added, extra_texts)
+    return SpecialTokens(texts, ids, added, extra_texts)
 
 
 def _added_tokens(

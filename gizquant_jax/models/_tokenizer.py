@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
+from gguf import Keys
 
 from gizquant_jax._io.checkpoint import Checkpoint, read_json_bytes
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _gguf_vocabulary, _special_tokens
-from gizquant_jax.models._settings import gguf_values
+from gizquant_jax.models._settings import Settings, gguf_values
 from gizquant_jax.models._special_tokens import SpecialTokens
 
 
@@ -38,9 +39,10 @@ def of_checkpoint(checkpoint: Checkpoint, replacement: Path | None = None) -> To
     """The model's own tokenizer or, with the model's special tokens, another tokenizer.json."""
     special = _special_tokens.of_checkpoint(checkpoint)
     if replacement is None and _special_tokens.has_gguf_tokenizer(checkpoint):
-        inner, usually_adds_begin = _gguf_vocabulary.read(gguf_values(checkpoint))
+        keys = gguf_values(checkpoint)
+        inner, usually_adds_begin = _gguf_vocabulary.read(keys)
         begin = next(iter(special.ids["bos"]), None)
-        adds_begin = special.adds.get("bos", usually_adds_begin)
+        adds_begin = Settings(keys).flag(Keys.Tokenizer.ADD_BOS, usually_adds_begin)
         return Tokenizer(inner, begin, _ends(inner, special), adds_begin)
 
     path = replacement or checkpoint.sidecar_file("tokenizer.json")
