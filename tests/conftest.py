@@ -13,7 +13,9 @@ os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILING)
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
+import collections
 import gc
+import random
 
 import hypothesis
 import jax
@@ -29,9 +31,29 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every case of every test")
+
+
+def usual_cases(items):
+    """The cases without the mark `full`. Of a test with `sample(n)`, always the same n."""
+    by_test = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("full"):
+            by_test[item.path.name, item.originalname].append(item)
+    for (_, name), cases in by_test.items():
+        if mark := cases[0].get_closest_marker("sample"):
+            cases = random.Random(name).sample(cases, min(*mark.args, len(cases)))
+        yield from cases
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """One worker takes all of a file's tests of a format, so that the other compiles none of it."""
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        usual = set(usual_cases(items))
+        config.hook.pytest_deselected(items=[item for item in items if item not in usual])
+        items[:] = [item for item in items if item in usual]
+    # One worker takes all of this file's tests of a format, so that the other compiles none of it.
     for item in items:
         format = getattr(item, "callspec", None) and item.callspec.params.get("format")
         if isinstance(format, str) and item.path.name == "test_every_format.py":

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import json
 import pickle
+import re
 import tomllib
 
 import jax
@@ -145,3 +146,11 @@ def test_every_package_is_installed():
     packages = [name for name, path in modules().items() if path.name == "__init__.py"]
     full_names = {f"gizquant_jax.{name}".removesuffix(".__init__") for name in packages}
     assert set(settings["tool"]["setuptools"]["packages"]) == full_names
+
+
+def test_no_test_imports_another():
+    imports = re.compile(r"(?m)^\s*(?:from|import) (tests\S*)")
+    found = {
+        name for path in ROOT.glob("tests/**/*.py") for name in imports.findall(path.read_text())
+    }
+    assert found and {name for name in found if not name.startswith("tests.support")} == set()

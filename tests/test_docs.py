@@ -12,10 +12,43 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax.cli import main
-from tests.support.helpers import ROOT, run_as_typed
+from tests.support.helpers import ROOT, distance, run_as_typed, sampled
 from tests.support.public_api import public_names
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
+QUICK_NOTEBOOKS = ["1-formats", "4-gguf-w4-onnx", "5-your-own-format"]
+NUMBER = re.compile(r"\d+(?:\.\d+)?(?:e[-+]\d+)?")
+
+CLAIMS = {
+    "README.md": {
+        "# q4, float32[768, 3072], 4.125 bits a weight": (
+            "'q4, float32[768, 3072], 4.125 bits a weight' in repr(q)"
+        ),
+        "# It loads again without a template": (
+            "(gq.fuse(apply)(gq.load('model.safetensors'), x) == y).all()"
+        ),
+    },
+    "api.md": {
+        "# The same as x @ q.T, and as x @ gq.decode(q).T": (
+            "(y == x @ q.T).all() and distance(y, x @ gq.decode(q).T) < 1e-5"
+        ),
+        "# Arrays again": "distance(apply(rounded, x), y) < 1e-5",
+        "# The tokens are sorted by expert": (
+            "distance(y[3:], x[3:] @ gq.decode(experts)[2].T) < 1e-5"
+        ),
+        "# Each now has its hessian": "all(each.hessian.any() for each in linears.values())",
+        "# Or nested=True, without a template": (
+            "tree.keys() == gq.load('model.safetensors', nested=True).keys() == params.keys()"
+        ),
+    },
+    "trellis.md": {
+        "turns on error feedback": (
+            "distance(y, x @ w.T) < distance(x @ gq.encode(w, 't4').T, x @ w.T)"
+        )
+    },
+}
+"""What a comment says of a result, as an expression that holds after its block of code."""
 
 
 def blocks(page, language):
@@ -43,7 +76,12 @@ def test_a_page_s_code_runs(page, gpt2, text, tmp_path, monkeypatch):
         shutil.copytree(gpt2, "openai-community/gpt2")
     for words in commands(page):
         run_as_typed(*words)
-    exec("\n".join(blocks(page, "python")), {})
+    names, claims = {"distance": distance}, dict(CLAIMS.get(page.name, {}))
+    for block in blocks(page, "python"):
+        exec(block, names)
+        for comment in [comment for comment in claims if comment in block]:
+            assert eval(claims.pop(comment), names), comment
+    assert not claims, "the page no longer says these"
 
 
 def docstrings_with_examples():
@@ -81,13 +119,28 @@ def test_every_option_is_documented():
     } == set()
 
 
+def shown(notebook):
+    """What a notebook printed, as its words and its numbers. A model's quoted text is left out."""
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    printed = "".join(
+        output.text if output.get("name") == "stdout" else " ".join(sorted(output.get("data", ())))
+        for output in outputs
+    )
+    printed = re.sub(r"' .*'", "", printed)
+    return NUMBER.sub("", printed).split(), list(map(float, NUMBER.findall(printed)))
+
+
 @pytest.mark.notebooks
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_and_draws(path, tmp_path):
+@pytest.mark.parametrize("name", sampled(NOTEBOOKS, QUICK_NOTEBOOKS))
+def test_a_notebook_shows_what_it_gives(name, tmp_path, monkeypatch):
     import nbclient
     import nbformat
 
-    notebook = nbformat.read(path, 4)
-    stored = nbformat.writes(notebook).count("image/png")
-    nbclient.execute(notebook, cwd=tmp_path)
-    assert nbformat.writes(notebook).count("image/png") == stored > 0
+    if name not in QUICK_NOTEBOOKS:
+        monkeypatch.delenv("XLA_FLAGS")  # Real models and training need XLA's optimizations.
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
+    stored_words, stored_numbers = shown(notebook)
+    words, numbers = shown(nbclient.execute(notebook, cwd=tmp_path))
+    assert words == stored_words
+    # Calibration and training round differently from one CPU to the next.
+    assert numbers == pytest.approx(stored_numbers, rel=0.25, abs=1e-3)

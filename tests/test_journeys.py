@@ -70,6 +70,7 @@ def trained_adapters(model):
         pytest.param("mixtral", "base", "int4", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_fine_tune_survives_merging_and_each_container(model_type, start, format, tmp_path):
     base = converted(tiny.model(tmp_path / "float", model_type), tmp_path / start, format)
     gq.save(tmp_path / "adapters.safetensors", trained_adapters(base))
@@ -194,8 +195,9 @@ def test_the_tokenizer_and_templates_of_a_gguf_reach_a_folder(kind, tmp_path):
     folder = tiny.with_tokenizer(tmp_path / "float", kind)
     templates = {"default": "{{ bos_token }}{{ messages[0].content }}!", "tool_use": "tools"}
     named = [{"name": name, "template": source} for name, source in templates.items()]
-    tiny.update_json(folder / "tokenizer_config.json", chat_template=named)
-    from_gguf = saved(models.load(folder), tmp_path / "m.gguf")
+    tiny.update_json(folder / "tokenizer_config.json", chat_template=named, add_bos_token=False)
+    from_gguf = saved(original := models.load(folder), tmp_path / "m.gguf")
+    assert from_gguf.tokenizer.encode("the") == original.tokenizer.encode("the")
     again = saved(from_gguf, tmp_path / "again")
     assert again.tokenizer.encode(tiny.AWKWARD) == from_gguf.tokenizer.encode(tiny.AWKWARD)
     assert again.chat_template().render("Hi") == "<s>Hi!"
@@ -220,6 +222,7 @@ def test_a_gguf_s_rotary_divisors_become_llama3_s_settings_or_are_refused(tmp_pa
 @pytest.mark.peers
 @pytest.mark.parametrize("case", EXPORTED)
 @pytest.mark.parametrize("start", ["base", "base.gguf"])
+@pytest.mark.sample(4)
 def test_transformers_and_llama_cpp_run_a_merged_model(case, start, text, tmp_path):
     import transformers
 

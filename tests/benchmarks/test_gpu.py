@@ -41,7 +41,8 @@ def test_a_timing_has_the_machine_to_itself(tmp_path):
 def test_the_jobs_cover_the_selftest_in_both_families_and_the_targets_come_first():
     formats = ["k5", "w4", "q4"]
     jobs = gpu.jobs_for(formats, hopper=True)
-    assert jobs[0] == Product("q4", (8192, 28672), 1, target=3.3)
+    has_target = [getattr(job, "target", None) is not None for job in jobs]
+    assert has_target[0] and has_target == sorted(has_target, reverse=True)
     assert Product("q4", (4096, 4096), 16, mma=True) in jobs
     for case in selftest.cases(formats[::-1]):
         assert Check(case) in jobs

@@ -75,6 +75,7 @@ def test_the_default_is_what_vllm_takes(tmp_path):
         ),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_saved_weight_comes_back_with_its_values(format, llama, tmp_path):
     q = gq.encode(gaussian(20, 160), format)
     gq.save(tmp_path / "m", {"a.weight": q}, metadata_from=llama, container="compressed-tensors")
@@ -208,9 +209,9 @@ def test_the_function_does_what_the_command_does(llama, tmp_path):
     ("format", "options"),
     [
         ("int4", {"rules": {"lm_head.weight": "int8", "*.o_proj.weight": "uint4"}}),
-        ("fp8", {"shard_size": 500_000}),
+        ("fp8", {"shard_size": 500_000, "plain": True}),
         ("nvfp4", {"calibrate": True, "windows": 1}),
-        ("mxfp4", {"rules": {"*.o_proj.weight": "mxfp8"}}),
+        ("mxfp4", {"rules": {"*.o_proj.weight": "mxfp8"}, "plain": True}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

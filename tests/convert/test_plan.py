@@ -299,6 +299,7 @@ def test_stacks_of_experts_are_packed_along_their_inputs_or_named(model, tmp_pat
 
 @pytest.mark.peers
 @pytest.mark.parametrize("model_type", ["gpt_oss", "llama4_text", "granitemoe", "olmoe"])
+@pytest.mark.sample(2)
 def test_the_experts_that_transformers_saves_are_packed(model_type, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 32}

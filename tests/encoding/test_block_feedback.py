@@ -48,6 +48,7 @@ def output_error(q, w, x):
         pytest.param(Pairs(), marks=pytest.mark.slow, id="pairs"),
     ],
 )
+@pytest.mark.sample(6)
 def test_blocks_lower_the_error_on_unseen_tokens(format):
     scheme = gq.formats.parse_format(format)
     inputs = INPUTS if scheme.fallback(INPUTS) == scheme else 768

@@ -26,6 +26,7 @@ def two_sided_loss(errors, of_outputs, of_inputs):
     "format",
     [pytest.param(name, marks=() if name == "t4" else pytest.mark.slow) for name in FAMILIES],
 )
+@pytest.mark.sample(1)
 def test_it_lowers_the_two_sided_loss(format):
     w, hessians = gaussian(OUTPUTS, INPUTS), (hessian(OUTPUTS, 1), hessian(INPUTS, 2))
     one_sided = gq.encode(w, format, hessian=hessians[1])

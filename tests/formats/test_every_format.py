@@ -73,6 +73,7 @@ def test_degenerate_rows_stay_finite(format):
 
 
 @pytest.mark.parametrize("format", ENCODED)
+@pytest.mark.sample(9)
 def test_any_scale_has_the_usual_error_or_is_refused(format):
     held = []
     for scale in (1e-20, 1e-9, 1e-6, 0.02, 1e5, 1e9, 1e20):
@@ -96,6 +97,7 @@ def spoiled_weights():
 
 
 @pytest.mark.parametrize("format", ENCODED)
+@pytest.mark.sample(9)
 def test_nan_is_refused_or_unchecked_stays_visible(format, monkeypatch):
     for w in spoiled_weights():
         with pytest.raises(gq.GizquantError, match="NaN or infinite"):
@@ -114,6 +116,7 @@ def test_under_jit_nan_stays_visible(format):
 
 
 @pytest.mark.parametrize("format", EVERY)
+@pytest.mark.sample(7)
 def test_xla_s_linear_equals_the_decoded_product(format):
     q = weight(format, 256)
     # One token has a decoder of its own. More of them decode as `decode` does, in any format.
@@ -144,6 +147,7 @@ def test_every_layout_holds_the_same_weight(format):
         ("k4", (1100, 256), 1104 * 144),
     ],
 )
+@pytest.mark.sample(2)
 def test_ragged_shapes_work_and_report_their_padding(format, shape, nbytes):
     w, x = gaussian(*shape), gaussian(2, shape[1], seed=1)
     q = gq.encode(w, format)
@@ -168,6 +172,7 @@ TAKE_A_KEY = [name for name in formats_of(gq.formats.ScalarFormat) if name in EN
 @pytest.mark.parametrize(
     "format", [*(f for f in TAKE_A_KEY if f not in OTHER_WIDTHS), *UNUSUAL_OPTIONS]
 )
+@pytest.mark.sample(4)
 def test_stochastic_rounding_is_unbiased(format):
     """Each row draws by itself, so copies of a row are that many draws."""
     rows = gaussian(4, 256)
@@ -233,6 +238,7 @@ def test_xla_keeps_one_token_products_in_computations_of_their_own():
 
 
 @pytest.mark.parametrize("format", FAMILIES)
+@pytest.mark.sample(2)
 def test_temporaries_do_not_grow_with_the_rows(format):
     def sizes(rows):
         w = jax.ShapeDtypeStruct((rows, 2048), "float32")

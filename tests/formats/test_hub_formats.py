@@ -162,6 +162,7 @@ def test_nvfp4_has_one_scale_in_shards_and_with_any_rounding():
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8:block_size=none", VARIANTS[1]])
+@pytest.mark.sample(1)
 def test_a_hessian_lowers_the_error_of_the_outputs(format):
     w = 0.02 * gaussian(64, 256)
     x = gaussian(1024, 32, seed=1) @ gaussian(32, 256, seed=2) + gaussian(1024, 256, seed=3)

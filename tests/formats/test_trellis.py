@@ -136,6 +136,7 @@ def low_rank(rank, noise):
 
 
 @pytest.mark.parametrize("bits", [4, slow(2), slow(3), slow(5), slow(6)])
+@pytest.mark.sample(1)
 def test_uneven_weights_multiply_as_well_as_in_the_codebook_of_their_width(bits):
     blocks = np.repeat(np.float32([1e-6, 1]), 128)
     cases = {

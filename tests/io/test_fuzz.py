@@ -74,6 +74,7 @@ def sample(name, folder):
 @pytest.mark.parametrize(
     "name", ["q4.safetensors", "w4.safetensors", "k4.gguf", "uint4.onnx", "int4.onnx"]
 )
+@pytest.mark.sample(2)
 def test_mutated_bytes(name, tmp_path):
     path, rng, outcomes = sample(name, tmp_path), np.random.default_rng(0), set()
     original = path.read_bytes()

@@ -184,6 +184,7 @@ def test_matmul_nbits_equals_onnxruntime(inputs, zero_points, tmp_path):
 @pytest.mark.parametrize(
     ("format", "dtype"), [("int4", "f4"), ("uint4:block_size=64", "f2"), ("int2", "f4")]
 )
+@pytest.mark.sample(1)
 def test_a_converted_model_runs_in_onnxruntime(format, dtype, tmp_path, monkeypatch):
     x, constants = (
         gaussian(3, 100).astype(dtype),

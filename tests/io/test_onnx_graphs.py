@@ -144,6 +144,7 @@ class RandomModel:
 
 
 @pytest.mark.parametrize("seed", slow_except(range(60), range(12)))
+@pytest.mark.sample(12)
 def test_random_graphs_with_shared_and_nested_tensors_keep_their_outputs(seed, tmp_path):
     model = RandomModel(seed).build()
     expected = session(model).run(None, {"x": X})
@@ -296,6 +297,7 @@ GEMM_FORMATS = ["int8", "int4:block_size=none", "int2"]
 
 @pytest.mark.parametrize("opset", [9, 13, 17, 21])
 @pytest.mark.parametrize("format", slow_except(GEMM_FORMATS, GEMM_FORMATS[:2]))
+@pytest.mark.sample(5)
 def test_a_gemm_converts_at_any_opset(opset, format, tmp_path):
     nodes = [
         make_node("Gemm", ["x", "a", "c"], ["h"], alpha=0.5, beta=-2.0),
@@ -348,6 +350,7 @@ SPELLINGS = [f"{format}:{options}" for format in INTEGER_FORMATS for options in 
 @pytest.mark.parametrize(
     "format", slow_except(SPELLINGS, [f"uint8:{OPTIONS[0]}", f"int4:{OPTIONS[1]}"])
 )
+@pytest.mark.sample(7)
 def test_onnxruntime_takes_what_we_write(format, tmp_path):
     scheme = gq.formats.parse_format(format)
     dtype = np.float16 if scheme.scale_dtype == "float16" else np.float32

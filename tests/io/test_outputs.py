@@ -196,6 +196,12 @@ def test_an_adapter_beside_its_base_is_not_passed_over(adapter, text, tmp_path):
     assert names_in(tmp_path / "base") == {"model.safetensors", "config.json", "tokenizer.json"}
 
 
+def test_new_weights_do_not_go_unread_beside_those_of_diffusers(tmp_path):
+    save_file(TREE, tmp_path / "diffusion_pytorch_model.safetensors")
+    with pytest.raises(gq.GizquantError, match="diffusion_pytorch_model"):
+        gq.save(tmp_path, gq.load(tmp_path), overwrite=True)
+
+
 def test_an_adapter_alone_is_just_tensors(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     save_file(TREE, tmp_path / "adapter_model.safetensors")

@@ -92,6 +92,7 @@ def random_options(model_type, seed):
     ("model_type", "options"),
     [*CASES.values(), *((name, random_options(name, n)) for name in FAMILIES for n in range(3))],
 )
+@pytest.mark.sample(12)
 def test_varied_models_equal_transformers_and_llama_cpp(model_type, options, text, tmp_path):
     folder = tiny.model(tmp_path / "m", model_type, **options)
     model = models.load(folder)

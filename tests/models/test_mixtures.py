@@ -83,8 +83,9 @@ def test_a_calibrated_budget_helps_though_an_expert_sees_no_token(text, tmp_path
     run("convert", source, "-o", tmp_path / "plain", "-f", "q4")
     run("convert", source, "-o", tmp_path / "calibrated", *budget, "--calibrate", text)
     plain, calibrated = (models.load(tmp_path / name) for name in ("plain", "calibrated"))
-    idle = gq.decode(calibrated.params["blk"][1]["ffn_up_exps.weight"])[1]
-    assert distance(idle, original.params["blk"][1]["ffn_up_exps.weight"][1]) < 0.35
+    packed, weights = (m.params["blk"][1]["ffn_up_exps.weight"] for m in (calibrated, original))
+    rounded_plainly = gq.decode(gq.encode(weights[1], packed.scheme))
+    assert distance(gq.decode(packed)[1], rounded_plainly) < 0.01
     losses = [models.evaluate(model, tiny.TEXT, original).kl for model in (plain, calibrated)]
     assert losses[1] < 0.5 * losses[0]
 

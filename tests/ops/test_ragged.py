@@ -66,6 +66,7 @@ def test_each_family_equals_the_oracle(format):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", [name for name in EVERY if name not in FAMILIES])
+@pytest.mark.sample(9)
 def test_the_other_formats_equal_the_oracle(format):
     check_product(random_experts(format), None)
 
@@ -193,6 +194,7 @@ def test_mistakes_are_named():
 
 @pytest.mark.parametrize("axis", range(3), ids=["experts", "outputs", "inputs"])
 @pytest.mark.parametrize("how", ["automatic", "explicit", "as on a TPU"])
+@pytest.mark.sample(4)
 def test_a_sharded_stack_is_not_gathered(axis, how, monkeypatch):
     if how == "as on a TPU":
         monkeypatch.setattr(dispatch.Chip, "supports_custom_partitioning", False)
@@ -257,6 +259,7 @@ GENERAL = {
 
 
 @pytest.mark.parametrize("case", GENERAL)
+@pytest.mark.sample(1)
 def test_general_dimension_numbers(case):
     x_shape, w_shape, sizes_shape, contracting, batch, ragged, group = GENERAL[case]
     numbers = lax.RaggedDotDimensionNumbers((contracting, batch), [ragged], [group])
@@ -286,6 +289,7 @@ def hessians_of(x, sizes):
 
 
 @pytest.mark.parametrize("format", ["q4", "int4", "t4"])
+@pytest.mark.sample(1)
 def test_calibration_gives_each_expert_its_own_hessian_and_copes_with_none(format):
     params, sizes = moe_params(), np.array([300, 0, 210, 2])
     x = gaussian(512, 128) @ (gaussian(128, 128, seed=1) * np.geomspace(0.3, 0.003, 128)[:, None])

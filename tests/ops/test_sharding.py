@@ -41,6 +41,7 @@ def run_without_gathers(function, *args):
 @pytest.mark.parametrize(
     ("split", "format"), [("outputs", "w4"), ("inputs", "q4"), ("stack", "int4")]
 )
+@pytest.mark.sample(2)
 def test_operations_leave_the_weight_where_it_is(kind, split, format):
     mesh, w, x = mesh_of(kind), gaussian(4, 64, 1024), gaussian(5, 1024, seed=1)
     whole, spread = gq.encode(w, format), jax.device_put(w, NamedSharding(mesh, SPLITS[split]))

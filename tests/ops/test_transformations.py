@@ -29,6 +29,7 @@ def test_token_counts(format, tokens):
 
 
 @pytest.mark.parametrize("format", FAMILIES)
+@pytest.mark.sample(2)
 def test_stacks_vmap_and_scan(format):
     w, x = gaussian(3, 16, 512), gaussian(5, 512, seed=1)
     q = gq.encode(w, format)
@@ -188,7 +189,8 @@ def test_nothing_relies_on_rank_promotion(format):
 
 def test_plan_answers_for_another_device():
     plan = gq.plan(weight("q4"), device=SimpleNamespace(platform="tpu", device_kind="TPU v6 lite"))
-    assert plan == gq.Plan("pallas", "tpu", False, "TPU v6 lite has kernels")
+    reason = "TPU v6 lite has kernels; they get no trial, since this machine has no such chip"
+    assert plan == gq.Plan("pallas", "tpu", False, reason)
 
 
 def test_a_program_is_exported_for_the_layout_of_its_target():
@@ -228,6 +230,7 @@ def test_trees_survive_orbax(tmp_path):
 
 
 @pytest.mark.parametrize("format", FAMILIES)
+@pytest.mark.sample(5)
 def test_exported_programs_serialize_with_the_tpu_s_kernel(format):
     q, x = weight(format), gaussian(5, 256)
     exported = jax.export.export(jax.jit(gq.linear), platforms=["cpu", "tpu", "cuda"])(x, q)

@@ -112,6 +112,7 @@ def test_a_faulty_kernel_that_was_asked_for_is_an_error(start, q):
     ],
     ids=["tokens", "dtype", "option", "inputs"],
 )
+@pytest.mark.sample(2)
 def test_a_pass_says_nothing_of_another_kind_of_kernel(start, q, when, other):
     start("wrong", when=when)
     assert path(q) == "pallas"
@@ -322,6 +323,7 @@ def _steps(jaxpr):
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["TPU v6 lite", "NVIDIA H100"])
 @pytest.mark.parametrize("format", ["q4", "w4"])
+@pytest.mark.sample(1)
 def test_a_trial_has_the_steps_of_every_call_in_its_range_of_tokens(format, chip):
     chip = Chip.named(chip)
     if chip.gpu and jax_compat.VERSION < (0, 11, 2):
@@ -355,6 +357,7 @@ def test_a_ragged_trial_has_tiles_like_the_call_s(experts):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("format", FAMILIES)
+@pytest.mark.sample(2)
 def test_the_real_tpu_kernels_pass_their_trials(format):
     """A false alarm would cost a user the kernel."""
     from gizquant_jax.pallas import tpu

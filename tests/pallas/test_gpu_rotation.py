@@ -48,10 +48,11 @@ def test_int8_rows_longer_than_one_step_find_their_peak_and_show_a_nan():
 
 
 def test_a_rotation_that_is_not_hadamards_is_refused():
-    from gizquant_jax.pallas.gpu import hadamard
+    from gizquant_jax.pallas import common
 
-    with pytest.raises(gq.GizquantError, match="Hadamard"):
-        hadamard.constants(np.linalg.qr(gaussian(16, 16))[0])
+    rotation = np.linalg.qr(gaussian(128, 128))[0]
+    scheme = type("Rotated", (gq.formats.Float8,), {"rotation": rotation})()
+    assert "rotate only by `hadamard`" in common.unsupported(scheme)
 
 
 @pytest.mark.parametrize(

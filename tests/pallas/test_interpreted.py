@@ -87,6 +87,7 @@ def test_the_tpu_s_route_for_many_tokens(format):
         pytest.param("q4", "gpu", "few tokens", marks=NEEDS_GPU_INTERPRETER),
     ],
 )
+@pytest.mark.sample(3)
 def test_the_kernels_serve_experts(format, backend, kernel):
     assert failures(random_sample(format, backend), [f"ragged, {kernel}"]) == []
 
@@ -101,6 +102,7 @@ def test_a_trellis_s_product_reaches_its_kernel_and_its_gradient_is_xla_s():
 @pytest.mark.interpreter
 @NEEDS_GPU_INTERPRETER
 @pytest.mark.parametrize("format", [name for name in FAMILIES if name in WITH_KERNELS])
+@pytest.mark.sample(3)
 def test_the_gpu_s_kernels_equal_the_reference(format):
     """The PTX of every format is executed elsewhere. This adds Pallas's own search for races."""
     q = random_sample(format, "gpu")
@@ -130,6 +132,7 @@ def test_rotation_and_relayout(backend):
         "uint4:block_size=none",
     ],
 )
+@pytest.mark.sample(2)
 def test_the_options_that_checkpoints_bring(format):
     assert failures(random_sample(format, "tpu", inputs=500), ["decode"]) == []
 

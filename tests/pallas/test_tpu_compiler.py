@@ -67,6 +67,7 @@ def test_lowering_of_each_format(format):
 
 @CHIPS
 @pytest.mark.parametrize("format", REPRESENTATIVES)
+@pytest.mark.sample(8)
 def test_products_and_decoding_at_a_large_layer(format, chip):
     q = large_weight(format, chip)
     assert_compiles(chip, gq.linear, tokens(16, INPUTS), q)
@@ -77,6 +78,7 @@ def test_products_and_decoding_at_a_large_layer(format, chip):
 
 
 @pytest.mark.parametrize("format", REPRESENTATIVES)
+@pytest.mark.sample(4)
 def test_lowering_of_the_other_kernels(format):
     q = large_weight(format, "v5e")
     assert_lowers_for_tpu(gq.linear, tokens(2048, INPUTS), q)
@@ -102,6 +104,7 @@ def test_experts_compile(format, count, chip):
 
 
 @pytest.mark.parametrize("format", [*REPRESENTATIVES, "t4"])
+@pytest.mark.sample(3)
 def test_lowering_of_experts(format):
     assert_lowers_for_tpu(experts_with_gradient, *mixture(format, 4096, "v5e"))
 

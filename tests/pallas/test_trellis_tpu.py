@@ -21,6 +21,7 @@ def assert_multiplies(q, tokens):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.sample(3)
 def test_each_width_and_hash(format):
     assert_multiplies(random_weight(format, 100, 150), tokens=3)
 

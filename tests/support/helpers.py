@@ -46,6 +46,13 @@ NEEDS_NATIVE = pytest.mark.skipif(
 """CI sets that variable, so that a library which failed to build fails the tests."""
 
 
+def sampled(values, usual):
+    """Parameters for a test, of which all but the usual ones run only with --full."""
+    return [
+        each if each in usual else pytest.param(each, marks=pytest.mark.full) for each in values
+    ]
+
+
 def gaussian(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 

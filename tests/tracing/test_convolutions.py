@@ -35,6 +35,7 @@ def check(apply, params, x):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.sample(2)
 def test_a_kernel_is_found_fused_and_measured(layer):
     model = LAYERS[layer]
     params = jax.jit(model.init)(jax.random.key(0), IMAGES)

@@ -190,6 +190,7 @@ def random_function(rng, w, depth, steps=STEPS):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sample(4)
 def test_a_random_program_means_the_same_when_fused(seed):
     rng = np.random.default_rng(seed)
     q, w = packed(int(rng.integers(len(WEIGHTS))))

@@ -46,6 +46,7 @@ def check(apply, packed, x, reference=None):
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.sample(2)
 def test_values_and_gradients_in_each_framework(framework):
     apply, params = FRAMEWORKS[framework]()
     check(apply, gq.quantize(params, "q4", gq.find_linears(apply, params, X)), X)
@@ -149,6 +150,7 @@ def test_merging_widens_as_far_as_the_change_needs(size, format):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", EVERY)
+@pytest.mark.sample(8)
 def test_merging_keeps_a_small_change_to_every_format(format):
     check_merging_keeps_the_change(weight(format), 3e-3)
 

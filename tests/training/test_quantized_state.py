@@ -50,6 +50,7 @@ def trained(optimizer, steps=40):
 @pytest.mark.parametrize(
     ("name", "bits", "tolerance"), [*((name, 8, 0.05) for name in OPTIMIZERS), ("adamw", 4, 0.35)]
 )
+@pytest.mark.sample(1)
 def test_the_path_follows_the_float_optimizer_s(name, bits, tolerance):
     found, _ = trained(quantized_state(OPTIMIZERS[name], bits))
     assert 1e-4 < distance(found, trained(OPTIMIZERS[name])[0]) < tolerance
@@ -65,6 +66,7 @@ def test_adamw_s_state_is_that_much_smaller(bits, share):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("signed", [True, False])
 @pytest.mark.parametrize("shape", [(2048,), (3, 3, 16, 10), (33, 35)], ids=str)
+@pytest.mark.sample(5)
 def test_packing_is_unbiased(shape, signed, bits):
     moment = gaussian(*shape) * 1e-12 if signed else (1 + gaussian(*shape) ** 2) * 1e-24
     draws = lax.map(lambda seed: unpack(*pack(moment, bits, signed, Storage.CODES, seed)), SEEDS)
@@ -101,6 +103,7 @@ def test_a_tiny_second_moment_never_becomes_zero_and_a_nan_stays():
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sample(1)
 def test_the_state_is_split_like_the_parameters(kind, bits):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
     sharding = NamedSharding(mesh, P("data", "model"))

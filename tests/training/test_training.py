@@ -25,6 +25,7 @@ def matmul(params, x):
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.sample(2)
 def test_aware_training_has_the_rounded_model_s_values_and_gradients(framework):
     apply, params = FRAMEWORKS[framework]()
     linears = gq.find_linears(apply, params, X)
@@ -38,9 +39,14 @@ def test_aware_training_has_the_rounded_model_s_values_and_gradients(framework):
     [("q4", "bfloat16", False), ("int4", "float32", True), ({"up": "nf4"}, "float32", False)],
     ids=str,
 )
+@pytest.mark.sample(1)
 def test_training_sees_exactly_what_quantize_gives(format, dtype, calibrated):
     apply, params = FRAMEWORKS["plain"]()
-    linears = gq.calibrate(apply, params, [X]) if calibrated else gq.find_linears(apply, params, X)
+    linears = gq.find_linears(apply, params, X)
+    if calibrated:
+        plain = gq.quantize(params, format, linears)
+        linears = gq.calibrate(apply, params, [gaussian(512, 64).cumsum(axis=1)])
+        assert (gq.quantize(params, format, linears)["up"].codes != plain["up"].codes).any()
     params = jax.tree.map(lambda w: w.astype(dtype), params)
     seen = jax.jit(quantization_aware(lambda params: params, format, linears))(params)
     assert_same(seen, gq.dequantize(gq.quantize(params, format, linears)))
@@ -64,6 +70,7 @@ def test_an_nnx_module_s_own_changes_reach_the_caller():
 @pytest.mark.parametrize(
     ("framework", "format"), [*((name, "int8") for name in FRAMEWORKS), ("plain", "fp8")]
 )
+@pytest.mark.sample(2)
 def test_low_precision_is_close_to_float_but_not_equal(framework, format):
     apply, params = FRAMEWORKS[framework]()
     narrow = low_precision(apply, format, key=jax.random.key(0))
@@ -177,6 +184,7 @@ def two_layers(params, x, out_sharding=None):
 
 
 @pytest.mark.parametrize("how", ["automatic", "explicit", "shard_map"])
+@pytest.mark.sample(1)
 def test_data_and_tensor_parallelism(how):
     kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)

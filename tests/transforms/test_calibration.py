@@ -33,6 +33,7 @@ def loss(q, hessian):
 
 
 @pytest.mark.parametrize("format", ["q2", "q4", "q7", "k4", "k6", "w4", "int4"])
+@pytest.mark.sample(1)
 def test_feedback_beats_plain_rounding_in_the_same_bytes(format):
     hessian = correlated_hessian()
     plain = weight(format)
@@ -135,6 +136,7 @@ def by_blocks(params, batches):
 
 @pytest.mark.parametrize("calibrate", [at_once, pytest.param(by_blocks, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("decay", [1, 0.03])
+@pytest.mark.sample(1)
 def test_too_few_tokens_do_no_harm(decay, calibrate):
     mixing = np.diag(np.geomspace(1, decay, 256, dtype="f4"))
     batches = list(gaussian(64, 8, 256, seed=1) @ mixing)

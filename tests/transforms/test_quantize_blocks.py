@@ -75,8 +75,8 @@ def test_a_metric_steers_errors_away_from_what_the_head_reads():
 def test_the_output_hessian_of_a_linear_model_is_known():
     blocks = [Block.of(lambda p, x: x @ p["w"], {"w": w}) for w in (gaussian(8, 6), gaussian(6, 3))]
     batches = [gaussian(20_000, 8)]
-    gradients = Backpropagation(blocks.__getitem__, 2, batches, "mse", {})
-    gradients.run(lambda indices, _: indices)
+    gradients = Backpropagation(blocks.__getitem__, 2, "mse", {})
+    gradients.run(batches, lambda indices, _: indices)
     found = gradients.statistics(0, blocks[0], ("w",), batches).output_hessians["w"]
     assert distance(found, gaussian(6, 3) @ gaussian(6, 3).T) < 0.03
 

@@ -21,37 +21,76 @@ OTHER_ROUTES = {
     *("ragged, few tokens", "ragged, W4A8", "ragged, transposed"),
 }
 """These differ between Hopper and the rest, but not among the rest."""
+MAIN_KERNELS = {
+    ("q4", "linear, long"),
+    ("q4", "transposed, some tokens"),
+    ("q4", "decode"),
+    ("w4", "linear, W4A8"),
+    ("w6", "linear, long"),  # Unlike w4 it has no INT8 table, and once failed on an older jax.
+}
+"""What runs on every GPU, and on the oldest jax."""
 
 
-def parameters(cases, gpus):
+def parameters(cases, gpus, is_usual):
     """One worker takes all of a format, so that its references compile once."""
     return [
         pytest.param(
             case,
             chip,
             id=f"{case.scheme.name}-{case.kernel.replace(', ', '_').replace(' ', '_')}-{chip}",
-            marks=pytest.mark.xdist_group(case.scheme.name),
+            marks=[
+                pytest.mark.xdist_group(case.scheme.name),
+                *([] if is_usual(case, chip) else [pytest.mark.full]),
+            ],
         )
         for case in cases
         for chip in gpus
     ]
 
 
+def every_case():
+    """The selftest's cases, and for each format a short product in case it has only a long one."""
+    cases = selftest.cases(EVERY)
+    long = [case for case in cases if case.kernel == "linear, long"]
+    short = [case_of(case.scheme, "linear, few tokens") for case in long]
+    return list(dict.fromkeys([*cases, *short]))
+
+
+def is_usual_for_its_format(case, chip):
+    """Each format's product, each family's `decode`, and each other kernel in one format."""
+    if case.kernel == "decode":
+        return case.scheme.name in FAMILIES and chip == "a100"
+    if case.kernel == "linear, few tokens":
+        return True
+    [first, *_] = (each for each in selftest.cases(["q4", "w4"]) if each.kernel == case.kernel)
+    is_shared = case.kernel in ("rotate", "int8_rows", "relayout", "decode_int8")
+    return case == first and (chip == "h100" or not is_shared)
+
+
 def one_of_each_family():
     """The main product of each family, and each other kernel once."""
-    formats = [*FAMILIES, "w6"]  # Unlike w4 it has no grid table, and once failed on an older jax.
+    formats = ["q4", "w4", *FAMILIES, "w6"]
     cases = [case for case in selftest.cases(formats) if case.kernel not in OTHER_ROUTES]
     first = {case.kernel: case for case in reversed(cases)}
     return [case for case in cases if case.kernel == "linear, long" or case is first[case.kernel]]
 
 
-@pytest.mark.parametrize(("case", "chip"), parameters(selftest.cases(EVERY), CHIP_OF_EACH_FAMILY))
+def is_usual_on_each_gpu(case, chip):
+    is_main = (case.scheme.name, case.kernel) in MAIN_KERNELS
+    return is_main and (chip in CHIP_OF_EACH_FAMILY or case.scheme.name == "q4")
+
+
+@pytest.mark.parametrize(
+    ("case", "chip"), parameters(every_case(), CHIP_OF_EACH_FAMILY, is_usual_for_its_format)
+)
 def test_every_format(case, chip):
     outcome = outcome_of(case, chip, vary_garbage=False)
     assert outcome.passed, str(outcome)
 
 
-@pytest.mark.parametrize(("case", "chip"), parameters(one_of_each_family(), chips.GPUS))
+@pytest.mark.parametrize(
+    ("case", "chip"), parameters(one_of_each_family(), chips.GPUS, is_usual_on_each_gpu)
+)
 def test_each_family(case, chip):
     outcome = outcome_of(case, chip)
     assert outcome.passed, str(outcome)
@@ -59,6 +98,7 @@ def test_each_family(case, chip):
 
 @pytest.mark.parametrize("chip", CHIP_OF_EACH_FAMILY)
 @pytest.mark.parametrize("kernel", ["linear, long", "transposed, long"])
+@pytest.mark.sample(2)
 def test_the_long_shapes_are_split_and_fill_a_stage_again(kernel, chip, monkeypatch):
     refills, grids = [], []
     start_copy, run = memory.SharedMemory.start_copy, launching.run
@@ -104,6 +144,7 @@ def test_hopper_can_run_the_mma_kernel():
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs"), [(1, 1, 100), (17, 1100, 128), (65, 17, 1)]
 )
+@pytest.mark.sample(3)
 def test_shapes_at_the_edges_of_blocks(tokens, outputs, inputs, chip):
     q = weight_of("q4", (outputs, inputs))
     x = gaussian(tokens, inputs).astype(jnp.bfloat16)
@@ -128,6 +169,7 @@ def test_the_gradient_through_a_stack(chip):
         "w4:group_size=64:rotation_size=16",
     ],
 )
+@pytest.mark.sample(3)
 def test_options_that_take_other_code(format, chip):
     outcome = outcome_of(case_of(format, "linear, few tokens"), chip)
     assert outcome.passed, str(outcome)

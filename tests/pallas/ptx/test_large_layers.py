@@ -10,6 +10,7 @@ from jax import P, ShapeDtypeStruct
 import gizquant_jax as gq
 from benchmarks import chips
 from tests.support import ptx
+from tests.support.helpers import sampled
 from tests.support.ptx import host
 from tests.support.ptx.cases import CHIP_OF_EACH_FAMILY
 
@@ -29,8 +30,11 @@ def assert_fits(chip, function, *args, spilled_bytes=0):
 
 
 @pytest.mark.parametrize("chip", chips.GPUS)
-@pytest.mark.parametrize(("count", "outputs", "inputs"), [(1, 4096, 4096), (16, OUTPUTS, INPUTS)])
-@pytest.mark.parametrize("format", ["q4", "k4"])
+@pytest.mark.parametrize(
+    ("count", "outputs", "inputs"),
+    [pytest.param(1, 4096, 4096, marks=pytest.mark.full), (16, OUTPUTS, INPUTS)],
+)
+@pytest.mark.parametrize("format", sampled(["q4", "k4"], ["q4"]))
 def test_few_tokens_take_two_launches_and_spill_nothing(format, count, outputs, inputs, chip):
     args = tokens(count, inputs), chips.abstract_weight(format, outputs, inputs, chip)
     launches = ptx.launches(gq.linear, *args, chip=chip)
@@ -39,7 +43,7 @@ def test_few_tokens_take_two_launches_and_spill_nothing(format, count, outputs, 
 
 
 @pytest.mark.parametrize("chip", ["h100", "4090"])  # The most shared memory, and the least.
-@pytest.mark.parametrize("format", ["q4", "k6", "w4", "bf16"])
+@pytest.mark.parametrize("format", sampled(["q4", "k6", "w4", "bf16"], ["q4"]))
 def test_a_large_layer_fits(format, chip):
     q = chips.abstract_weight(format, OUTPUTS, INPUTS, chip)
     # 64 tokens take all 255 registers, and q4 then spills one more on an RTX 4090.
@@ -60,6 +64,7 @@ def test_int8_activations_fit(chip):
 
 @pytest.mark.parametrize("chip", ["h100", "4090"])
 @pytest.mark.parametrize("count", [8, 4096])
+@pytest.mark.sample(2)
 def test_all_experts_take_one_product_launch(count, chip):
     experts = chips.abstract_weight("q4", 768, 2048, chip, (128,))
     args = tokens(count, 2048), experts, ShapeDtypeStruct((128,), "int32")

@@ -44,5 +44,6 @@ def test_xla_s_products_that_scale_their_sums(format, one_by_one):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", EVERY)
+@pytest.mark.sample(7)
 def test_every_format_by_default(format):
     check(format, None, one_by_one=False)

@@ -193,6 +193,7 @@ def test_the_native_encoder_is_as_good_as_xla_s(format, monkeypatch):
 
 
 @pytest.mark.parametrize("format", FAMILIES)
+@pytest.mark.sample(3)
 def test_bfloat16_keeps_its_dtype(format):
     q, x = gq.encode(jnp.bfloat16(gaussian(32, 256)), format), jnp.bfloat16(gaussian(5, 256))
     y = gq.linear(x, q, "native")

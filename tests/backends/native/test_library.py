@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from gizquant_jax._backends.native import library
-from tests.native import cases
-from tests.native.calling import failures, misfits, on_each_instruction_set
 from tests.support.helpers import NEEDS_NATIVE, assert_same
+from tests.support.native import cases
+from tests.support.native.calling import failures, misfits, on_each_instruction_set
 
 pytestmark = NEEDS_NATIVE
 

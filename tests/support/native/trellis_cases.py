@@ -8,9 +8,9 @@ import numpy as np
 from gizquant_jax._backends.native import trellis
 from gizquant_jax._formats import trellis_search
 from gizquant_jax._formats.trellis import Trellis
-from tests.native.cases import Case
 from tests.support import trellis_oracle
 from tests.support.helpers import gaussian, random_weight
+from tests.support.native.cases import Case
 
 _EXL3 = [f"exl3:width={width}" for width in (1, 3, 8)]
 FORMATS = ["t2", "t3", "t4", "t5", "t6", *_EXL3, "exl3:codebook=mcg", "exl3:width=7:codebook=3inst"]

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from tests.native import trellis_cases
-from tests.native.calling import failures, misfits, on_each_instruction_set
 from tests.support.helpers import NEEDS_NATIVE
+from tests.support.native import trellis_cases
+from tests.support.native.calling import failures, misfits, on_each_instruction_set
 
 pytestmark = NEEDS_NATIVE
 

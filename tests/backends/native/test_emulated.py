@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
-from tests.native import cases, runner, trellis_cases
 from tests.support.helpers import assert_same
+from tests.support.native import cases, runner, trellis_cases
 
 pytestmark = pytest.mark.emulated
 
