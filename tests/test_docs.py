@@ -63,9 +63,8 @@ def commands(page):
 def pages_with_code():
     for page in PAGES:
         if blocks(page, "python") or commands(page):
-            yield pytest.param(
-                page, id=page.name, marks=[pytest.mark.peers] if commands(page) else []
-            )
+            mark = pytest.mark.peers if commands(page) else pytest.mark.slow
+            yield pytest.param(page, id=page.name, marks=mark)
 
 
 @pytest.mark.parametrize("page", list(pages_with_code()))

@@ -110,6 +110,7 @@ def test_params_are_the_same_in_each_container(case, tmp_path):
 
 
 @pytest.mark.parametrize("family", [pytest.param("gpt2", marks=pytest.mark.slow), "llama"])
+@pytest.mark.slow
 def test_gguf_s_types_pass_between_containers_exactly(family, request, tmp_path):
     source = request.getfixturevalue(family)
     in_folder = converted(source, tmp_path / "packed", "q4_0")

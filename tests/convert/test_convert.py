@@ -109,6 +109,7 @@ def test_rules_embeddings_and_axes(tmp_path):
         (["--processes", "2"], "together"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_get_one_line_and_leave_nothing(words, cause, gpt2, tmp_path):
     assert cause in only_line("convert", gpt2, "-o", tmp_path / "out", *words)
     assert not list(tmp_path.iterdir())
@@ -197,6 +198,7 @@ def test_running_out_of_memory_gets_one_line(numpy, gpt2, tmp_path, monkeypatch)
     assert ".weight': the memory ran out" in line and "a machine with more" in line
 
 
+@pytest.mark.slow
 def test_a_full_disk_spoils_nothing(gpt2, tmp_path):
     run("convert", gpt2, "-o", output := tmp_path / "out", "-f", "keep")
     before, words = contents(output), ["convert", gpt2, "-o", output, "--overwrite", "--plain"]

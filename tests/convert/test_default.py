@@ -82,6 +82,7 @@ def test_the_default_beats_plain_rounding_on_other_text(family, output, words, t
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
 def test_it_is_repeatable_and_a_stored_copy_of_a_tied_head_matches(gpt2, tmp_path):
     source = with_uneven_inputs(shutil.copytree(gpt2, tmp_path / "in"))
     tiny.edit_tensors(source, lambda tensors: tensors | {HEAD: tensors["wte.weight"]})

@@ -155,6 +155,7 @@ def test_one_line_for_each_kind_of_note(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
+@pytest.mark.slow
 def test_a_dry_run_foretells_the_output_from_headers_alone(name, gpt2, tmp_path, monkeypatch):
     words = "convert", gpt2, "-o", tmp_path / name
     with monkeypatch.context() as patch:

@@ -49,6 +49,7 @@ OVERRIDES = {
 
 
 @pytest.mark.parametrize("step", OVERRIDES)
+@pytest.mark.slow
 def test_a_step_that_a_subclass_of_q4_overrides_is_followed(step):
     method, rotated = OVERRIDES[step]
     subclass = dataclasses.make_dataclass(

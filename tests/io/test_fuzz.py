@@ -107,6 +107,7 @@ def variants(node):
 
 
 @pytest.mark.parametrize("name", ["uint4.safetensors", "w4.safetensors"])
+@pytest.mark.slow
 def test_mutated_headers(name, tmp_path):
     header, data = split_file(path := sample(name, tmp_path))
     outcomes = set()

@@ -164,6 +164,7 @@ def test_a_split_file_of_mixed_types(tmp_path):
     assert "m-00002-of-00003.gguf is missing" in refusal("inspect", first)
 
 
+@pytest.mark.slow
 def test_convert_keeps_keys_and_reports_fallbacks(tmp_path):
     shapes = {
         "blk.0.a.weight": (32, 256),

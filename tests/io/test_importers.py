@@ -136,6 +136,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_variants(variant, tmp_path):
     layer = VARIANTS[variant]()
     tensors = gq.load(written(tmp_path, layer))

@@ -63,6 +63,7 @@ def test_cast_rounds_to_even_and_wraps():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow
 def test_the_onnx_package_s_node_cases():
     for name in ("cast", "quantizelinear", "dequantizelinear"):
         importlib.import_module(f"onnx.backend.test.case.node.{name}")

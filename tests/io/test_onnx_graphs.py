@@ -145,6 +145,7 @@ class RandomModel:
 
 @pytest.mark.parametrize("seed", slow_except(range(60), range(12)))
 @pytest.mark.sample(12)
+@pytest.mark.slow
 def test_random_graphs_with_shared_and_nested_tensors_keep_their_outputs(seed, tmp_path):
     model = RandomModel(seed).build()
     expected = session(model).run(None, {"x": X})

@@ -26,6 +26,7 @@ def mixtral(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("family", "output"), [("qwen", "m"), ("mixtral", "m.gguf")])
+@pytest.mark.slow
 def test_experts_are_stacked_and_packed_and_the_router_is_not(family, output, request, tmp_path):
     source = request.getfixturevalue(family)
     run("convert", source, "-o", tmp_path / output, "-f", "q8_0")
@@ -95,6 +96,7 @@ def test_a_dense_output_has_the_hub_s_tensors_again(mixtral, tmp_path):
     assert_same(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "m", mixtral)))
 
 
+@pytest.mark.slow
 def test_compressed_tensors_has_separate_experts_which_load_as_a_packed_stack(qwen, tmp_path):
     run("convert", qwen, "-o", tmp_path / "m", "--container", "compressed-tensors")
     separate = gq.load(tmp_path / "m")

@@ -100,6 +100,7 @@ def test_a_tensor_that_is_not_finite_is_named(name, value, text, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_nan_among_a_packed_weight_s_scales_is_named(llama, tmp_path):
     run("convert", llama, "-o", path := tmp_path / "m.gguf", "-f", "q8_0")
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}

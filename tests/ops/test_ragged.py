@@ -290,6 +290,7 @@ def hessians_of(x, sizes):
 
 @pytest.mark.parametrize("format", ["q4", "int4", "t4"])
 @pytest.mark.sample(1)
+@pytest.mark.slow
 def test_calibration_gives_each_expert_its_own_hessian_and_copes_with_none(format):
     params, sizes = moe_params(), np.array([300, 0, 210, 2])
     x = gaussian(512, 128) @ (gaussian(128, 128, seed=1) * np.geomspace(0.3, 0.003, 128)[:, None])
@@ -307,6 +308,7 @@ def test_calibration_gives_each_expert_its_own_hessian_and_copes_with_none(forma
 
 
 @pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.slow
 def test_experts_sharded_within_shard_map(devices):
     """Each device has its own experts, and the tokens that were sent to them."""
     mesh = jax.make_mesh((devices,), ("experts",), (AxisType.Auto,))

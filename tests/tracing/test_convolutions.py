@@ -65,6 +65,7 @@ def test_equinox_s_order_and_a_scan_over_layers():
     assert gq.calibrate(scanned, params, [x])["w"].hessian.shape == (2, 48, 48)
 
 
+@pytest.mark.slow
 def test_calibration_lowers_the_error_on_smooth_images():
     model, images = LAYERS["plain"], gaussian(8, 16, 16, 16).cumsum(axis=1).cumsum(axis=2)
     params = jax.jit(model.init)(jax.random.key(0), images)
@@ -96,6 +97,7 @@ def test_kernels_are_decoded_one_at_a_time(backward):
 
 
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])
+@pytest.mark.slow
 def test_a_batch_that_is_split_over_devices(how):
     kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
     mesh, model = jax.make_mesh((2,), ("data",), (kind,)), LAYERS["plain"]

@@ -77,6 +77,7 @@ SEEDS = np.random.default_rng(0).integers(1 << 32, size=256, dtype=np.uint32)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.slow
 def test_a_second_moment_decays_by_steps_far_below_a_code(bits):
     optimizer = quantized_state(optax.scale_by_rms(decay=0.999, initial_scale=1.0), bits)
     gradients = (
@@ -157,6 +158,7 @@ def test_optax_derives_the_state_s_specs_from_the_parameters():
     assert (found.inner[0].nu, found.scales) == (specs, P())
 
 
+@pytest.mark.slow
 def test_an_equinox_module_with_holes():
     _, params = FRAMEWORKS["equinox"]()
     optimizer = quantized_state(optax.adam(1e-2))

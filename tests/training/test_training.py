@@ -114,6 +114,7 @@ def test_all_three_products_equal_the_oracle(format):
 
 
 @pytest.mark.parametrize("format", ERRORS)
+@pytest.mark.slow
 def test_gradients_with_a_key_are_unbiased_also_through_a_scan(format):
     def chain(params, x):
         return lax.scan(lambda x, w: (x @ w, None), x, params["w"])[0]

@@ -74,6 +74,7 @@ def test_feedback_is_as_good_as_a_textbook_gptq():
     )
 
 
+@pytest.mark.slow
 def test_feedback_maps_over_stacks():
     hessians = np.stack([correlated_hessian(), correlated_hessian(100)])
     mapped = jax.vmap(lambda hessian: gq.encode(W, "q4", hessian=hessian))(hessians)
@@ -85,6 +86,7 @@ def test_feedback_maps_over_stacks():
 
 
 @pytest.mark.parametrize("format", ["k4", "iq4_xs", "int4", "q4"])
+@pytest.mark.slow
 def test_importance_favours_its_inputs(format):
     importance = np.exp(2 * gaussian(256, seed=3))
     q = gq.encode(W, format, importance=importance)

@@ -68,6 +68,7 @@ def test_it_beats_error_feedback_alone():
     assert error_of(None) < 0.9 * error_of("whole")
 
 
+@pytest.mark.slow
 def test_a_metric_steers_errors_away_from_what_the_head_reads():
     assert error_of("mse") < 0.7 * error_of(None)
 

@@ -38,6 +38,7 @@ def test_int8_rows_of_tiny_activations_use_the_whole_range():
 
 
 @pytest.mark.parametrize(("format", "one_by_one"), [("t4", False), ("f8", True)])
+@pytest.mark.slow
 def test_xla_s_products_that_scale_their_sums(format, one_by_one):
     check(format, "xla", one_by_one)
 
