@@ -29,6 +29,7 @@ def convert(
     embeddings: bool | None = None,
     plain: bool = False,
     windows: int = 16,
+    gradients: bool | None = None,
     imatrix: Source | None = None,
     bits: float | None = None,
     size: int | None = None,
@@ -57,6 +58,8 @@ def convert(
             By default, those of a language model are packed in a wider format.
         plain: Whether to round each weight to its nearest code, with no calibration.
         windows: How many windows of 512 tokens `calibrate` takes.
+        gradients: Whether `calibrate` takes a backward pass, which takes a tenth off the loss and
+            doubles the time. By default it does for trellis formats, up to 500 M weights.
         imatrix: The path of llama.cpp's importance matrix, in place of `calibrate`.
         bits: A budget: the most bits a packed weight, on average.
         size: A budget: the most bytes in all of the output's files.
@@ -86,6 +89,8 @@ def convert(
         raise GizquantError("give --calibrate or --imatrix, not both")
     if plain and (calibrate or imatrix is not None):
         raise GizquantError("--plain turns calibration off; give it or --calibrate or --imatrix")
+    if gradients and not calibrate:
+        raise GizquantError("--gradients is a step of --calibrate; give that too")
     _check_number("windows", windows, numbers.Integral, 1, 4096)
     _check_number("shard_size", shard_size, numbers.Integral, 0)
     if bits is not None:
@@ -108,6 +113,7 @@ def convert(
         calibrate=bool(calibrate),
         text=sample,
         windows=windows,
+        gradients=gradients,
         imatrix=None if imatrix is None else _existing(imatrix),
         bits=bits,
         size=size,

@@ -24,6 +24,8 @@ class Options:
     text: str | None = None
     """What to calibrate on. Without it, text is sampled from the model."""
     windows: int = 16
+    gradients: bool | None = None
+    """Whether calibration takes a backward pass. By default, only where that pays."""
     imatrix: Path | None = None
     bits: float | None = None
     """A budget: the most bits a packed weight, on average."""

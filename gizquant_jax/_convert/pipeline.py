@@ -302,7 +302,7 @@ class _Job:
             )
         if options.calibrate:
             self._note_finished(specs)
-            calibrate.run(model, tokens(), specs, store, self.statistics)
+            calibrate.run(model, tokens(), specs, store, self.statistics, options.gradients)
         return specs
 
     def _convert_and_write(self, path: Path, specs: Mapping[str, Spec]) -> float:

@@ -1,7 +1,9 @@
-"""Refusing what cannot fit into memory. The system would grant it, and then kill the process."""
+"""Refusing what cannot fit into memory and would get the process killed, and giving some back."""
 
+import ctypes
 import functools
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -19,6 +21,12 @@ def limit() -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     quota = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
     return physical if quota == "max" else min(physical, int(quota))
+
+
+def release_freed() -> None:
+    """glibc keeps freed arrays of up to 32 MB for each thread, and no larger array can use them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_fits(nbytes: int, subject: str, remedy: str) -> None:

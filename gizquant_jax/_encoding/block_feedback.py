@@ -23,7 +23,7 @@ from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.scale_search import divide, stored_as
 
-_TRIAL_SCALES = np.array([0.97, 1.0, 1.03, 1.06], np.float32)
+TRIAL_SCALES = np.array([0.97, 1.0, 1.03, 1.06], np.float32)
 """Where a block has one scale, feedback runs at each of these multiples of plain rounding's."""
 _TRELLIS_BLOCK_SIZE = 256
 """A trellis feeds back no error within a tile, so its blocks need many tiles."""
@@ -85,7 +85,7 @@ def prepare(hessians: Array, scheme: Format, inputs: int) -> Feedback:
 def prepare_for_native(stacked: Array, scheme: Format, inputs: int) -> native_encode.Feedback:
     """From `[stack, blocks, size, size]`. The native encoder's formats rotate, so need no order."""
     _, *factors = lax.map(lambda hessians: prepare(hessians, scheme, inputs), stacked)
-    return native_encode.Feedback._make([*factors, _TRIAL_SCALES])
+    return native_encode.Feedback._make([*factors, TRIAL_SCALES])
 
 
 def _round(
@@ -126,7 +126,7 @@ def _round_at_best_scale(
         misses = targets - values * divide(scales.astype(jnp.float32), trial)
         return jnp.square(misses).sum(axis=0), {"codes": scheme.pack(codes), "scales": scales}
 
-    losses, leaves = jax.vmap(attempt)(jnp.asarray(_TRIAL_SCALES))
+    losses, leaves = jax.vmap(attempt)(jnp.asarray(TRIAL_SCALES))
     best = jnp.argmin(losses, axis=0)[None, None]
     return {name: jnp.take_along_axis(leaf, best, axis=0)[0] for name, leaf in leaves.items()}
 

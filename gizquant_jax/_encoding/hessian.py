@@ -3,12 +3,26 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gizquant_jax._core.jax_compat import varying_like
 from gizquant_jax._core.numbers import ceil_div
 from gizquant_jax._core.token_groups import TokenGroups
+from gizquant_jax._encoding.ldl import dot
+
+_WIDEST_WHOLE_GRAM = 1024
+
+
+def _gram(rows: Array) -> Array:
+    """`rows.T @ rows`. It is symmetric, so of a wide one only the blocks above are computed."""
+    width, is_sharded = rows.shape[-1], any(jax.typeof(rows).sharding.spec)
+    if width <= _WIDEST_WHOLE_GRAM or is_sharded:
+        return dot(rows.mT, rows)
+    first, last = rows[..., : width // 2], rows[..., width // 2 :]
+    corner = dot(first.mT, last)
+    return jnp.block([[_gram(first), corner], [corner.mT, _gram(last)]])
 
 
 class OuterProducts(NamedTuple):
@@ -32,8 +46,7 @@ class OuterProducts(NamedTuple):
     def of(cls, left: Array, right: Array | None = None) -> "OuterProducts":
         """Of `[*stack, tokens, left]` and `[*stack, tokens, right]`, or of `left` with itself."""
         left = left.astype(jnp.float32)
-        right = left if right is None else right.astype(jnp.float32)
-        total = jnp.matmul(left.mT, right, precision=lax.Precision.HIGHEST)
+        total = _gram(left) if right is None else dot(left.mT, right.astype(jnp.float32))
         return cls(total, jnp.full(left.shape[:-2], left.shape[-2], jnp.float32))
 
     @classmethod

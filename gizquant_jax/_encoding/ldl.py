@@ -4,6 +4,7 @@ import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
 from gizquant_jax._formats.scale_search import divide
 
@@ -46,10 +47,15 @@ def spread(order: Array, size: int) -> Array:
     return (order[:, None] * size + jnp.arange(size)[None]).ravel()
 
 
+def cholesky(symmetric: Array) -> Array:
+    """The lower Cholesky factor. LAPACK is column-major, so the transpose spares XLA a copy."""
+    return lax.linalg.cholesky(symmetric.T, symmetrize_input=False)
+
+
 def upper_cholesky(hessian: Array, order: Array) -> Array:
     """The upper triangle `U` for which the reordered hessian is `U U.T`."""
     backwards = order[::-1]
-    return jnp.linalg.cholesky(hessian[backwards][:, backwards])[::-1, ::-1]
+    return cholesky(hessian[backwards][:, backwards])[::-1, ::-1]
 
 
 def diagonal_blocks(matrix: Array, size: int) -> Array:
@@ -64,7 +70,11 @@ def block_ldl(upper: Array, size: int) -> tuple[Array, Array]:
         return jnp.tril((upper / pivots).T, -1), pivots**2
     blocks = diagonal_blocks(upper, size)
     block_columns = upper.reshape(len(upper), -1, size).swapaxes(0, 1)
-    unit_upper = dot(block_columns, jnp.linalg.inv(blocks)).swapaxes(0, 1).reshape(upper.shape)
+    # One solve at a time: two batched LAPACK calls can each wait for the other's thread for ever.
+    inverses = lax.map(
+        lambda block: solve_triangular(block, jnp.eye(size, dtype=block.dtype)), blocks
+    )
+    unit_upper = dot(block_columns, inverses).swapaxes(0, 1).reshape(upper.shape)
     vector = jnp.arange(len(upper)) // size
     feedback_matrix = jnp.where(vector[:, None] > vector[None], unit_upper.T, 0)
     return feedback_matrix, (blocks**2).sum(axis=-1).reshape(-1)

@@ -104,14 +104,12 @@ def encode(
         if TENSOR_SCALE not in scheme.scale_specs:
             raise GizquantError(f"{scheme.name} has no scale for a whole matrix; leave `peak` out")
         peak = _checked_statistic("peak", peak, stack, ())
-    has_blocks = hessian is not None and jnp.ndim(hessian) == len(stack) + 3
     operation = EncodeOp(
         scheme=scheme,
         layout=Chip.default().layout,
         implementation=dispatch.choose(None),
         inputs_first=view.inputs_first,
-        plain=hessian is None and key is None,
-        within_blocks=has_blocks and output_hessian is None,
+        stochastic=key is not None,
     )
     operands = lax.stop_gradient((w, codebook, hessian, output_hessian, peak))
     run = _encode if hessian is None else blas.single_threaded(_encode)

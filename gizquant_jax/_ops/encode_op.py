@@ -11,7 +11,14 @@ from gizquant_jax._backends.dispatch import Chip, Kind
 from gizquant_jax._backends.native import encode as native_encode
 from gizquant_jax._backends.native import trellis as native_trellis
 from gizquant_jax._core.matrix_view import View
-from gizquant_jax._encoding import block_feedback, error_feedback, nearest, output_feedback, trellis
+from gizquant_jax._encoding import (
+    block_feedback,
+    error_feedback,
+    native_feedback,
+    nearest,
+    output_feedback,
+    trellis,
+)
 from gizquant_jax._encoding.nearest import Leaves
 from gizquant_jax._formats.quantized import TILE_LAYOUT, Layout, Quantized
 from gizquant_jax._formats.rotated_codebook import Codebook
@@ -35,18 +42,15 @@ class EncodeOp(WeightOperation):
     """Codes and scales for `[outputs, inputs]`, or for `[inputs, outputs]` if inputs come first."""
 
     inputs_first: bool
-    plain: bool
-    """Whether each weight takes its nearest code, with no hessian, importance or key."""
-    within_blocks: bool = False
-    """Whether errors are fed back by the hessian's diagonal blocks, and not across outputs."""
+    stochastic: bool = False
 
     def unsupported(self) -> dict[Kind, str | None]:
         if self.scheme.decoding.is_trellis:
             native = None
-        elif self.plain or self.within_blocks:
-            native = native_encode.unsupported(self.scheme)
+        elif self.stochastic:
+            native = "it does not round stochastically"
         else:
-            native = "it only rounds to nearest, or feeds errors back within blocks"
+            native = native_encode.unsupported(self.scheme)
         return {"pallas": "no Pallas kernel encodes", "native": native}
 
     def _view(self, w: Array) -> View:
@@ -120,15 +124,35 @@ class EncodeOp(WeightOperation):
         return output_feedback.round_rows(w, output_hessian, scheme, self._view(w), encode)
 
     def by_native(self, w: Array, guides: Guides) -> Quantized:
-        if self.scheme.decoding.is_trellis:
-
-            def encode_matrix(operands: tuple[Array, Guides]) -> Leaves:
-                return self._by_search(Chip("cpu"), *operands, native_trellis.search)
-
-            return self._weight(lax.map(encode_matrix, (w, guides)), w, "cpu")
+        is_trellis, hessian = self.scheme.decoding.is_trellis, guides.hessian
+        has_blocks = hessian is not None and hessian.ndim == 4 and guides.output_hessian is None
+        if is_trellis or (hessian is not None and not has_blocks):
+            encode = self._by_native_search if is_trellis else self._by_native_feedback
+            return self._weight(lax.map(lambda one: encode(*one), (w, guides)), w, "cpu")
         assert guides.codebook is not None
         scheme, view, feedback = cast("Codebook", self.scheme), self._view(w), None
-        if guides.hessian is not None:
-            feedback = block_feedback.prepare_for_native(guides.hessian, scheme, view.inputs)
+        if hessian is not None:
+            feedback = block_feedback.prepare_for_native(hessian, scheme, view.inputs)
         codes, scales = native_encode.call(w, guides.codebook, scheme, view, feedback).run()
         return self._weight({"codes": codes, "scales": scales}, w, "cpu")
+
+    def _by_native_search(self, w: Array, guides: Guides) -> Leaves:
+        return self._by_search(Chip("cpu"), w, guides, native_trellis.search)
+
+    def _by_native_feedback(self, w: Array, guides: Guides) -> Leaves:
+        codebook, _, hessian, output_hessian, _ = guides
+        assert codebook is not None and hessian is not None
+        if hessian.ndim == 3:
+            return self._by_rounding(Chip("cpu"), w, guides)
+        scheme = cast("Codebook", self.scheme)
+        feedback = native_feedback.prepare(
+            jnp.diag(hessian) if hessian.ndim == 1 else hessian, scheme
+        )
+
+        def encode(w: Array, view: View) -> Leaves:
+            leaves = native_feedback.encode(w, codebook, feedback, scheme, view)
+            return leaves | {"codebook": codebook}
+
+        if output_hessian is None:
+            return encode(w, self._view(w))
+        return output_feedback.round_rows(w, output_hessian, scheme, self._view(w), encode)

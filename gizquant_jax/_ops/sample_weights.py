@@ -56,7 +56,7 @@ def _small_weight(scheme: Format) -> Quantized:
     outputs, inputs = 64, max(512, scheme.input_multiple)
     w = rng.standard_normal((outputs, inputs)) * rng.uniform(0.01, 0.1, (outputs, 1))
     scheme, codebook = scheme.with_codebook(None)
-    operation = EncodeOp(scheme=scheme, layout="cpu", inputs_first=False, plain=True)
+    operation = EncodeOp(scheme=scheme, layout="cpu", inputs_first=False)
 
     @jax.jit
     def encode(w: jax.Array) -> Quantized:

@@ -9,6 +9,7 @@ One backward pass takes the gradient of `_random_loss` through the float model. 
   sample of its own.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -20,7 +21,8 @@ from gizquant_jax import _trees
 from gizquant_jax._encoding.hessian import OuterProducts
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops import api as ops
-from gizquant_jax._transforms.taps import Block, advance, run_tapped
+from gizquant_jax._transforms.batches import joined
+from gizquant_jax._transforms.taps import Block, Passage, advance, run_tapped
 from gizquant_jax._trees import sum_over
 from gizquant_jax.errors import GizquantError
 
@@ -36,11 +38,15 @@ Cotangents = list[Array]
 class GradientStatistics(NamedTuple):
     output_hessians: dict[str, Array]
     """`[outputs, outputs]` for each matrix."""
-    token_weights: Sequence[Array | None]
-    """For each batch, how much each token's error counts: the norm of its gradient.
+    squared_norms: Sequence[Mapping[str, Array]]
+    """For each batch and matrix, the squared norm of each token's gradient."""
 
-    Theory asks for the squared norm, but with one sampled label that is too noisy.
-    """
+    def token_weights(self, names: Sequence[str]) -> list[Array]:
+        """For each batch, how much each token's error counts in matrices that share an input.
+
+        Theory asks for the gradient's squared norm, but with one sampled label that is too noisy.
+        """
+        return [jnp.sqrt(sum(batch[name] for name in names)) for batch in self.squared_norms]
 
 
 class ActivationStore(Protocol):
@@ -55,6 +61,19 @@ def _floats(tree: Any) -> list[Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
 
 
+def _sampled_labels(logits: Array, key: Array) -> Array:
+    """A group of labels is drawn, and then one of its members. That takes few random numbers."""
+    size = math.isqrt(logits.shape[-1])
+    padding = [(0, 0)] * (logits.ndim - 1) + [(0, -logits.shape[-1] % size)]
+    groups = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(
+        *logits.shape[:-1], -1, size
+    )
+    group_key, member_key = jax.random.split(key)
+    group = jax.random.categorical(group_key, jax.nn.logsumexp(groups, axis=-1))
+    members = jnp.take_along_axis(groups, group[..., None, None], axis=-2)[..., 0, :]
+    return group * size + jax.random.categorical(member_key, members)
+
+
 def _random_loss(outputs: Array, key: Array, metric: Metric) -> Array:
     """A scalar whose gradient's outer product is on average the metric's curvature.
 
@@ -64,7 +83,7 @@ def _random_loss(outputs: Array, key: Array, metric: Metric) -> Array:
     outputs = outputs.astype(jnp.float32)
     if metric == "mse":
         return (outputs * jax.random.rademacher(key, outputs.shape, jnp.float32)).sum()
-    labels = jax.random.categorical(key, lax.stop_gradient(outputs))
+    labels = _sampled_labels(lax.stop_gradient(outputs), key)
     return jnp.take_along_axis(jax.nn.log_softmax(outputs), labels[..., None], axis=-1).sum()
 
 
@@ -134,18 +153,19 @@ class Backpropagation:
         return {name: sum(float(sample[name]) for sample in samples) for name in probes}
 
     def statistics(
-        self, index: int, block: Block, names: tuple[str, ...], inputs: Sequence[Any]
+        self, index: int, block: Block, names: tuple[str, ...], passages: Sequence[Passage]
     ) -> GradientStatistics:
-        """The statistics of tapped matrices that share an input. `inputs` are the float model's."""
-        token_weights = []
+        """The statistics of some tapped matrices, given the float model's `passages`."""
+        norms = []
 
-        def sums_of(x: Any, cotangents: Cotangents) -> dict[str, OuterProducts]:
-            sums, norms = _gradient_sums(names, block, x, cotangents)
-            token_weights.append(norms)
-            return sums
+        def rows_of(passage: Passage, cotangents: Cotangents) -> dict[str, Array]:
+            rows, squared_norms = _gradient_rows(names, block, passage, cotangents)
+            norms.append(squared_norms)
+            return rows
 
-        sums = sum_over(map(sums_of, inputs, self._cotangents(index, block, inputs)))
-        return GradientStatistics({name: sums[name].mean() for name in names}, token_weights)
+        cotangents = self._cotangents(index, block, [passage.x for passage in passages])
+        sums = sum_over(map(_outer_products, joined(map(rows_of, passages, cotangents))))
+        return GradientStatistics({name: sums[name].mean() for name in sums}, norms)
 
 
 @jax.jit
@@ -165,16 +185,18 @@ def _sensitivities(
 
 
 @jax.jit(static_argnums=0)
-def _gradient_sums(
-    names: tuple[str, ...], block: Block, x: Any, cotangents: Cotangents
-) -> tuple[dict[str, OuterProducts], Array]:
-    """The outer products of each matrix's output gradients, and each token's gradient norm."""
-    _, taps = run_tapped(block, x)
+def _gradient_rows(
+    names: tuple[str, ...], block: Block, passage: Passage, cotangents: Cotangents
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The gradients by each matrix's outputs, `[tokens, outputs]`, and their squared norms."""
+    _, taps = passage.run(block)
     perturbations = {name: jnp.zeros_like(taps[name].result) for name in names}
-    _, pull_back = jax.vjp(
-        lambda perturbations: _floats(run_tapped(block, x, perturbations)[0]), perturbations
-    )
+    _, pull_back = jax.vjp(lambda added: _floats(passage.run(block, added)[0]), perturbations)
     [gradients] = pull_back(cotangents)
     rows = {name: taps[name].product.result_rows(gradients[name]) for name in names}
-    squares = sum(jnp.square(each.astype(jnp.float32)).sum(axis=1) for each in rows.values())
-    return {name: OuterProducts.of(rows[name]) for name in names}, jnp.sqrt(squares)
+    return rows, {name: jnp.square(rows[name].astype(jnp.float32)).sum(axis=1) for name in names}
+
+
+@jax.jit
+def _outer_products(rows: dict[str, Array]) -> dict[str, OuterProducts]:
+    return {name: OuterProducts.of(each) for name, each in rows.items()}

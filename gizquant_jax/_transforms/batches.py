@@ -1,4 +1,4 @@
-"""Checking the batches of a calibration, and counting how much of them is repeated."""
+"""Checking and joining the batches of a calibration, and counting how much of them is repeated."""
 
 import collections
 import dataclasses
@@ -20,6 +20,7 @@ _TOKENS_IN_A_RUN = 16
 """A run of this many tokens hardly ever comes twice in a text, unless a passage was copied."""
 _FEWEST_TOKENS_IN_A_RUN = 4
 _FLOATS_IN_A_ROW = 64
+_TOKENS_AT_ONCE = 3072
 
 
 def _is_list_of_numbers(node: Any) -> bool:
@@ -49,6 +50,26 @@ def checked_batches(batches: Iterable[Any]) -> Iterator[Any]:
         yield batch
     if is_empty:
         raise GizquantError(f"`batches` is empty; {remedy}")
+
+
+def joined(batches: Iterable[Any]) -> Iterator[Any]:
+    """Pytrees of rows `[tokens, ...]`, with neighbours joined until they have many tokens.
+
+    For a short batch, adding to a hessian would take as long as the product itself.
+    """
+    waiting, tokens = [], 0
+    for batch in batches:
+        waiting.append(batch)
+        tokens += len(jax.tree.leaves(batch)[0])
+        if tokens >= _TOKENS_AT_ONCE:
+            rows, waiting, tokens = _concatenated(waiting), [], 0
+            yield rows
+    if waiting:
+        yield _concatenated(waiting)
+
+
+def _concatenated(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *trees)
 
 
 def _pieces(leaf: Any) -> Iterable[np.ndarray]:

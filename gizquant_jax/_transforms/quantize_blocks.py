@@ -11,6 +11,7 @@ from jax import Array
 from tqdm import tqdm
 
 from gizquant_jax import _trees
+from gizquant_jax._core import memory
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.registry import FormatLike, parse_format
@@ -26,7 +27,7 @@ from gizquant_jax._transforms.batches import Repeats, checked_batches
 from gizquant_jax._transforms.calibrate import calibrate_named, hessian_owners
 from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
 from gizquant_jax._transforms.quantize import Rule, formats_by_name, report_nothing_packed
-from gizquant_jax._transforms.taps import Block, advance, run_tapped
+from gizquant_jax._transforms.taps import Block, Passage, run_tapped
 from gizquant_jax.errors import GizquantError, error_context
 
 
@@ -47,80 +48,122 @@ class Calibration:
     def __init__(
         self, batches: Sequence[Any], gradients: Backpropagation | None, repeats: Repeats
     ) -> None:
-        self.exact_batches = self.drifted_batches = batches
+        self.exact = self.drifted = [Passage(x, {}) for x in batches]
         self.gradients = gradients
         self.repeats = repeats
         self.index = 0
 
+    @property
+    def drifted_batches(self) -> list[Any]:
+        return [passage.x for passage in self.drifted]
+
     def finder(self, block: Block) -> Finder:
-        return run_finder(block.apply, (block.params, self.exact_batches[0]), {})
+        return run_finder(block.apply, (block.params, self.exact[0].x), {})
 
     def quantize(self, block: Block, names: Collection[str], pack: Pack) -> Block:
         """Pack some of the next block's weights in order of use. Returns the block as rounded."""
         rounded, weights = block, _trees.flatten(block.params)[0]
         finder = self.finder(block)
+        joins_stream = _tapped(block, self.exact[0].x)
+        tapped = tuple(name for name in names if name in joins_stream)
+        if tapped:
+            self.exact = [passage.past(block, tapped) for passage in self.exact]
+        views = {
+            name: View(weights[name].shape, finder.linears[name].input_axes) for name in tapped
+        }
+        gradients = functools.cache(functools.partial(self._gradient_statistics, block, views))
         # The inputs of each stage depend on how the stages before it were rounded.
-        for stage in _stages(finder, weights, names):
+        stages = _stages(finder, weights, names)
+        for stage in stages:
             linears = {name: finder.linears.get(name) for name in stage}
-            targets = functools.cache(functools.partial(self._targets, block, rounded, linears))
+            is_tapped = bool(stage) and views.keys() >= set(stage)
+            measure = (
+                functools.partial(self._corrected_targets, block, rounded, linears, gradients)
+                if is_tapped
+                else functools.partial(self._plain_targets, rounded, linears)
+            )
+            targets = functools.cache(measure)
             for name in stage:
                 q = pack(name, lambda name=name, targets=targets: targets()[name])  # type: ignore[misc]
                 values = ops.decode(q, jnp.float32).astype(weights[name].dtype)
                 rounded = rounded.with_weights({name: values})
+            del measure, targets
+            if is_tapped:
+                # Later results that are known stand between these and all that is still needed.
+                spent = [name for name in stage if not joins_stream[name] and stage != stages[-1]]
+                self.exact = [passage.without(spent) for passage in self.exact]
+                self.drifted = [passage.past(rounded, tuple(stage)) for passage in self.drifted]
         return rounded
 
     def move_on(self, exact: Block, rounded: Block) -> None:
-        self.exact_batches = advance(exact, self.exact_batches)
-        self.drifted_batches = advance(rounded, self.drifted_batches)
+        self.exact = [passage.into_next(exact) for passage in self.exact]
+        self.drifted = [passage.into_next(rounded) for passage in self.drifted]
         self.index += 1
 
-    def _targets(
-        self, exact: Block, rounded: Block, linears: Mapping[str, Linear | None]
+    def _plain_targets(
+        self, rounded: Block, linears: Mapping[str, Linear | None]
+    ) -> dict[str, Target]:
+        """The weights as they are: lookup tables, and matrices that no tap reaches."""
+        weights, _ = _trees.flatten(rounded.params)
+        if not any(linears.values()):
+            return {
+                name: Target(weights[name], Linear.inputs_last(weights[name])) for name in linears
+            }
+        measured = calibrate_named(rounded.apply, rounded.params, self.drifted_batches, linears)
+        return {
+            name: Target(weights[name], self.repeats.discounted(measured[name])) for name in linears
+        }
+
+    def _corrected_targets(
+        self,
+        exact: Block,
+        rounded: Block,
+        linears: Mapping[str, Any],
+        gradients: Callable[[], GradientStatistics],
     ) -> dict[str, Target]:
         weights, _ = _trees.flatten(exact.params)
-        names = tuple(linears)
-        multiplied = {name: linear for name, linear in linears.items() if linear is not None}
-        if not multiplied:
-            return {
-                name: Target(weights[name], Linear.inputs_last(weights[name])) for name in names
-            }
-        tapped = jax.eval_shape(_tapped_names, exact, self.exact_batches[0])
-        if not tapped.keys() >= set(names):
-            measured = calibrate_named(rounded.apply, rounded.params, self.drifted_batches, names)
-            return {
-                name: Target(weights[name], self.repeats.discounted(measured[name]))
-                for name in names
-            }
-        views = {
-            name: View(weights[name].shape, linear.input_axes)
-            for name, linear in multiplied.items()
-        }
-        output_hessians, token_weights = self._gradient_statistics(exact, views)
+        views = {name: View(weights[name].shape, linears[name].input_axes) for name in linears}
+        output_hessians = gradients().output_hessians
+        token_weights: Sequence[Array | None] = [None] * len(self.exact)
+        if with_gradients := [name for name in linears if name in output_hessians]:
+            token_weights = gradients().token_weights(with_gradients)
         hessian, shortfalls, tokens = drift_correction.gather_statistics(
-            names, exact, rounded, self.exact_batches, self.drifted_batches, token_weights
+            views, exact, rounded, self.exact, self.drifted, token_weights
         )
+        memory.release_freed()
         tokens *= self.repeats.distinct_share
-        return {
-            name: Target(
-                drift_correction.corrected_weight(
-                    weights[name], views[name], hessian, shortfalls[name], tokens
-                ),
+        targets = {}
+        for name, linear in linears.items():
+            view, shortfall = views[name], shortfalls.pop(name)
+            targets[name] = Target(
+                drift_correction.corrected_weight(weights[name], view, hessian, shortfall, tokens),
                 dataclasses.replace(
-                    linear, hessian=hessian, output_hessian=output_hessians.get(name), tokens=tokens
+                    linear,
+                    hessian=hessian,
+                    output_hessian=output_hessians.pop(name, None),
+                    tokens=tokens,
                 ),
             )
-            for name, linear in multiplied.items()
-        }
+        return targets
 
     def _gradient_statistics(self, exact: Block, views: Mapping[str, View]) -> GradientStatistics:
         names = tuple(name for name, view in views.items() if view.outputs <= MOST_OUTPUTS)
         if self.gradients is None or not names:
-            return GradientStatistics({}, [None] * len(self.exact_batches))
-        return self.gradients.statistics(self.index, exact, names, self.exact_batches)
+            return GradientStatistics({}, [])
+        return self.gradients.statistics(self.index, exact, names, self.exact)
 
 
-def _tapped_names(block: Block, x: Any) -> dict[str, None]:
-    return dict.fromkeys(run_tapped(block, x)[1])
+@jax.jit
+def _joining(block: Block, x: Any) -> dict[str, Array | None]:
+    return {
+        name: tap.total if tap.joins_stream else None
+        for name, tap in run_tapped(block, x)[1].items()
+    }
+
+
+def _tapped(block: Block, x: Any) -> dict[str, bool]:
+    """For each tapped matrix, whether its result joins the residual stream. Nothing is run."""
+    return {name: total is not None for name, total in _joining.eval_shape(block, x).items()}
 
 
 def _stages(finder: Finder, weights: Mapping[str, Any], names: Collection[str]) -> list[list[str]]:
@@ -170,7 +213,7 @@ def quantize_blocks(
     metric: Metric | None = None,
     progress: bool = False,
 ) -> list[Any]:
-    """Calibrate and pack a model one block at a time. This is the best calibration that we have.
+    """Calibrate and pack a model one block at a time. This is our best calibration.
 
     Each matrix is rounded with error feedback for the inputs that the quantized model gives it,
     and is first moved to make up for the rounding errors of earlier layers. A matrix in a

@@ -79,7 +79,7 @@ def _shrunk_matrix(hessian: Array, tokens: Array, relative_damping: float) -> Ar
         extra = prior + (strength - 1) * relative_damping * (diagonal + prior)
         # The encoder adds its own damping to ours.
         ridge = extra + relative_damping * (diagonal + extra) + ldl.DAMPING * (1 + extra.mean())
-        cholesky = jnp.linalg.cholesky(sampled + jnp.diag(ridge))
+        cholesky = ldl.cholesky(sampled + jnp.diag(ridge))
         # Feedback by a matrix M leaves errors whose covariance is `inv(M)` times the geometric mean
         # of M's eigenvalues. An unseen token's `x.T @ inv(M) @ x` is estimated by leaving one out.
         geometric_mean = jnp.exp(2 * jnp.log(jnp.diagonal(cholesky)).mean())

@@ -74,6 +74,12 @@ _SAMPLE_FROM_MODEL = "\0"
     help="Windows of 512 tokens for --calibrate.",
 )
 @click.option(
+    "--gradients/--no-gradients",
+    default=None,
+    help="A backward pass in --calibrate: a tenth less loss, in twice the time. "
+    "[default: for trellis formats, up to 500 M weights]",
+)
+@click.option(
     "--imatrix", type=_params.path, metavar="PATH", help="Round by llama.cpp's importance matrix."
 )
 @click.option(

@@ -53,7 +53,7 @@ def test_generate_and_eval(qwen, text, tmp_path):
         tokens.append(
             int(model.logits([tokens + [0] * (32 - len(tokens))])[0, len(tokens) - 1].argmax())
         )
-    wanted = "".join(model.tokenizer.stream(tokens[:prompt], iter(tokens[prompt:])))
+    wanted = "".join(map(model.tokenizer.decoder_after(tokens[:prompt]), tokens[prompt:]))
     assert wanted in run("generate", tmp_path / "m", "-p", "The above", "-n", 3).stdout
     assert 0 < models.evaluate(model, tiny.TEXT, models.load(qwen)).kl < 0.02
     assert "perplexity" in run("eval", tmp_path / "m", "--text", text).stdout.lower()
@@ -86,7 +86,7 @@ def test_a_calibrated_budget_helps_though_an_expert_sees_no_token(text, tmp_path
     plain, calibrated = (models.load(tmp_path / name) for name in ("plain", "calibrated"))
     packed, weights = (m.params["blk"][1]["ffn_up_exps.weight"] for m in (calibrated, original))
     rounded_plainly = gq.decode(gq.encode(weights[1], packed.scheme))
-    assert distance(gq.decode(packed)[1], rounded_plainly) < 0.01
+    assert distance(gq.decode(packed)[1], weights[1]) <= distance(rounded_plainly, weights[1])
     losses = [models.evaluate(model, tiny.TEXT, original).kl for model in (plain, calibrated)]
     assert losses[1] < 0.5 * losses[0]
 

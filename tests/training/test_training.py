@@ -49,7 +49,11 @@ def test_training_sees_exactly_what_quantize_gives(format, dtype, calibrated):
         assert (gq.quantize(params, format, linears)["up"].codes != plain["up"].codes).any()
     params = jax.tree.map(lambda w: w.astype(dtype), params)
     seen = jax.jit(quantization_aware(lambda params: params, format, linears))(params)
-    assert_same(seen, gq.dequantize(gq.quantize(params, format, linears)))
+    wanted = gq.dequantize(gq.quantize(params, format, linears))
+    if calibrated:  # Two programs may sum in different orders, which moves a scale's last bit.
+        jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, rtol=1e-6), seen, wanted)
+    else:
+        assert_same(seen, wanted)
 
 
 def test_an_nnx_module_s_own_changes_reach_the_caller():

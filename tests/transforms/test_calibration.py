@@ -12,7 +12,7 @@ from gizquant_jax._core import blas
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._transforms import drift_correction
 from gizquant_jax._transforms.backpropagation import Backpropagation
-from gizquant_jax._transforms.taps import Block
+from gizquant_jax._transforms.taps import Block, Passage
 from tests.support.helpers import assert_same, dense, distance, gaussian, weight
 
 W = gaussian(32, 256)
@@ -292,11 +292,12 @@ def test_drift_correction_is_a_ridge_regression_toward_the_float_model(part, inp
     exact = Block.of(feed_forward, {"up": oriented(up), "down": oriented(down)})
     rounded = exact.with_weights({"up": oriented(rounded_up)}) if part == "down" else exact
     weights = np.linspace(0.5, 1.5, 200, dtype=np.float32)
+    view = View(oriented(matrix).shape, (0 if inputs_first else 1,))
+    passages = ([Passage(batch, {}) for batch in np.split(stream, 4)] for stream in (x, drifted))
     hessian, shortfalls, _ = drift_correction.gather_statistics(
-        (part,), exact, rounded, np.split(x, 4), np.split(drifted, 4), np.split(weights, 4)
+        {part: view}, exact, rounded, *passages, np.split(weights, 4)
     )
     inputs, goal = (rows * np.sqrt(weights)[:, None] for rows in (inputs, goal))
-    view = View(oriented(matrix).shape, (0 if inputs_first else 1,))
     corrected = drift_correction.corrected_weight(
         oriented(matrix), view, hessian, shortfalls[part], 1e6
     )

@@ -9,7 +9,7 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax._transforms.backpropagation import Backpropagation
-from gizquant_jax._transforms.taps import Block, run_tapped
+from gizquant_jax._transforms.taps import Block, Passage, run_tapped
 from tests.support.helpers import distance, gaussian
 
 WIDTH = 128
@@ -78,7 +78,7 @@ def test_the_output_hessian_of_a_linear_model_is_known():
     batches = [gaussian(20_000, 8)]
     gradients = Backpropagation(blocks.__getitem__, 2, "mse", {})
     gradients.run(batches, lambda indices, _: indices)
-    found = gradients.statistics(0, blocks[0], ("w",), batches).output_hessians["w"]
+    found = gradients.statistics(0, blocks[0], ("w",), [Passage(*batches, {})]).output_hessians["w"]
     assert distance(found, gaussian(6, 3) @ gaussian(6, 3).T) < 0.03
 
 

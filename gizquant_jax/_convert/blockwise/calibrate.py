@@ -1,7 +1,7 @@
 """Calibrating a decoder that stays on disk, as `quantize_blocks` does, into the resume store."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,17 @@ from gizquant_jax._transforms.taps import Block
 _Statistics = Mapping[str, Mapping[str, Any]]
 """Further arguments of `encode`, by the name of a tensor."""
 
+_MOST_WEIGHTS_WITH_GRADIENTS = 500_000_000
+
+
+def _gradients_pay(specs: Collection[Quantized]) -> bool:
+    """They take a tenth off the loss and double the time, which for a large model means hours.
+
+    Whoever chooses a trellis has already given up speed for quality.
+    """
+    is_small = sum(spec.size for spec in specs) <= _MOST_WEIGHTS_WITH_GRADIENTS
+    return is_small and any(spec.scheme.decoding.is_trellis for spec in specs)
+
 
 def run(
     model: DiskModel,
@@ -28,12 +39,15 @@ def run(
     specs: Mapping[str, Spec],
     store: ResumeStore,
     statistics: _Statistics | None = None,
+    takes_gradients: bool | None = None,
 ) -> None:
     """Put the blocks' packed matrices and the head into the store. Finished tensors are kept."""
     packed_specs = {name: spec for name, spec in specs.items() if _trees.is_packed(spec)}
     model.check_input_axes(packed_specs)
     batches = list(tokens[:, None])
-    gradients = passes.backpropagated(model, batches, store)
+    if takes_gradients is None:
+        takes_gradients = _gradients_pay(packed_specs.values())
+    gradients = passes.backpropagated(model, batches, store) if takes_gradients else None
     calibration = Calibration(batches, gradients, Repeats([tokens]))
     for index in model.progress.over(range(model.head_index), "calibrating"):
         block, names = model.block_at(index), model.names_at(index)
