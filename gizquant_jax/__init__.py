@@ -10,6 +10,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles, training
+    from gizquant_jax._attention.cache import KVCache, attention
     from gizquant_jax._backends.dispatch import Plan
     from gizquant_jax._convert.api import convert
     from gizquant_jax._formats.base import Format
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from gizquant_jax.errors import DenseWarning, GizquantError
 
 _HOMES = {
+    "_attention.cache": ["KVCache", "attention"],
     "_transforms.choose_formats": ["choose_formats"],
     "_backends.dispatch": ["Plan"],
     "_convert.api": ["convert"],

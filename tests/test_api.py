@@ -24,7 +24,7 @@ LAYERS = [
     "_backends",
     "_encoding",
     "_ops",
-    "_tracing _io rowblocks formats",
+    "_attention _tracing _io rowblocks formats",
     "_transforms onnx",
     "models training",
     "_params_trees",

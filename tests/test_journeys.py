@@ -185,7 +185,9 @@ def test_a_model_is_saved_over_itself_in_its_own_dtype_until_that_would_round(ll
         model.save(folder)
     model = saved(saved(model, folder, overwrite=True), folder, overwrite=True)
     assert dtypes() == ({"bfloat16"}, "bfloat16")
-    tuned = model.params | {"output.weight": model.params["output.weight"] * 1.001}
+    tuned = model.params | {
+        "output.weight": model.params["output.weight"].astype("float32") * 1.001
+    }
     assert_same(saved(model.with_params(tuned), folder, overwrite=True).params, tuned)
     assert dtypes() == ({"bfloat16", "float32"}, "float32")
     assert (folder / "notes.txt").read_text() == "mine"

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gizquant_jax._core.packing import BLOCK_SIZE
+from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.levels import TableLevels
 from gizquant_jax._formats.quantized import Quantized
 
-_WIDEST_INT8_CODEBOOK = 4
+_WIDEST_INT8_CODEBOOK = 6
 """Rounding a finer codebook to INT8 would add noticeably to its error."""
 
 _SMALLEST_NORMAL = 2.0**-126
@@ -62,14 +63,24 @@ def round_blocks(rotated: Array) -> Array:
     return rounded.reshape(tokens, columns)
 
 
+def has_int8_codebook(scheme: Format) -> bool:
+    """Whether a product with INT8 activations rounds the format's codebook to INT8 too."""
+    decoding = scheme.decoding
+    is_codebook = decoding.scaled and isinstance(decoding.levels, TableLevels)
+    # The native kernels look up 32 numbers at most, which for q5 and q6 are the magnitudes.
+    widest = _WIDEST_INT8_CODEBOOK if decoding.levels == TableLevels(mirrored=True) else 4
+    return is_codebook and scheme.bits <= widest
+
+
 def with_int8_codebook(q: Quantized) -> tuple[Quantized, Array | None]:
-    """For q2 to q4, the weight with whole numbers to 127 as its codebook, and what 1 stands for.
+    """For q2 to q6, the weight with whole numbers as its codebook, and what 1 stands for.
 
     That gain has the shape of the stack. Other weights stay as they are, and have none.
     """
-    decoding = q.scheme.decoding
-    is_codebook = decoding.scaled and isinstance(decoding.levels, TableLevels)
-    if not is_codebook or q.scheme.bits > _WIDEST_INT8_CODEBOOK:
+    if not has_int8_codebook(q.scheme):
         return q, None
-    codes, gain = int8_rows(q.codebook)
-    return q.replace(codebook=codes.astype(q.codebook.dtype)), gain[..., 0]
+    # Up to 4 bits, 63 is fine enough, and lets x86 multiply without its slow handling of signs.
+    codebook, largest = q.codebook.astype(jnp.float32), 63 if q.scheme.bits <= 4 else 127
+    gain = jnp.maximum(jnp.abs(codebook).max(axis=-1) / largest, _SMALLEST_NORMAL)
+    codes = activation_codes(codebook, gain[..., None])
+    return q.replace(codebook=codes.astype(q.codebook.dtype)), gain

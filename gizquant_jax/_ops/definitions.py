@@ -8,6 +8,8 @@ rows and columns, and "token" with the activations' rows. An axis labelled "-" i
 import abc
 import dataclasses
 import functools
+import math
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
@@ -297,15 +299,20 @@ class MatmulOp(WeightOperation):
         return two_sided.matmul(x, q, groups, product, self.int8)
 
     def native_call(self, x: Array, q: Quantized, groups: Groups = None) -> Call:
-        q, gains = native_linear.one_stack_axis(q), None
+        return self.native_call_for_all(x, [q], groups)
+
+    def native_call_for_all(
+        self, x: Array, parts: Sequence[Quantized], groups: Groups = None
+    ) -> Call:
         if self.int8:
             rounding = Rounding.INT8_BY_TOKEN if self.on_int8_grid else Rounding.INT8_BY_BLOCK
-            q, gains = activations.with_int8_codebook(q)
         elif self.bfloat16 and x.dtype == jnp.bfloat16 and not self.precise:
             rounding = Rounding.BFLOAT16
         else:
             rounding = Rounding.NONE
-        return native_linear.call(x, q, groups, rounding, gains)
+        return native_linear.call(
+            x, list(map(native_linear.one_stack_axis, parts)), groups, rounding
+        )
 
     def by_native(self, x: Array, q: Quantized, groups: Groups = None) -> Array:
         def by_levels(x: Array) -> Array:
@@ -315,6 +322,37 @@ class MatmulOp(WeightOperation):
             return activations.within_range(lambda x: self._two_sided(x, q, groups, by_levels), x)
         [y] = self.native_call(x, q, groups).run()
         return y
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SharedInputOp(WeightOperation):
+    """One product for each of some weights of a format. The native library rotates `x` only once.
+
+    For other backends and for derivatives, `primitive` takes it apart into its products.
+    """
+
+    product: MatmulOp
+
+    takes_tokens = True
+    anchor = 1
+
+    def labels(self, x: Array, *weights: Quantized) -> tuple[Any, Any]:
+        return ("token in", *map(labels_of, weights)), ["token out"] * len(weights)
+
+    def sizes(self, x: Array, *weights: Quantized) -> dict[str, int]:
+        return {"out": math.gcd(*(q.padded[0] for q in weights)), "in": weights[0].padded[1]}
+
+    def result(self, x: Array, *weights: Quantized) -> list[ShapeDtypeStruct]:
+        return [self.product.result(x, q) for q in weights]
+
+    def unsupported(self) -> dict[Kind, str | None]:
+        return self.product.unsupported()
+
+    def by_xla(self, chip: Chip, x: Array, *weights: Quantized) -> list[Array]:
+        return [self.product.by_xla(chip, x, q) for q in weights]
+
+    def by_native(self, x: Array, *weights: Quantized) -> list[Array]:
+        return self.product.native_call_for_all(x, weights).run()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -22,10 +22,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
-from gizquant_jax._backends.dispatch import AUTOMATIC_AXES, Chip
+from gizquant_jax._backends.dispatch import AUTOMATIC_AXES, Chip, Native
 from gizquant_jax._core import jax_compat
 from gizquant_jax._ops import auto_sharding, sharding, trials
-from gizquant_jax._ops.definitions import Kernels, MatmulOp, Operation
+from gizquant_jax._ops.definitions import Kernels, MatmulOp, Operation, SharedInputOp
 
 _operation_p = Primitive("gizquant")
 _operation_p.multiple_results = True
@@ -111,12 +111,25 @@ class _Call:
         # The library loops over the stack itself, where `lax.map` would copy out each matrix.
         return self._with_one_stack_axis(self._on_leaves(self.operation.by_native), leaves)
 
+    def products(self) -> list[tuple["_Call", list[int]]]:
+        """The products of a `SharedInputOp`, each with the indices of its leaves."""
+        assert isinstance(self.operation, SharedInputOp)
+        x, *weights = self.operand_structure.unflatten(range(self.operand_structure.num_leaves))
+        flattened = [jax.tree.flatten((x, q, None)) for q in weights]
+        product = self.operation.product
+        return [(_Call(product, tree, self.stack_dims), indices) for indices, tree in flattened]
+
     def on_one_device(self, chip: Chip, *leaves: Array) -> Sequence[Array]:
         static = _has_static_shapes(leaves)
         backend = self.operation.backend(chip, None if static else "a size is symbolic")
         if static and not all(leaf.size for leaf in leaves):
             results = jax.tree.leaves(self.abstract_result(leaves))
             return [jnp.zeros(result.shape, result.dtype) for result in results]
+        if isinstance(self.operation, SharedInputOp) and not isinstance(backend, Native):
+            return [
+                call.on_one_device(chip, *(leaves[index] for index in indices))[0]
+                for call, indices in self.products()
+            ]
         backend, _ = trials.proved(backend, self.operation, self.abstract_operands(leaves))
         return backend.run(self, *leaves)
 
@@ -210,7 +223,7 @@ def _loop_over_batch(
 
 def _batch(
     leaves: Sequence[Array], axes: Sequence[int | None], call: _Call, **_: Any
-) -> tuple[list[Array], list[int]]:
+) -> tuple[list[Array], list[Any]]:
     stack_dims, (first_axis, *other_axes) = call.stack_dims, axes
     same_weight = all(axis is None for axis in other_axes)
     if call.operation.takes_tokens and first_axis is not None and same_weight:
@@ -222,6 +235,15 @@ def _batch(
         return results, [stack_dims] * len(results)
     if call.operation.loops_over_batches and all(axis is None for axis in axes[1:-1]):
         return _loop_over_batch(leaves, axes, call)
+    if isinstance(call.operation, SharedInputOp):  # So that no unmapped weight is copied.
+        outputs: list[tuple[list[Array], list[Any]]] = []
+        for product, own in call.products():
+            own_leaves, own_axes = [leaves[index] for index in own], [axes[index] for index in own]
+            if all(axis is None for axis in own_axes):
+                outputs.append((_bind(*own_leaves, call=product), [None]))
+            else:
+                outputs.append(_batch(own_leaves, own_axes, product))
+        return [y for [y], _ in outputs], [axis for _, [axis] in outputs]
     # Otherwise the mapped axis becomes one more stack axis.
     pairs = list(zip(leaves, axes, strict=True))
     size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
@@ -239,6 +261,13 @@ batching.primitive_batchers[_operation_p] = _batch
 def _jvp(
     leaves: Sequence[Array], tangents: Sequence[Any], call: _Call, **_: Any
 ) -> tuple[list[Array], list[Array]]:
+    if isinstance(call.operation, SharedInputOp):
+        pairs = [
+            _jvp([leaves[index] for index in own], [tangents[index] for index in own], product)
+            for product, own in call.products()
+        ]
+        results = [y for [y], _ in pairs]
+        return results, [dy[0] if dy else jnp.zeros_like(y) for [y], dy in pairs]
     results = _bind(*leaves, call=call)
     perturbed = [index for index, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     contributions = []

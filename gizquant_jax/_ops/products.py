@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import jax
@@ -13,13 +13,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from gizquant_jax._backends import dispatch
-from gizquant_jax._backends.dispatch import Implementation
+from gizquant_jax._backends.dispatch import Chip, Implementation, Native
 from gizquant_jax._core import jax_compat
 from gizquant_jax._core.token_groups import TokenGroups
 from gizquant_jax._formats.input_map import without_input_map
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops import input_map, primitive
-from gizquant_jax._ops.definitions import MatmulOp, as_matrix
+from gizquant_jax._ops.definitions import MatmulOp, SharedInputOp, as_matrix
 from gizquant_jax._ops.operands import checked_weight, pad_last_axis, product_type
 from gizquant_jax.errors import GizquantError
 
@@ -135,6 +135,26 @@ def multiply(
     """
     operation = matmul_op(q, implementation, None if transposed else activations, precision)
     return padded_product(x, q, dataclasses.replace(operation, transposed=transposed))
+
+
+def runs_natively(operation: MatmulOp) -> bool:
+    """Whether the native library's GEMV and GEMM serve a product on the default device."""
+    is_native = isinstance(operation.backend(Chip.default()), Native)
+    return is_native and not operation.scheme.decoding.two_sided
+
+
+def multiply_together(x: Array, weights: Sequence[Quantized], product: MatmulOp) -> list[Array]:
+    """As `multiply` for each of some matrices, which `product` describes. None maps its inputs."""
+    operation = SharedInputOp(
+        product=product,
+        scheme=product.scheme,
+        layout=product.layout,
+        implementation=product.implementation,
+    )
+    x = x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
+    x = pad_last_axis(x, weights[0].padded[1])
+    results = primitive.apply(operation, 0, x, *map(as_matrix, weights))
+    return [y[:, : q.view.outputs] for y, q in zip(results, weights, strict=True)]
 
 
 def matmul(left: ArrayLike | Quantized, right: ArrayLike | Quantized) -> Array:

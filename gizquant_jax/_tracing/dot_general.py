@@ -12,7 +12,7 @@ from jax import Array, P, lax
 from gizquant_jax._backends.dispatch import Implementation
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing.explicit_axes import partitioned_by_compiler, reshape
-from gizquant_jax._tracing.lazy_weight import AxisFactor, sizes
+from gizquant_jax._tracing.lazy_weight import AxisFactor, NeedsDense, sizes
 from gizquant_jax._tracing.product import Product
 
 _TOKENS = AxisFactor(-1, 1, 1)
@@ -74,18 +74,32 @@ class DotGeneral(Product):
         self, implementation: Implementation = None, activations: Literal["int8"] | None = None
     ) -> Array:
         """The float32 result, from a packed weight that is contracted over inputs or outputs."""
-        q, fill = self.weight.source, self.weight.fill
-        stack_dims = len(q.stack)
-        contracted_axes, kept_axes = self.packed_axes()
-        rows = self.rows(stack_dims, contracted_axes)
+        rows = self.packed_rows()
         y = ops.multiply(
             rows,
-            q,
+            self.weight.source,
             transposed=self.is_transposed,
             precision=self.precision,
             implementation=implementation,
             activations=activations,
         )
+        return self.packed_result(rows, y)
+
+    @property
+    def rows_key(self) -> Hashable:
+        """For one `x` and weights without a stack, it is equal if their `packed_rows` are."""
+        contracted = self.contracted_factors
+        inputs = self.factors_of(self.packed_axes()[0])
+        return self.input_key, *((contracted.index(factor), factor.size) for factor in inputs)
+
+    def packed_rows(self) -> Array:
+        """`x` as the packed weight's product takes it."""
+        return self.rows(len(self.weight.source.stack), self.packed_axes()[0])
+
+    def packed_result(self, rows: Array, y: Array) -> Array:
+        """The result, given `packed_rows` and their product with the weight's source."""
+        stack_dims, fill = len(self.weight.source.stack), self.weight.fill
+        _, kept_axes = self.packed_axes()
         if adapter := self.weight.adapter_matrices(self.is_transposed):
             y += _low_rank_product(rows, *adapter)
         if fill is not None:
@@ -96,6 +110,16 @@ class DotGeneral(Product):
             filled = (rows.astype(jnp.float32) * constants).sum(-1, keepdims=True)
             y = jnp.where(mask, filled, y)
         return self._as_result(y, self.factors_of(range(stack_dims)), self.factors_of(kept_axes))
+
+    def narrow_dense(self) -> Array:
+        """The result for float32 activations and a dense 16-bit `[outputs, inputs]` matrix."""
+        weight = self.weight
+        is_narrow = weight.source.dtype in (jnp.bfloat16, jnp.float16) and not weight.is_rounded
+        is_matrix = weight.source.ndim == 2 and weight.fill is None and self.contracts(0, (1,))
+        if not (is_narrow and is_matrix and self.x.dtype == jnp.float32):
+            raise NeedsDense
+        y = ops.multiply_dense(self.rows(0, (1,)), weight.source)
+        return self._as_result(y, [], self.factors_of((0,)))
 
     @property
     def _token_dims(self) -> list[int]:

@@ -62,6 +62,13 @@ class Interpreter(abc.ABC):
     def warn(self, message: str) -> None:  # noqa: B027
         """Hear of something that leaves the results right, but that the user may not expect."""
 
+    def schedule(self, jaxpr: Any, operands: Values) -> list[list[JaxprEqn]]:
+        """The equations in the order of their evaluation, alone or as `siblings` groups them."""
+        return [[equation] for equation in jaxpr.eqns]
+
+    def before_siblings(self, siblings: Sequence[tuple[JaxprEqn, Values]]) -> None:  # noqa: B027
+        """See the products that are evaluated next, each with its operands."""
+
     def after_equation(
         self, equation: JaxprEqn, operands: Values, results: Values, by_rule: bool
     ) -> Values:
@@ -90,7 +97,10 @@ class Interpreter(abc.ABC):
         """The results of a jaxpr, of which some may be lazy."""
         jaxpr, constants = jax_compat.open_jaxpr(closed_jaxpr)
         environment = dict(zip(jaxpr.constvars, constants, strict=True))
-        last_use = {id(var): equation for equation in jaxpr.eqns for var in equation.invars}
+        steps = self.schedule(jaxpr, operands)
+        last_use: dict[int, JaxprEqn | None] = {
+            id(var): each for step in steps for each in step for var in each.invars
+        }
         last_use.update({id(var): None for var in jaxpr.outvars})
 
         def read(var: Any) -> Any:
@@ -100,17 +110,23 @@ class Interpreter(abc.ABC):
             for var, value in zip(variables, values, strict=True):
                 environment[var] = value.with_sharding_of(var.aval) if is_lazy(value) else value
 
-        write(jaxpr.invars, operands)
-        for equation in jaxpr.eqns:
+        def take(equation: JaxprEqn, step: Sequence[JaxprEqn]) -> None:
             source = equation.source_info
             name_stack = source_info_util.current_name_stack() + source.name_stack
             source_context = source_info_util.user_context(source.traceback, name_stack=name_stack)
             with source_context, equation.ctx.manager:
+                if len(step) > 1 and equation is step[0]:
+                    self.before_siblings([(each, list(map(read, each.invars))) for each in step])
                 results = self.evaluate(equation, [read(var) for var in equation.invars])
             write(equation.outvars, results)
             for var in equation.invars:  # Outside `jit`, this is what frees activations.
                 if last_use[id(var)] is equation and not isinstance(var, Literal):
                     environment.pop(var, None)
+
+        write(jaxpr.invars, operands)
+        for step in steps:
+            for equation in step:
+                take(equation, step)
         return [read(var) for var in jaxpr.outvars]
 
     def evaluate(self, equation: JaxprEqn, operands: Values) -> Values:

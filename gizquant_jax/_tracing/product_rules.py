@@ -41,7 +41,8 @@ def _result(interpreter: Interpreter, equation: JaxprEqn, product: Product) -> A
     return explicit_axes.with_sharding(y, result_type.sharding)
 
 
-def _dot_general(interpreter: Interpreter, equation: JaxprEqn, left: Any, right: Any) -> Array:
+def dot_product(interpreter: Interpreter, equation: JaxprEqn, left: Any, right: Any) -> DotGeneral:
+    """The product that a `dot_general` with a lazy operand makes. It may raise `NeedsDense`."""
     contracting, batch = equation.params["dimension_numbers"]
     weight_first = _claim_to_be_weight(left) > _claim_to_be_weight(right)
     if weight_first:
@@ -49,7 +50,7 @@ def _dot_general(interpreter: Interpreter, equation: JaxprEqn, left: Any, right:
         contracting, batch = contracting[::-1], batch[::-1]
     else:
         weight, x_operand = right, left
-    product = DotGeneral(
+    return DotGeneral(
         precision=precision_of(equation),
         x=_activations(interpreter, equation, x_operand, weight),
         x_operand=x_operand,
@@ -58,7 +59,10 @@ def _dot_general(interpreter: Interpreter, equation: JaxprEqn, left: Any, right:
         batch=DimPairs(*map(tuple, batch)),
         weight_first=weight_first,
     )
-    return _result(interpreter, equation, product)
+
+
+def _dot_general(interpreter: Interpreter, equation: JaxprEqn, left: Any, right: Any) -> Array:
+    return _result(interpreter, equation, dot_product(interpreter, equation, left, right))
 
 
 def _ragged_dot(

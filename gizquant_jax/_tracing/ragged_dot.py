@@ -128,11 +128,13 @@ class RaggedDot(Product):
         inputs_first = inputs < kept
         sides = (inputs, kept) if inputs_first else (kept, inputs)
         dims = tuple(tuple(factors) for factors in (self.batch_factors, *sides))
-        matrices = self.weight.replace(dims=dims, sharding=None).dense()
+        # Only the experts that are used are cast.
+        dtype = self.weight.dtype if self.weight.is_rounded else self.weight.source.dtype
+        matrices = self.weight.replace(dims=dims, sharding=None, dtype=dtype).dense()
         experts = matrices.reshape(*self._stack_shape, *matrices.shape[1:])
 
         def dot(tile: Array, matrix: Array) -> Array:
-            matrix = matrix if inputs_first else matrix.T
+            matrix = (matrix if inputs_first else matrix.T).astype(self.weight.dtype)
             return jnp.dot(tile, matrix, precision=self.precision, preferred_element_type="float32")
 
         def of_stack(rows: Array, group_sizes: Array, matrices: Array) -> Array:

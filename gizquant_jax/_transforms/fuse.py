@@ -1,22 +1,32 @@
 """`fuse`: an unmodified model on packed weights."""
 
+import collections
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
+import jax
 from jax import Array
+from jax.extend.core import JaxprEqn
 
 from gizquant_jax import _trees
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Implementation
+from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops import api as ops
-from gizquant_jax._tracing import trace
-from gizquant_jax._tracing.interpreter import Interpreter
-from gizquant_jax._tracing.lazy_weight import LazyWeight
+from gizquant_jax._tracing import siblings, trace
+from gizquant_jax._tracing.interpreter import Interpreter, Values, is_lazy
+from gizquant_jax._tracing.lazy_weight import LazyWeight, NeedsDense
 from gizquant_jax._tracing.product import Product
+from gizquant_jax._tracing.product_rules import dot_product
 from gizquant_jax._tracing.rules import RULES
 from gizquant_jax.errors import DenseWarning, GizquantError
+
+
+def _identity(product: Product) -> Hashable:
+    return id(product.weight), id(product.x_operand), product.input_key, *product.contracted_factors
 
 
 class Fuser(Interpreter):
@@ -33,10 +43,50 @@ class Fuser(Interpreter):
         """The weights that were summed over their input axes, or whose rows were looked up."""
         self.transposed_axes: dict[str, tuple[int, ...]] = {}
         """The weights that were summed over their output axes, with those axes."""
+        self._ready: dict[Hashable, Array] = {}
+        """The results of siblings that were multiplied together, by `_identity`."""
+
+    def activations_for(self, q: Quantized) -> Literal["int8"] | None:
+        return self.activations
+
+    def schedule(self, jaxpr: Any, operands: Values) -> list[list[JaxprEqn]]:
+        pairs = zip(jaxpr.invars, operands, strict=True)
+        weights = {id(var) for var, value in pairs if is_lazy(value) and self._can_share(value)}
+        return siblings.schedule(jaxpr.eqns, weights)
+
+    def _can_share(self, weight: LazyWeight) -> bool:
+        """Whether one native call could serve this weight along with others."""
+        q = weight.source
+        if not weight.packed or q.stack or q.scheme.decoding.maps_inputs:
+            return False
+        is_on_one_device = jax.typeof(q.codes).sharding.mesh.empty
+        may_be_native = self.implementation in (None, "native")
+        return is_on_one_device and may_be_native and ops.runs_natively(ops.matmul_op(q))
+
+    def before_siblings(self, siblings: Sequence[tuple[JaxprEqn, Values]]) -> None:
+        alike = collections.defaultdict(list)
+        for equation, operands in siblings:
+            with contextlib.suppress(NeedsDense):  # The product's own turn will tell.
+                if sum(map(is_lazy, operands)) > 1:
+                    continue
+                product = dot_product(self, equation, *operands)
+                if product.weight.packed and not product.is_transposed:
+                    q = product.weight.source
+                    options = self.implementation, self.activations_for(q), product.precision
+                    alike[ops.matmul_op(q, *options), product.rows_key].append(product)
+        self._ready = {}
+        for (operation, _), products in alike.items():
+            if len(products) > 1:
+                rows, weights = products[0].packed_rows(), [each.weight.source for each in products]
+                results = ops.multiply_together(rows, weights, operation)
+                for product, y in zip(products, results, strict=True):
+                    self._ready[_identity(product)] = product.packed_result(rows, y)
 
     def multiply(self, product: Product) -> Array:
-        y = product.packed(self.implementation, self.activations)
         weight = product.weight
+        y = self._ready.pop(_identity(product), None) if self._ready else None
+        if y is None:
+            y = product.packed(self.implementation, self.activations_for(weight.source))
         decoding = weight.source.scheme.decoding
         if decoding.two_sided and not decoding.is_trellis:  # `take_rows` has decoded them.
             self._report_dense(
@@ -129,33 +179,6 @@ def fuse(
         fuser = Fuser(strict, implementation, activations)
         call = trace.Call(apply, args, kwargs)
         result = trace.run(fuser, call, lambda _, leaf: _trees.is_packed(leaf))
-        fuser.finish()
-        return result
-
-    return fused
-
-
-class _ExpertFuser(Fuser):
-    def multiply(self, product: Product) -> Array:
-        return super().multiply(product) if product.weight.packed else product.dense()
-
-    def densify(self, weight: LazyWeight, cause: str) -> Array:
-        return super().densify(weight, cause) if weight.packed else weight.dense()
-
-
-def fuse_with_experts(
-    apply: Callable[..., Any], activations: Literal["int8"] | None
-) -> Callable[..., Any]:
-    """`fuse`, which also spares a CPU the unused ones of the dense experts in a first argument."""
-    ops.check_activations(activations)
-
-    def is_weight(path: trace.Path, leaf: Any) -> bool:
-        is_stack = trace.in_first_argument(path) and _trees.is_matrix(leaf) and leaf.ndim == 3
-        return is_stack or _trees.is_packed(leaf)
-
-    def fused(*args: Any) -> Any:
-        fuser = _ExpertFuser(False, None, activations)
-        result = trace.run(fuser, trace.Call(apply, args, {}), is_weight)
         fuser.finish()
         return result
 

@@ -25,6 +25,7 @@ from gizquant_jax.cli import _params
     "--length", default=512, type=click.IntRange(2), show_default=True, help="Tokens in a window."
 )
 @_params.activations_option
+@click.option("--cache", type=_params.cache_format, help="Measure with a KV cache in this format.")
 @_params.tokenizer_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def evaluate(
@@ -39,9 +40,10 @@ def evaluate(
     sample = _params.read_text(text)
     from gizquant_jax import models
     from gizquant_jax._convert.progress import Progress
+    from gizquant_jax.models._model import on_disk
 
     loaded = models.load(model, tokenizer=tokenizer)
-    original = None if against is None else models.load(against, tokenizer=tokenizer)
+    original = None if against is None else on_disk(against, tokenizer=tokenizer)
     scores = models.evaluate(
         loaded,
         sample,

@@ -70,6 +70,8 @@ tokenizer_option = click.option(
 
 activations_option = click.option(
     "--activations",
-    type=click.Choice(["int8"], case_sensitive=False),
-    help="Round the inputs of packed products, which is faster on a CPU.",
+    type=click.Choice(["int8", "float"], case_sensitive=False),
+    help="What packed weights multiply. [default: int8 for q2 to q6 on a CPU]",
 )
+
+cache_format = click.Choice(["q8", "q4", "bfloat16", "float32"], case_sensitive=False)

@@ -1,7 +1,8 @@
 """Small dense GPT-2 and Llama-family decoders, which reach packed weights only through `fuse`."""
 
+from gizquant_jax.models._answers import Generation
 from gizquant_jax.models._evaluation import Scores, evaluate
 from gizquant_jax.models._generation import generate
 from gizquant_jax.models._model import Model, load
 
-__all__ = ["Model", "Scores", "evaluate", "generate", "load"]
+__all__ = ["Generation", "Model", "Scores", "evaluate", "generate", "load"]

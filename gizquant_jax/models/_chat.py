@@ -4,8 +4,9 @@ import dataclasses
 import json
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from gguf import Keys
 
@@ -14,8 +15,11 @@ from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _special_tokens
 from gizquant_jax.models._settings import gguf_values
 
+Messages = Sequence[Mapping[str, Any]]
+"""A conversation. Each message has a "role" and, usually, a "content"."""
+
 MAX_ADDED_CHARACTERS = 1_000_000
-"""The most text that a template may put around a message."""
+"""The most text that a template may put around the messages."""
 MAX_SECONDS = 10.0
 
 _SCRIPT = Path(__file__).with_name("_template_process.py")
@@ -27,25 +31,34 @@ class ChatTemplate:
     special_tokens: Mapping[str, str]
     """The template's variables, such as `bos_token`."""
 
-    def render(self, prompt: str) -> str:
-        """A conversation of one message from the user, up to where the answer starts."""
+    def render(self, prompt: str | Messages, options: Mapping[str, Any] | None = None) -> str:
+        """A conversation, or one message from the user, up to where the answer starts."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         variables = {
             **self.special_tokens,
-            "messages": [{"role": "user", "content": prompt}],
             "add_generation_prompt": True,
             "tools": None,
             "documents": None,
+            **(options or {}),
+            "messages": [dict(message) for message in messages],
         }
         request = {
             "source": self.source,
             "variables": variables,
             "max_added": MAX_ADDED_CHARACTERS,
             "seconds": MAX_SECONDS,
+            "options": list(options or ()),
         }
+        try:
+            request_bytes = json.dumps(request, ensure_ascii=False).encode()
+        except (TypeError, ValueError) as error:
+            raise GizquantError(
+                f"messages and template options must be JSON in UTF-8 ({error})"
+            ) from None
         try:
             process = subprocess.run(
                 [sys.executable, "-P", _SCRIPT],
-                input=json.dumps(request).encode(),
+                input=request_bytes,
                 capture_output=True,
                 timeout=MAX_SECONDS,
                 check=False,

@@ -1,31 +1,37 @@
-"""GPT-2 and the Llama family, with or without experts, as float32 functions of dense weights.
+"""GPT-2 and the Llama family, with or without experts, as functions of dense weights.
 
 Parameters have GGUF's names: `params["token_embd.weight"]`, `params["blk"][0]["attn_q.weight"]`.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gizquant_jax._attention import cache as kv_cache
+from gizquant_jax._attention.cache import KVCache
+from gizquant_jax._attention.pages import PAGE_TOKENS, CacheFormat
 from gizquant_jax.models._config import IN_PAIRS, Config
-from gizquant_jax.models._protocol import Decoder, Params, Sublayer
-
-Cache = tuple[Array, Array]
-"""One block's keys `[batch * key heads, head size, positions]`, and its values with the last two
-axes swapped. Products read them as they lie: any reshape would make XLA copy the whole cache."""
+from gizquant_jax.models._protocol import Decoder, Params, Span, Sublayer, positions_of
 
 _INPUTS_LAST = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
 """For rows `[tokens, inputs]` and experts `[experts, outputs, inputs]`."""
 
 
+def _with_bias(params: Params, name: str, y: Array) -> Array:
+    bias = params.get(f"{name}.bias")
+    return y if bias is None else y + bias.astype(y.dtype)
+
+
 def _norm(config: Config, params: Params, name: str, x: Array) -> Array:
+    wide = x.astype(jnp.float32)
     if not config.family.rms_norm:
-        x = x - x.mean(axis=-1, keepdims=True)
-    x = x * lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + config.epsilon)
-    return x * params[f"{name}.weight"] + params.get(f"{name}.bias", 0)
+        wide = wide - wide.mean(axis=-1, keepdims=True)
+    wide = wide * lax.rsqrt((wide * wide).mean(axis=-1, keepdims=True) + config.epsilon)
+    return _with_bias(params, name, wide * params[f"{name}.weight"]).astype(x.dtype)
 
 
 def _linear(config: Config, params: Params, name: str, x: Array) -> Array:
@@ -34,12 +40,12 @@ def _linear(config: Config, params: Params, name: str, x: Array) -> Array:
     y = jnp.einsum("...i,io->...o" if config.inputs_first else "...i,oi->...o", x, weight)
     if in_pairs:
         y = y.reshape(*y.shape[:-1], -1, config.head_size // 2, 2).mT.reshape(y.shape)
-    return y + params.get(f"{name}.bias", 0)
+    return _with_bias(params, name, y)
 
 
 def _rope(config: Config, x: Array, positions: Array) -> Array:
     """Rotary position embedding of `[batch, tokens, heads, head size]`."""
-    angles = positions[:, None, None] * jnp.asarray(config.frequencies, jnp.float32)
+    angles = positions[:, :, None, None] * jnp.asarray(config.frequencies, jnp.float32)
     cos = jnp.cos(angles) * config.rope_scaling.magnitude
     sin = jnp.sin(angles) * config.rope_scaling.magnitude
     if config.rope_pairs:
@@ -47,7 +53,8 @@ def _rope(config: Config, x: Array, positions: Array) -> Array:
     else:
         real, imag = jnp.split(x, 2, axis=-1)
     # Queries and keys are reordered alike, so their products are the same in either order.
-    return jnp.concatenate([real * cos - imag * sin, imag * cos + real * sin], axis=-1)
+    rotated = jnp.concatenate([real * cos - imag * sin, imag * cos + real * sin], axis=-1)
+    return rotated.astype(x.dtype)
 
 
 def _queries_keys_values(
@@ -69,29 +76,50 @@ def _queries_keys_values(
     return q, k, v
 
 
-def attention(
-    config: Config, params: Params, x: Array, start: int | Array = 0, cache: Cache | None = None
-) -> tuple[Array, Cache]:
-    """The residual stream after causal self-attention, and the cache with these tokens."""
-    # `jax.nn.dot_product_attention` would reshape the cache, and so copy it at every token.
-    batch, tokens, _ = x.shape
-    positions = start + jnp.arange(tokens)
-    by_head = _queries_keys_values(config, params, x, positions)
+def _attend_within(config: Config, q: Array, k: Array, v: Array) -> Array:
+    """Attention for whole sequences."""
+    batch, tokens, heads, _ = q.shape
     # Each key head becomes a matrix, which the queries of all its heads meet in one product.
     matrices = batch * config.kv_heads
-    q, k, v = (part.swapaxes(1, 2).reshape(matrices, -1, config.head_size) for part in by_head)
-    k = k.mT
-    if cache is not None:
-        k = lax.dynamic_update_slice_in_dim(cache[0], k, start, axis=2)
-        v = lax.dynamic_update_slice_in_dim(cache[1], v, start, axis=1)
-    length = v.shape[1]
-    query_positions = jnp.tile(positions, config.heads // config.kv_heads)
-    distances = query_positions[:, None] - jnp.arange(length)
-    visible = (distances >= 0) & (distances < (config.window or length))
-    scores = q @ k * config.head_size**-0.5
+    q, k, v = (part.swapaxes(1, 2).reshape(matrices, -1, config.head_size) for part in (q, k, v))
+    distances = jnp.tile(jnp.arange(tokens), heads // config.kv_heads)[:, None] - jnp.arange(tokens)
+    visible = (distances >= 0) & (distances < (config.window or tokens))
+    scores = q @ k.mT * config.head_size**-0.5
     mixed = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)) @ v
-    mixed = mixed.reshape(batch, config.heads, tokens, -1).swapaxes(1, 2)
-    return x + _linear(config, params, "attn_output", mixed.reshape(batch, tokens, -1)), (k, v)
+    return mixed.reshape(batch, heads, tokens, -1).swapaxes(1, 2)
+
+
+def _attend_to_cache(
+    config: Config, q: Array, k: Array, v: Array, span: Span, cache: KVCache
+) -> tuple[Array, KVCache]:
+    def attend(cache: KVCache, step: tuple[Array, ...]) -> tuple[KVCache, Array]:
+        q, k, v, counts = step
+        cache = cache.append(k, v, counts=counts)
+        return cache, kv_cache.attention(q, cache, window=config.window)
+
+    batch, tokens = q.shape[:2]
+    size = 1 if span.one_by_one else tokens
+    if cache.format == "q4":  # In short steps, a query's nearest tokens are still exact.
+        size = math.gcd(size, PAGE_TOKENS // 2)
+    if size == tokens:
+        cache, mixed = attend(cache, (q, k, v, span.counts))
+        return mixed, cache
+    steps = (part.reshape(batch, -1, size, *part.shape[2:]).swapaxes(0, 1) for part in (q, k, v))
+    counts = jnp.clip(span.counts[None] - jnp.arange(0, tokens, size)[:, None], 0, size)
+    cache, mixed = lax.scan(attend, cache, (*steps, counts))
+    return mixed.swapaxes(0, 1).reshape(q.shape), cache
+
+
+def attention(
+    config: Config, params: Params, x: Array, span: Span | None = None, cache: KVCache | None = None
+) -> tuple[Array, KVCache | None]:
+    """The residual stream after causal self-attention, and the cache with these tokens."""
+    q, k, v = _queries_keys_values(config, params, x, positions_of(span, x.shape[1]))
+    if span is None or cache is None:
+        mixed = _attend_within(config, q, k, v)
+    else:
+        mixed, cache = _attend_to_cache(config, q, k, v, span, cache)
+    return x + _linear(config, params, "attn_output", lax.collapse(mixed, 2)), cache
 
 
 def feed_forward(config: Config, params: Params, x: Array) -> Array:
@@ -108,7 +136,9 @@ def feed_forward(config: Config, params: Params, x: Array) -> Array:
 def mixture_of_experts(config: Config, params: Params, x: Array) -> Array:
     """The residual stream after the feed-forward networks that a router picks for each token."""
     normed = _norm(config, params, "ffn_norm", x).reshape(-1, config.width)
-    probabilities = jax.nn.softmax(_linear(config, params, "ffn_gate_inp", normed))
+    probabilities = jax.nn.softmax(
+        _linear(config, params, "ffn_gate_inp", normed).astype(jnp.float32)
+    )
     router_weights, chosen = lax.top_k(probabilities, config.active_experts)
     if config.normalizes_router_weights:
         router_weights /= router_weights.sum(axis=-1, keepdims=True)
@@ -122,26 +152,20 @@ def mixture_of_experts(config: Config, params: Params, x: Array) -> Array:
     routed = normed[by_expert // config.active_experts]
     outputs = experts("down", jax.nn.silu(experts("gate", routed)) * experts("up", routed))
     by_token = outputs[jnp.argsort(by_expert)].reshape(*chosen.shape, config.width)
-    return x + (by_token * router_weights[..., None]).sum(axis=1).reshape(x.shape)
+    return x + (by_token * router_weights[..., None]).sum(axis=1).reshape(x.shape).astype(x.dtype)
 
 
 def _passing_cache_on(feed_forward: Callable[[Params, Array], Array]) -> Sublayer:
     def sublayer(
-        params: Params, x: Array, start: int | Array = 0, cache: Cache | None = None
-    ) -> tuple[Array, Cache | None]:
+        params: Params, x: Array, span: Span | None = None, cache: KVCache | None = None
+    ) -> tuple[Array, KVCache | None]:
         return feed_forward(params, x), cache
 
     return sublayer
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-def _cache(matrices: int, head_size: int, length: int, earlier: Cache | None) -> Cache:
-    keys = jnp.zeros((matrices, head_size, length), jnp.float32)
-    values = jnp.zeros((matrices, length, head_size), jnp.float32)
-    if earlier is None:
-        return keys, values
-    filled = earlier[1].shape[1]
-    return keys.at[..., :filled].set(earlier[0]), values.at[:, :filled].set(earlier[1])
+_empty_cache = jax.jit(KVCache.empty, static_argnums=range(5))
+_grown_cache = jax.jit(KVCache.grown, static_argnums=1)
 
 
 class _BuiltInDecoder:
@@ -155,11 +179,11 @@ class _BuiltInDecoder:
         )
         self.blocks = (sublayers,) * config.layers
 
-    def embed(self, params: Params, tokens: Array, start: int | Array = 0) -> Array:
+    def embed(self, params: Params, tokens: Array, span: Span | None = None) -> Array:
         x = jnp.take(params["token_embd.weight"], tokens, axis=0).astype(jnp.float32)
         if not self._config.family.rope:
             # Padding may lie past the last position, where a lookup would give NaN.
-            positions = jnp.minimum(start + jnp.arange(tokens.shape[1]), self.context - 1)
+            positions = jnp.minimum(positions_of(span, tokens.shape[1]), self.context - 1)
             x += jnp.take(params["position_embd.weight"], positions, axis=0)
         return x
 
@@ -167,8 +191,17 @@ class _BuiltInDecoder:
         weight = params.get("output.weight", params["token_embd.weight"]).astype(x.dtype)
         return jnp.einsum("...i,oi->...o", _norm(self._config, params, "output_norm", x), weight)
 
-    def cache(self, layer: int, batch: int, length: int, earlier: Cache | None = None) -> Cache:
-        return _cache(batch * self._config.kv_heads, self._config.head_size, length, earlier)
+    def cache(
+        self,
+        layer: int,
+        batch: int,
+        length: int,
+        format: CacheFormat,
+        earlier: KVCache | None = None,
+    ) -> KVCache:
+        if earlier is not None:
+            return _grown_cache(earlier, length)
+        return _empty_cache(batch, length, self._config.kv_heads, self._config.head_size, format)
 
 
 @functools.cache

@@ -2,15 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gizquant_jax._attention.pages import CacheFormat
+from gizquant_jax._io.reading import Source
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.models._model import Model
+from gizquant_jax.models._compiling import Activations
+from gizquant_jax.models._model import Model, on_disk
 from gizquant_jax.models._sampling import NOT_FINITE
 from gizquant_jax.models._tokenizer import Tokenizer
 
@@ -62,8 +64,8 @@ def _window_means(logits: Array, original_logits: Array, tokens: Array) -> Array
     def loss(log_probs: Array) -> Array:
         return -jnp.take_along_axis(log_probs[:-1], tokens[1:, None], axis=1).mean()
 
-    log_probs = jax.nn.log_softmax(logits)
-    original = jax.nn.log_softmax(original_logits)
+    log_probs = jax.nn.log_softmax(logits[0])
+    original = jax.nn.log_softmax(original_logits[0])
     kl = (jnp.exp(original) * (original - log_probs)).sum(axis=-1).mean()
     agreement = (log_probs.argmax(axis=-1) == original.argmax(axis=-1)).mean()
     return jnp.stack([loss(log_probs), loss(original), kl, agreement])
@@ -77,23 +79,27 @@ def _perplexity(loss: float) -> float:
 def evaluate(
     model: Model,
     text: str,
-    against: Model | None = None,
+    against: Model | Source | None = None,
     *,
     windows: int = 8,
     length: int = WINDOW,
     progress: Callable[[np.ndarray], Iterable[np.ndarray]] = iter,
-    activations: Literal["int8"] | None = None,
+    activations: Activations = None,
+    cache: CacheFormat | None = None,
 ) -> Scores:
     """Perplexity on the first windows of a text and, `against` an original, KL and agreement.
 
     Args:
         model: As `load` gives it.
         text: What to predict.
-        against: The model to compare with, usually the one that was quantized.
+        against: The model to compare with, usually the one that was quantized. Given as a path or
+            a hub id, it is read a block at a time.
         windows: The most windows to take from the start of the text.
         length: Tokens in a window. It is cut to the model's context.
         progress: Wraps the windows, as `tqdm` does.
-        activations: `"int8"` rounds the inputs of packed products, but not in the original.
+        activations: As for `generate`. The original's stay floats.
+        cache: The format of a KV cache, which each token then sees as it would in `generate`. By
+            default, and in the original, keys and values are exact.
 
     Returns:
         The means over all windows.
@@ -109,6 +115,8 @@ def evaluate(
     """
     if windows < 1:
         raise GizquantError(f"windows is 1 or more, not {windows}")
+    if against is not None and not isinstance(against, Model):
+        against = on_disk(against)
     length = min(length, model.decoder.context)
     if against is not None:
         length = min(length, against.decoder.context)
@@ -120,9 +128,10 @@ def evaluate(
             raise GizquantError("the two models have different tokens; compare with the original")
     means = []
     for tokens in progress(token_windows):
-        logits = model.logits(tokens[None], activations=activations)[0]
-        original_logits = logits if against is None else against.logits(tokens[None])[0]
+        logits = model.logits_as_generated(tokens[None], activations, cache)
+        original_logits = logits if against is None else against.logits(tokens[None])
         means.append(np.asarray(_window_means(logits, original_logits, tokens)))
+        del logits, original_logits
         if np.isnan(means[-1]).any():
             raise GizquantError(NOT_FINITE)
     loss, original_loss, kl, agreement = np.mean(means, axis=0, dtype=float).tolist()

@@ -4,24 +4,25 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from gizquant_jax import _trees
+from gizquant_jax._attention.pages import CacheFormat
 from gizquant_jax._io import atomic, experts, reading, writing
 from gizquant_jax._io.checkpoint import Entry
 from gizquant_jax._io.placement import placed
 from gizquant_jax.errors import GizquantError, error_context
 from gizquant_jax.models import _chat, _decoder, _orientation, _saving, _tokenizer
+from gizquant_jax.models._compiling import Activations, check_activations, compiled, of_head
 from gizquant_jax.models._config import Config
 from gizquant_jax.models._finite import check_finite
 from gizquant_jax.models._origin import Origin
-from gizquant_jax.models._protocol import Decoder, Params, chained, compiled, without_cache
+from gizquant_jax.models._protocol import Decoder, Params, Span, chained, without_cache
 from gizquant_jax.models._tensor_names import EMBEDDINGS, roles_of
 from gizquant_jax.models._tokenizer import Tokenizer
 
@@ -147,12 +148,20 @@ class Model:
         """How many tokens have an embedding."""
         return self.params[EMBEDDINGS].shape[0]
 
-    def logits(self, tokens: ArrayLike, *, activations: Literal["int8"] | None = None) -> Array:
+    def logits(
+        self,
+        tokens: ArrayLike,
+        *,
+        activations: Activations = None,
+        cache: CacheFormat | None = None,
+    ) -> Array:
         """Run the model, compiled a block at a time. Packed weights stay packed.
 
         Args:
             tokens: Integers `[batch, tokens]`.
-            activations: `"int8"` rounds the inputs of packed products, as in `linear`.
+            activations: `"int8"` rounds the inputs of packed products, as in `linear`. By default
+                they stay floats.
+            cache: The format of a KV cache, which each token then sees as it would in `generate`.
 
         Returns:
             float32 `[batch, tokens, vocabulary]`.
@@ -165,11 +174,40 @@ class Model:
             >>> model.logits([[1, 2, 3]]).shape[:2]
             (1, 3)
         """
+        return self.logits_as_generated(tokens, activations or "float", cache)
+
+    def logits_as_generated(
+        self, tokens: ArrayLike, activations: Activations, cache: CacheFormat | None
+    ) -> Array:
+        """`logits`, where `activations` means what it does to `generate`."""
         tokens = checked_tokens(self.decoder, self.vocabulary, tokens)
+        check_activations(activations)
         x = compiled(self.decoder.embed)(self.outer, tokens)
-        for sublayers, block in zip(self.decoder.blocks, self.params["blk"], strict=True):
-            x = compiled(without_cache(chained(sublayers)), activations)(block, x)
-        return compiled(self.decoder.head, activations)(self.outer, x)
+        batch, count = tokens.shape
+        span = Span(np.zeros(batch, np.int32), np.full(batch, count, np.int32), one_by_one=True)
+        for layer, sublayers in enumerate(self.decoder.blocks):
+            block = self.params["blk"][layer]
+            if cache is None:
+                x = compiled(without_cache(chained(sublayers)), activations)(block, x)
+            else:
+                empty = self.decoder.cache(layer, batch, count, cache)
+                x, _ = compiled(chained(sublayers), activations)(block, x, span, empty)
+            if isinstance(self.params["blk"], _BlocksOnDisk):
+                x.block_until_ready()  # So that this block is freed before the next is read.
+            del block
+        return compiled(self.decoder.head, of_head(activations))(self.outer, x)
+
+
+@dataclasses.dataclass(frozen=True)
+class _BlocksOnDisk:
+    """In place of `params["blk"]`. A block is read whenever it is indexed."""
+
+    source: str
+    readers: list[dict[str, Callable[[], Any]]]
+
+    def __getitem__(self, layer: int) -> dict[str, Any]:
+        with error_context(self.source):
+            return {name: read() for name, read in self.readers[layer].items()}
 
 
 def _check_token_array(decoder: Decoder, tokens: Array | np.ndarray) -> None:
@@ -201,13 +239,13 @@ def checked_tokens(
 
 
 def tensor_of(name: str, entry: Entry) -> Any:
-    """A tensor on the default device. A CPU gets float32, which it would make at every step."""
+    """A tensor on the default device, in its stored dtype."""
     tensor = entry.read()
     if _trees.is_packed(tensor):
         weight = placed(tensor)
         check_finite(name, weight)
         return weight
-    if jax.default_backend() == "cpu":
+    if tensor.dtype not in (jnp.bfloat16, jnp.float16):
         tensor = np.asarray(tensor, np.float32)
     check_finite(name, tensor)
     return placed(tensor)
@@ -232,6 +270,15 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
         >>> gq.models.load("openai-community/gpt2").config.architecture
         'gpt2'
     """
+    return _opened(source, tokenizer, holds_blocks=True)
+
+
+def on_disk(source: reading.Source, *, tokenizer: reading.Source | None = None) -> Model:
+    """As `load`, for a model that only gives `logits`, and for those reads a block at a time."""
+    return _opened(source, tokenizer, holds_blocks=False)
+
+
+def _opened(source: reading.Source, tokenizer: reading.Source | None, holds_blocks: bool) -> Model:
     checkpoint = reading.read(source)
     replacement = None if tokenizer is None else reading.expanded(tokenizer)
     with error_context(str(source)):
@@ -240,14 +287,21 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
         model_tokenizer = _tokenizer.of_checkpoint(checkpoint, replacement)
         config, parts = _orientation.parts_of(checkpoint, roles)
         read = functools.cache(tensor_of)  # Two parts may be one tensor.
-        tensors = {part: read(roles.names.get(part, part), parts[part]) for part in parts}
+        tensors = {
+            part: functools.partial(tensor_of, roles.names.get(part, part), entry)
+            if part.startswith("blk.") and not holds_blocks
+            else read(roles.names.get(part, part), entry)
+            for part, entry in parts.items()
+        }
         origin = Origin.of(checkpoint, roles, config, model_tokenizer, replacement)
     if unused := roles.activation_scales:
         warnings.warn(
             f"{source}: activations and the KV cache stay floats, so {len(unused)} tensors for "
             f"quantizing them go unused, such as {unused[0]!r}",
-            stacklevel=2,
+            stacklevel=3,
         )
     read_template = functools.partial(_chat.template_of, checkpoint)
     params = _trees.nest(tensors, {part: _orientation.path_of(part) for part in parts})
+    if not holds_blocks:
+        params["blk"] = _BlocksOnDisk(str(source), params["blk"])
     return Model(config, params, model_tokenizer, read_template, origin=origin)

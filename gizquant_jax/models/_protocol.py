@@ -1,33 +1,50 @@
 """All that generating, evaluating, calibrating and budgets know of a model's computation."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from gizquant_jax._backends import dispatch
-from gizquant_jax._transforms.fuse import fuse_with_experts
+from gizquant_jax._attention.pages import CacheFormat
 
 Params = Mapping[str, Any]
 """Arrays and packed weights by name: those of one block, or those outside all blocks."""
 Cache = Any
-"""A pytree in which one block keeps what it needs of earlier tokens, by their positions.
+"""A pytree in which one block keeps what it needs of earlier tokens."""
 
-A position may be written twice: first by a prefill chunk's padding, and then by a real token.
-"""
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """Where some tokens `[batch, tokens]` lie in their sequences."""
+
+    starts: Any
+    """int32 `[batch]`: the position of the first."""
+    counts: Any
+    """int32 `[batch]`: how many are real. The rest are padding, which no cache takes."""
+    one_by_one: bool = jax.tree.static(default=False)
+    """Whether each token must see the cache as it would if it were being generated."""
+
+
+def positions_of(span: Span | None, tokens: int) -> Array:
+    """`[batch or 1, tokens]`. Without a span, the tokens are whole sequences."""
+    offsets = jnp.arange(tokens)[None]
+    return offsets if span is None else span.starts[:, None] + offsets
 
 
 class Sublayer(Hashable, Protocol):
     """One step of a block that adds to the residual stream, such as attention."""
 
     def __call__(
-        self, params: Params, x: Array, start: int | Array = 0, cache: Cache = None
+        self, params: Params, x: Array, span: Span | None = None, cache: Cache = None
     ) -> tuple[Array, Cache]:
         """The stream `[batch, tokens, width]` after this step, and the block's updated cache.
 
-        The tokens have the positions from `start` on. Without a cache, they are the whole sequence.
+        It has the dtype of `x`. Without a span and a cache, the tokens are whole sequences.
         """
 
 
@@ -41,8 +58,8 @@ class Decoder(Hashable, Protocol):
     def context(self) -> int:
         """The most tokens in a sequence."""
 
-    def embed(self, params: Params, tokens: Array, start: int | Array = 0) -> Array:
-        """The residual stream `[batch, tokens, width]` of tokens at the positions from `start`."""
+    def embed(self, params: Params, tokens: Array, span: Span | None = None) -> Array:
+        """The float32 residual stream `[batch, tokens, width]`."""
 
     @property
     def blocks(self) -> Sequence[tuple[Sublayer, ...]]:
@@ -51,7 +68,9 @@ class Decoder(Hashable, Protocol):
     def head(self, params: Params, x: Array) -> Array:
         """The logits `[..., vocabulary]` of a residual stream `[..., width]`."""
 
-    def cache(self, layer: int, batch: int, length: int, earlier: Cache = None) -> Cache:
+    def cache(
+        self, layer: int, batch: int, length: int, format: CacheFormat, earlier: Cache = None
+    ) -> Cache:
         """A block's cache with room for `length` positions. It starts with an `earlier` one's."""
 
 
@@ -60,10 +79,10 @@ def chained(sublayers: tuple[Sublayer, ...]) -> Sublayer:
     """A whole block as one function."""
 
     def block(
-        params: Params, x: Array, start: int | Array = 0, cache: Cache = None
+        params: Params, x: Array, span: Span | None = None, cache: Cache = None
     ) -> tuple[Array, Cache]:
         for sublayer in sublayers:
-            x, cache = sublayer(params, x, start, cache)
+            x, cache = sublayer(params, x, span, cache)
         return x, cache
 
     return block
@@ -73,27 +92,3 @@ def chained(sublayers: tuple[Sublayer, ...]) -> Sublayer:
 def without_cache(sublayer: Sublayer) -> Callable[[Params, Array], Array]:
     """A sublayer or a block for whole sequences, as a function of the residual stream alone."""
     return lambda params, x: sublayer(params, x)[0]
-
-
-def compiled(
-    function: Callable[..., Any],
-    activations: Literal["int8"] | None = None,
-    donate: tuple[int, ...] = (),
-) -> Callable[..., Any]:
-    """A function of a decoder, for packed weights too."""
-    return _compiled(function, activations, donate, dispatch.choose(None))
-
-
-@functools.cache
-def _compiled(
-    function: Callable[..., Any],
-    activations: Literal["int8"] | None,
-    donate: tuple[int, ...],
-    choice: dispatch.Choice,  # Only a key of the cache: a trace reads the environment once.
-) -> Callable[..., Any]:
-    # By default XLA leaves half of a CPU's widest registers unused. Only a `jit` that no other
-    # encloses may have options, and one that donates is such.
-    outermost_on_cpu = donate and jax.default_backend() == "cpu"
-    options = {"xla_cpu_prefer_vector_width": 512} if outermost_on_cpu else None
-    fused = fuse_with_experts(function, activations)
-    return jax.jit(fused, donate_argnums=donate, compiler_options=options)

@@ -1,125 +1,119 @@
-"""Running a decoder token by token, with a key and value cache."""
+"""Choosing the next token on the device, so that only that token comes back from it."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
-
-from gizquant_jax.errors import GizquantError
-from gizquant_jax.models._protocol import Cache, Decoder, Params, chained, compiled
-
-# Each size of prefill chunk and of cache is compiled by itself, so there are few of them.
-_SHORT_CHUNK, _LONG_CHUNK = 16, 256
-_SHORTEST_CACHE = 128
+from jax import Array, lax
 
 NOT_FINITE = "the model's logits are not finite; check its weights for NaN and for huge values"
 
-
-@functools.cache
-def _head_of_one_token(decoder: Decoder) -> Callable[[Params, Array, Array], Array]:
-    def head(params: Params, x: Array, index: Array) -> Array:
-        return decoder.head(params, jax.lax.dynamic_index_in_dim(x, index, 1, keepdims=False))
-
-    return head
+_SMALLEST_TEMPERATURE = 1e-30
 
 
-def _chunk_size(tokens: int) -> int:
-    if tokens == 1:
-        return 1
-    return _SHORT_CHUNK if tokens <= _LONG_CHUNK else _LONG_CHUNK
+class Picked(NamedTuple):
+    """Each is `[batch]`."""
+
+    tokens: Array
+    log_probabilities: Array
+    """The model's own, before any setting. They are NaN if its logits are not finite."""
 
 
-class CachedDecoder:
-    """A batch of sequences that grow together."""
-
-    def __init__(
-        self,
-        decoder: Decoder,
-        outer: Params,
-        blocks: Sequence[Params],
-        activations: Literal["int8"] | None = None,
-    ) -> None:
-        self._decoder = decoder
-        self._outer = outer
-        self._embed = compiled(decoder.embed)
-        self._blocks = [
-            functools.partial(compiled(chained(sublayers), activations, donate=(3,)), params)
-            for sublayers, params in zip(decoder.blocks, blocks, strict=True)
-        ]
-        self._head = compiled(_head_of_one_token(decoder), activations)
-        self._caches: list[Cache] = [None] * len(blocks)
-        self._position = self._length = 0
-
-    def extend(self, tokens: np.ndarray) -> Array:
-        """Append `[batch, tokens]`, and give the logits `[batch, vocabulary]` of the next token.
-
-        A prompt is prefilled in chunks, so attention never holds a score for each pair of tokens.
-        """
-        batch, count = tokens.shape
-        size = _chunk_size(count)
-        # No real token attends to the padding, whose place in the cache later tokens take over.
-        padded = np.pad(tokens.astype(np.int32), [(0, 0), (0, -count % size)])
-        self._reserve(batch, self._position + padded.shape[1])
-        for offset in range(0, count, size):
-            start = jax.device_put(np.int32(self._position + offset))
-            x = self._embed(self._outer, padded[:, offset : offset + size], start)
-            for layer, block in enumerate(self._blocks):
-                x, self._caches[layer] = block(x, start, self._caches[layer])
-        self._position += count
-        return self._head(self._outer, x, np.int32((count - 1) % size))
-
-    def _reserve(self, batch: int, positions: int) -> None:
-        if positions <= self._length:
-            return
-        self._length = max(_SHORTEST_CACHE, 1 << (positions - 1).bit_length())
-        for layer, cache in enumerate(self._caches):
-            self._caches[layer] = self._decoder.cache(layer, batch, self._length, cache)
+def _first(is_candidate: Array) -> Array:
+    """As `argmax`, which XLA's CPU does not vectorize."""
+    size = is_candidate.shape[-1]
+    return jnp.where(is_candidate, jnp.arange(size, dtype=jnp.int32)[None], size - 1).min(axis=-1)
 
 
-def _nucleus(probabilities: np.ndarray, top_p: float) -> np.ndarray:
-    """Only the likeliest tokens that together reach `top_p`, and those that tie with the last."""
-    descending = -np.sort(-probabilities, axis=-1)
-    before = np.cumsum(descending, axis=-1) - descending
-    least = np.where(before < top_p, descending, np.inf).min(axis=-1, keepdims=True)
-    return np.where(probabilities >= least, probabilities, 0)
+def _only_likeliest(odds: Array, are_enough: Callable[[Array], Array]) -> Array:
+    """The odds from the highest threshold up that still leaves enough, and zeros for the rest.
+
+    Positive floats sort as their bits do, so the threshold is found bit by bit, without a sort.
+    """
+
+    def try_bit(index: Array, bits: Array) -> Array:
+        higher = bits | (1 << (29 - index)).astype(jnp.int32)
+        kept = jnp.where(odds >= higher.view(jnp.float32), odds, 0)
+        return jnp.where(are_enough(kept), higher, bits)
+
+    threshold = lax.fori_loop(0, 30, try_bit, jnp.zeros((len(odds), 1), jnp.int32))
+    return jnp.where(odds >= threshold.view(jnp.float32), odds, 0)
 
 
-def pick(logits: np.ndarray, temperature: float, top_p: float, draws: np.ndarray) -> np.ndarray:
-    """A token for each row of logits, given a uniform draw `[batch, 1]` for each."""
-    below_best = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    with np.errstate(over="ignore"):  # A tiny temperature sends all but the best to -inf.
-        odds = np.exp(below_best / temperature)
-    if top_p < 1:
-        odds = _nucleus(odds / odds.sum(axis=-1, keepdims=True), top_p)
-    totals = np.cumsum(odds, axis=-1)
-    return np.argmax(totals > draws * totals[:, -1:], axis=-1)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """The settings, applied in transformers' order. One that is None is not even compiled."""
 
+    temperature: Array | None = None
+    top_k: Array | None = None
+    top_p: Array | None = None
+    min_p: Array | None = None
+    repetition_penalty: Array | None = None
+    seen: Array | None = None
+    """With a penalty, `[batch, vocabulary]`: the tokens that each sequence has."""
+    seed: Array | None = None
+    step: Array | None = None
 
-@jax.jit(static_argnums=2)
-def _draws(seed: int, step: int, batch: int) -> Array:
-    return jax.random.uniform(jax.random.fold_in(jax.random.key(seed), step), (batch, 1))
+    @classmethod
+    def of(
+        cls,
+        temperature: float = 0.0,
+        seed: int = 0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        seen: np.ndarray | None = None,
+    ) -> "Sampler":
+        """A temperature of 0 takes the likeliest token, and a `top_k` of 0 sets no limit."""
+        settings: dict[str, object] = {}
+        if temperature:
+            settings["temperature"] = np.float32(max(temperature, _SMALLEST_TEMPERATURE))
+            settings["top_k"] = np.int32(min(top_k, 1 << 30)) if top_k else None
+            settings["top_p"] = np.float32(top_p) if top_p < 1 else None
+            settings["min_p"] = np.float32(min_p) if min_p else None
+            settings |= {"seed": np.uint32(seed % (1 << 32)), "step": np.int32(0)}
+        if repetition_penalty != 1:
+            settings |= {"repetition_penalty": np.float32(repetition_penalty), "seen": seen}
+        return cls(**jax.device_put(settings))
 
+    def pick(self, logits: Array) -> tuple[Picked, "Sampler"]:
+        """A token for each row of logits, and the sampler for the next step."""
+        scores = logits = logits.astype(jnp.float32)
+        if (penalty := self.repetition_penalty) is not None:
+            assert self.seen is not None
+            lowered = jnp.where(scores < 0, scores * penalty, scores / penalty)
+            scores = jnp.where(self.seen, lowered, scores)
+        below_best = scores - scores.max(axis=-1, keepdims=True)
+        tokens = _first(below_best == 0) if self.temperature is None else self._drawn(below_best)
+        of_tokens = jnp.take_along_axis(logits, tokens[:, None], axis=-1, mode="clip")[:, 0]
+        log_total = jax.nn.logsumexp(logits, axis=-1)
+        log_probabilities = jnp.where(jnp.isfinite(log_total), of_tokens - log_total, jnp.nan)
+        following = dataclasses.replace(
+            self,
+            seen=None
+            if self.seen is None
+            else self.seen.at[jnp.arange(len(tokens)), tokens].set(True),
+            step=None if self.step is None else self.step + 1,
+        )
+        return Picked(tokens, log_probabilities), following
 
-def sample(
-    model: CachedDecoder,
-    prompts: np.ndarray,
-    count: int,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    seed: int = 0,
-) -> Iterator[np.ndarray]:
-    """`count` times the next token of each prompt. A temperature of 0 takes the likeliest."""
-    tokens = prompts
-    for step in range(count):
-        logits = np.asarray(model.extend(tokens))
-        if not np.isfinite(logits).all():
-            raise GizquantError(NOT_FINITE)
-        if temperature == 0:
-            picked = logits.argmax(axis=-1)
-        else:
-            picked = pick(logits, temperature, top_p, np.asarray(_draws(seed, step, len(logits))))
-        yield picked
-        tokens = picked[:, None]
+    def _drawn(self, below_best: Array) -> Array:
+        assert self.temperature is not None and self.seed is not None and self.step is not None
+        odds = jnp.exp(below_best / self.temperature)
+        if (top_k := self.top_k) is not None:
+            odds = _only_likeliest(odds, lambda kept: (kept > 0).sum(-1, keepdims=True) >= top_k)
+        if self.top_p is not None:
+            least = self.top_p * odds.sum(axis=-1, keepdims=True)
+            odds = _only_likeliest(odds, lambda kept: kept.sum(axis=-1, keepdims=True) >= least)
+        if self.min_p is not None:
+            odds = jnp.where(odds >= self.min_p, odds, 0)
+        key = jax.random.fold_in(jax.random.key(self.seed), self.step)
+        draws = jax.random.uniform(key, (len(odds), 1), jnp.float32)
+        # Rounding can make a running sum differ where nothing was added, so those are left out.
+        totals = jnp.where(odds > 0, jnp.cumsum(odds, axis=-1), -1)
+        return _first(totals > draws * totals.max(axis=-1, keepdims=True))

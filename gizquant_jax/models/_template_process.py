@@ -44,10 +44,14 @@ def _sandbox() -> jinja2.Environment:
     return sandbox
 
 
-def _render(source: str, variables: dict[str, Any], max_added: int) -> str:
-    room = len(variables["messages"][0]["content"]) + max_added
+def _render(source: str, variables: dict[str, Any], max_added: int, options: list[str]) -> str:
+    sandbox = _sandbox()
+    names = {node.name for node in sandbox.parse(source).find_all(jinja2.nodes.Name)}
+    if unused := [option for option in options if option not in names]:
+        _raise_exception(f"it has no option {unused[0]!r}")
+    room = len(json.dumps(variables, ensure_ascii=False)) + max_added
     pieces = []
-    for piece in _sandbox().from_string(source).generate(variables):
+    for piece in sandbox.from_string(source).generate(variables):
         pieces.append(piece)
         room -= len(piece)
         if room < 0:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -29,10 +29,10 @@ class Tokenizer:
         first = [self.begin] if begin and self.adds_begin and self.begin is not None else []
         return first + self.inner.encode(text, add_special_tokens=False).ids
 
-    def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text of tokens that follow a prompt, as soon as it is whole characters."""
+    def decoder_after(self, prompt: Sequence[int]) -> Callable[[int], str]:
+        """A function from each token that follows a prompt to the whole characters that it adds."""
         stream = tokenizers.decoders.DecodeStream(list(prompt), skip_special_tokens=True)
-        return filter(None, (stream.step(self.inner, token) for token in tokens))
+        return lambda token: stream.step(self.inner, token) or ""
 
 
 def of_checkpoint(checkpoint: Checkpoint, replacement: Path | None = None) -> Tokenizer:

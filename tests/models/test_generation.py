@@ -1,20 +1,25 @@
 """Generating text: the cache, the choice of tokens, chat templates and the command."""
 
+import dataclasses
+import functools
 import json
 import os
 import re
 import shutil
 import subprocess
 
+import jax
 import numpy as np
 import pytest
 
 import gizquant_jax as gq
 from gizquant_jax import models
-from gizquant_jax.models import _chat, _sampling
+from gizquant_jax.models import _chat
+from gizquant_jax.models._cached_decoder import CachedDecoder, Runner, State, step
 from gizquant_jax.models._chat import ChatTemplate
+from gizquant_jax.models._sampling import Sampler
 from tests.support import tiny
-from tests.support.helpers import COMMAND, ROOT, distance, refusal, run
+from tests.support.helpers import COMMAND, NEEDS_NATIVE, ROOT, distance, refusal, run, sampled
 
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
@@ -33,43 +38,166 @@ def chat_model(llama, tmp_path):
     return folder
 
 
-def cached(model):
-    return _sampling.CachedDecoder(model.decoder, model.outer, model.params["blk"])
+def cached(model, format="float32"):
+    return CachedDecoder(model.decoder, model.outer, model.params["blk"], cache_format=format)
+
+
+def logits_after(decoder, model, prompts):
+    return jax.jit(model.decoder.head)(model.outer, decoder.read([list(each) for each in prompts]))
+
+
+def endless(model):
+    return dataclasses.replace(model, tokenizer=dataclasses.replace(model.tokenizer, ends=()))
+
+
+def finished(generation):
+    assert "".join(generation) == generation.text
+    return generation
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("window", [None, 40])
-def test_pieces_padding_and_a_growing_cache_change_no_logit(window, tmp_path):
-    options = {"max_position_embeddings": 600, "sliding_window": window}
+@pytest.mark.parametrize("window", sampled([None, 40], [40]))
+def test_pieces_padding_and_a_growing_cache_change_no_logit(window, tmp_path, monkeypatch):
+    monkeypatch.setattr("gizquant_jax.models._cached_decoder._SHORTEST_CACHE", 256)
+    options = {"max_position_embeddings": 430, "sliding_window": window}
     model = models.load(tiny.llama(tmp_path, "mistral", **options))
     tokens = np.random.default_rng(0).integers(tiny.VOCABULARY, size=(2, 430))
-    expected, decoder, start = model.logits(tokens), cached(model), 0
-    for end in (21, 22, 128, 129, 429, 430):
-        assert distance(decoder.extend(tokens[:, start:end]), expected[:, end - 1]) < 1e-5, end
-        start = end
+    expected, decoder, starts = np.asarray(model.logits(tokens)), cached(model), (0, 0)
+    for ends in [(21, 3), (22, 4), (128, 30), (429, 31), (430, 90)]:
+        prompts = [row[start:end] for row, start, end in zip(tokens, starts, ends, strict=True)]
+        wanted = expected[[0, 1], np.subtract(ends, 1)]
+        assert distance(logits_after(decoder, model, prompts), wanted) < 1e-5, ends
+        starts = ends
 
 
 def test_padding_may_pass_the_last_position(gpt2):
     model, tokens = models.load(gpt2), np.arange(tiny.CONTEXT)[None]
     decoder = cached(model)
-    decoder.extend(tokens[:, :3])
-    assert distance(decoder.extend(tokens[:, 3:]), model.logits(tokens)[:, -1]) < 1e-5
+    decoder.read([tokens[0, :3].tolist()])
+    assert distance(logits_after(decoder, model, tokens[:, 3:]), model.logits(tokens)[:, -1]) < 1e-5
+
+
+@pytest.mark.slow
+def test_eval_sees_a_cache_as_generation_does(tmp_path):
+    model = endless(models.load(tiny.llama(tmp_path, max_position_embeddings=160)))
+    generation = finished(models.generate(model, "the", max_tokens=150, cache="q4", temperature=1))
+    tokens = [model.tokenizer.encode("the") + generation.tokens]
+
+    def error(cache):
+        log_probabilities = np.asarray(jax.nn.log_softmax(model.logits(tokens, cache=cache)))
+        found = log_probabilities[0, -151:-1][range(150), generation.tokens]
+        return np.abs(found - generation.log_probabilities).max()
+
+    assert 10 * error("q4") < error(None) < 0.5
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p", "expected"),
+    ("settings", "expected"),
     [
-        (1, 1, [0.15, 0.5, 0.05, 0.3]),
-        (1, 0.7, [0, 0.625, 0, 0.375]),
-        (1, 0.01, [0, 1, 0, 0]),
-        (0.5, 0.9, [0, 25 / 34, 0, 9 / 34]),
+        ({}, [0.15, 0.5, 0.05, 0.3]),
+        ({"top_p": 0.7}, [0, 0.625, 0, 0.375]),
+        ({"top_p": 0.01}, [0, 1, 0, 0]),
+        ({"temperature": 0.5, "top_p": 0.9}, [0, 25 / 34, 0, 9 / 34]),
+        ({"top_k": 3}, [3 / 19, 10 / 19, 0, 6 / 19]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
+        ({"min_p": 0.5}, [0, 0.625, 0, 0.375]),
+        (
+            {"repetition_penalty": 2, "seen": np.tile([False, True, False, False], (20_000, 1))},
+            [0.2, 1 / 3, 1 / 15, 0.4],
+        ),
     ],
 )
-def test_tokens_are_drawn_with_their_probabilities(temperature, top_p, expected):
-    draws = (np.arange(1000)[:, None] + 0.5) / 1000
-    logits = np.tile(np.log([0.15, 0.5, 0.05, 0.3]), (1000, 1))
-    picked = _sampling.pick(logits, temperature, top_p, draws)
-    assert np.bincount(picked, minlength=4) / 1000 == pytest.approx(expected, abs=1e-3)
+def test_tokens_are_drawn_with_their_probabilities(settings, expected):
+    logits = np.tile(np.log([0.15, 0.5, 0.05, 0.3]), (20_000, 1))
+    picked, _ = jax.jit(Sampler.pick)(Sampler.of(**{"temperature": 1} | settings), logits)
+    shares = np.bincount(picked.tokens, minlength=4) / len(logits)
+    assert shares == pytest.approx(expected, abs=0.012)
+    assert (shares == 0).tolist() == [share == 0 for share in expected]
+    np.testing.assert_allclose(picked.log_probabilities, logits[0, picked.tokens], atol=1e-6)
+
+
+def test_a_batch_of_unequal_prompts_gives_what_each_gives_alone(gpt2):
+    model, prompts = endless(models.load(gpt2)), ["the", "The above copyright notice"]
+    together = models.generate(model, prompts, max_tokens=8)
+    for generation, prompt in zip(together[::-1], prompts[::-1], strict=True):
+        alone = finished(models.generate(model, prompt, max_tokens=8))
+        assert (finished(generation).tokens, generation.text) == (alone.tokens, alone.text)
+        assert generation.log_probabilities == pytest.approx(alone.log_probabilities, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_without_the_native_library_a_token_goes_block_by_block(gpt2, monkeypatch):
+    model = endless(models.load(gpt2))
+    wanted = finished(models.generate(model, "the", max_tokens=8, temperature=5))
+    monkeypatch.setenv("GIZQUANT_IMPLEMENTATION", "xla")
+    monkeypatch.delattr(CachedDecoder, "_steps")
+    found = finished(models.generate(model, "the", max_tokens=8, temperature=5))
+    assert found.tokens == wanted.tokens
+
+
+def test_a_stop_string_ends_the_text_wherever_tokens_are_cut(gpt2):
+    model = endless(models.load(gpt2))
+    options = {"max_tokens": 8, "temperature": 5}
+    whole = finished(models.generate(model, "the", **options)).text
+    for start in range(len(whole) - 3):
+        stop = whole[start : start + 3]
+        cut = finished(models.generate(model, "the", stop=[stop, whole[-2:] + "never"], **options))
+        assert cut.text == whole[: whole.index(stop)]
+    assert (
+        finished(models.generate(model, "the", stop=whole[-2:] + "never", **options)).text == whole
+    )
+
+
+def test_generation_config_decides_what_the_caller_leaves_open(gpt2, tmp_path):
+    def tokens(folder, **options):
+        return finished(models.generate(endless(models.load(folder)), "the", **options)).tokens
+
+    folder = shutil.copytree(gpt2, tmp_path / "m")
+    path = folder / "generation_config.json"
+    tiny.update_json(path, temperature=5, repetition_penalty=9, max_new_tokens=8)
+    greedy, penalized = tokens(gpt2, max_tokens=8), tokens(gpt2, max_tokens=8, repetition_penalty=9)
+    assert tokens(folder) == penalized != greedy
+    assert (
+        tokens(folder, repetition_penalty=1)
+        == tokens(folder, max_tokens=8, generation_config=False)
+        == greedy
+    )
+    tiny.update_json(path, do_sample=True, repetition_penalty=1)
+    assert tokens(folder) == tokens(gpt2, max_tokens=8, temperature=5, top_k=50) != greedy
+    assert tokens(folder, temperature=0) == greedy
+    for key, value in [
+        ("num_beams", 4),
+        ("typical_p", 0.5),
+        ("top_k", "many"),
+        ("bad_words_ids", [[1]]),
+    ]:
+        path.write_text(json.dumps({"do_sample": True, key: value}))
+        with pytest.raises(gq.GizquantError, match=f"generation_config.json's {key} = "):
+            tokens(folder)
+
+
+@pytest.mark.slow
+def test_an_accelerator_s_step_is_one_program_in_bfloat16(llama):
+    model = models.load(llama)
+    runner, zero = Runner(model.decoder, None, "xla", on_cpu=False), np.zeros(1, np.int32)
+    caches = [model.decoder.cache(layer, 1, 128, "q8") for layer in range(model.config.layers)]
+    state = State(caches, Sampler.of(), zero + 5, zero, np.zeros(1, bool))
+    program = jax.jit(functools.partial(step, runner))
+    _, picked = program(model.outer, model.params["blk"], state)
+    wanted = jax.nn.log_softmax(model.logits([[5]])[0, 0]).max()
+    assert 0 < abs(picked.log_probabilities[0] - wanted) < 0.05
+    packed = jax.tree.map(lambda w: gq.encode(w) if w.ndim == 2 else w, model.params["blk"])
+    lowered = program.trace(model.outer, packed, state).lower(lowering_platforms=("tpu",)).as_text()
+    assert "tpu_custom_call" in lowered and "@gizquant" not in lowered
+
+
+def test_dense_16_bit_weights_keep_their_dtype_and_their_logits(llama, tmp_path):
+    run("convert", llama, "-o", tmp_path / "m", "-f", "dense:bfloat16")
+    model, tokens = models.load(tmp_path / "m"), np.arange(7)[None]
+    assert model.params["blk"][0]["ffn_up.weight"].dtype == "bfloat16"
+    widened = jax.tree.map(np.float32, model.params)
+    assert distance(model.logits(tokens), jax.jit(model.apply)(widened, tokens)) < 1e-5
+    assert models.evaluate(model, "the Software", tmp_path / "m").kl == 0
 
 
 @pytest.mark.filterwarnings("default:--top-p")
@@ -91,13 +219,17 @@ def test_logits_that_are_not_finite_are_refused(gpt2):
 
 
 @pytest.mark.slow
+@NEEDS_NATIVE
 def test_int8_activations_change_the_model_but_not_the_original(gpt2, text, tmp_path):
-    run("convert", gpt2, "-o", tmp_path / "q4")
-    words = "eval", tmp_path / "q4", "--against", tmp_path / "q4", "--text", text, "--json"
-    assert json.loads(run(*words).stdout)["kl"] == 0
-    assert 0 < json.loads(run(*words, "--activations", "int8").stdout)["kl"] < 1e-2
-    words = "generate", tmp_path / "q4", "-p", "the", "-n", 2
-    assert run(*words, "--activations", "int8").stdout == run(*words).stdout
+    def kl(model, *options):
+        words = "eval", model, "--against", model, "--text", text, "--json", *options
+        return json.loads(run(*words).stdout)["kl"]
+
+    for format in ("q4", "nf4"):
+        run("convert", gpt2, "-o", tmp_path / format, "-f", format)
+    assert 0 == kl(tmp_path / "q4", "--activations", "float") < kl(tmp_path / "q4") < 1e-2
+    # INT8 would be no faster for these levels.
+    assert 0 == kl(tmp_path / "nf4") < kl(tmp_path / "nf4", "--activations", "int8") < 1e-2
 
 
 def test_a_template_is_found_wherever_models_keep_it(chat_model, tmp_path):
@@ -127,7 +259,7 @@ def test_a_template_of_no_known_form_spoils_only_chat(template, chat_model, tmp_
 def test_chat_continues_the_template_and_stops_on_its_end_token(chat_model):
     model = models.load(chat_model)
     prompt = np.array([model.tokenizer.encode(RENDERED)])
-    tokens = [int(token) for [token] in _sampling.sample(cached(model), prompt, 6)]
+    tokens = finished(models.generate(model, RENDERED, max_tokens=6)).tokens
     words = "generate", chat_model, "--chat", "-p", "é <b>", "-n", 6
     assert f"prompt: {prompt.size} tokens" in run(*words).stderr
     assert "answer: 5 tokens" in run(*words).stderr

@@ -124,9 +124,12 @@ def test_nan_among_fp8_codes_is_refused(llama, tmp_path):
 def test_the_commands_run_an_imported_model_packed(llama, text, tmp_path):
     packed, meant = quantized(llama, tmp_path, auto_gptq)
     (packed / "quantize_config.json").write_text('{"bits": 4}')
-    scores = run("eval", packed, "--against", meant, "--text", text, "--windows", 1, "--json")
+    exact = "--activations", "float"
+    scores = run(
+        "eval", packed, "--against", meant, "--text", text, "--windows", 1, "--json", *exact
+    )
     assert json.loads(scores.stdout)["kl"] < 1e-6
-    texts = [run("generate", path, "-p", "the", "-n", 4).stdout for path in (packed, meant)]
+    texts = [run("generate", path, "-p", "the", "-n", 4, *exact).stdout for path in (packed, meant)]
     assert texts[0] == texts[1]
     run("convert", packed, "-o", tmp_path / "ours")
     assert_same(gq.load(tmp_path / "ours"), gq.load(packed))

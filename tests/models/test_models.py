@@ -25,7 +25,13 @@ def test_the_cache_and_packed_weights_change_no_token(family, request, tmp_path)
     for position in range(len(prompt), 16):
         tokens[0, position] = model.logits(tokens)[0, position - 1].argmax()
     text = "".join(
-        models.generate(models.load(tmp_path / "q4"), "the Software", max_tokens=16 - len(prompt))
+        models.generate(
+            models.load(tmp_path / "q4"),
+            "the Software",
+            activations="float",
+            cache="float32",
+            max_tokens=16 - len(prompt),
+        )
     )
     assert "the Software" + text.rstrip("\ufffd") == model.tokenizer.inner.decode(tokens[0]).rstrip(
         "\ufffd"
@@ -40,7 +46,8 @@ def test_scores_follow_their_definitions(gpt2, text, tmp_path):
     scores, again = (
         json.loads(
             run(
-                "eval", tmp_path / "q4", "--against", gpt2, "--text", path, "--windows", 1, "--json"
+                *("eval", tmp_path / "q4", "--against", gpt2, "--text", path, "--windows", 1),
+                *("--json", "--activations", "float"),
             ).stdout
         )
         for path in (text, windows)

@@ -5,10 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 from gizquant_jax import models
 from gizquant_jax.models import _decoder
+from gizquant_jax.models._protocol import positions_of
 from tests.support import tiny
 from tests.support.helpers import formats_in, run
 
@@ -21,22 +21,24 @@ class RunningMean:
     def __init__(self):
         self.blocks = [(self.mix,)] * 2
 
-    def embed(self, params, tokens, start=0):
+    def embed(self, params, tokens, span=None):
         return 20 * params["token_embd.weight"][tokens]
 
-    def mix(self, params, x, start=0, cache=None):
-        positions = start + jnp.arange(x.shape[1])
-        seen = x if cache is None else lax.dynamic_update_slice_in_dim(cache, x, start, 1)
-        is_earlier = jnp.arange(seen.shape[1]) <= positions[:, None]
-        means = (is_earlier / (positions[:, None] + 1)) @ seen
+    def mix(self, params, x, span=None, cache=None):
+        sums = jnp.cumsum(x, axis=1)
+        seen = None  # The cache is the sum of the earlier tokens.
+        if cache is not None:
+            is_real = jnp.arange(x.shape[1]) < span.counts[:, None]
+            sums, seen = sums + cache[:, None], cache + (x * is_real[..., None]).sum(axis=1)
+        means = sums / (positions_of(span, x.shape[1])[..., None] + 1)
         return x + jnp.tanh(means @ params["ffn_up.weight"].T) @ params["ffn_down.weight"].T, seen
 
     def head(self, params, x):
         return x @ params["output.weight"].T
 
-    def cache(self, layer, batch, length, earlier=None):
+    def cache(self, layer, batch, length, format, earlier=None):
         assert earlier is None
-        return jnp.zeros((batch, length, tiny.WIDTH))
+        return jnp.zeros((batch, tiny.WIDTH))
 
 
 @pytest.fixture
@@ -62,8 +64,9 @@ def test_it_generates_and_is_scored(decoder, llama):
     prompt = len(tokens)
     for _ in range(4):
         tokens.append(int(logits_in_numpy(model.params, tokens)[-1].argmax()))
-    wanted = model.tokenizer.stream(tokens[:prompt], tokens[prompt:])
-    assert list(models.generate(model, "the Software", max_tokens=4)) == list(wanted)
+    generation = models.generate(model, "the Software", max_tokens=4)
+    assert "".join(generation) == model.tokenizer.inner.decode(tokens[prompt:])
+    assert generation.tokens == tokens[prompt:]
 
     tokens = model.tokenizer.encode(tiny.TEXT)[: decoder.context]
     odds = np.exp(logits_in_numpy(model.params, tokens))[:-1]

@@ -10,6 +10,7 @@ MEMBERS = {
         "T bits_per_weight dtype format input_axes layout leaves mT nbytes ndim replace scheme "
         "shape size stack"
     ),
+    "KVCache": "append capacity empty format grown lengths nbytes partition_specs",
     "Format": "code_dtype id name scaled",
     "models.Model": "apply logits save with_params",
 }
@@ -18,7 +19,14 @@ MEMBERS = {
 def described(name, value):
     if not callable(value):
         return f"{name} = {value}" if type(value) is int else name
-    if value in (gq.Quantized, gq.Format, gq.GizquantError, gq.DenseWarning):
+    if value in (
+        gq.Quantized,
+        gq.Format,
+        gq.KVCache,
+        gq.models.Generation,
+        gq.GizquantError,
+        gq.DenseWarning,
+    ):
         return name
     parameters = [
         parameter.replace(annotation=parameter.empty)

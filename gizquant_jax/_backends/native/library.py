@@ -11,12 +11,20 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 
 from gizquant_jax._backends.native import sources
 from gizquant_jax._backends.native.cpu_quota import cpu_quota
 
-_HANDLERS = ("linear", "encode", "viterbi", "trellis_linear")
+_HANDLERS = (
+    "linear",
+    "dense_linear",
+    "encode",
+    "viterbi",
+    "trellis_linear",
+    "append_to_cache",
+    "attention",
+)
 _FILE = "gizquant_jax/_backends/native/_kernels*.so"
 _IS_CHECKOUT = bool(sources.UNITS)
 """An installed package has no C++, so its library cannot be stale."""
@@ -28,28 +36,50 @@ class Library(NamedTuple):
     unsupported_reason: str | None = None
     """Why there are none, if so."""
 
+    @property
+    def has_int8_products(self) -> bool:
+        return bool(set(self.instruction_sets) - {"portable"})
+
 
 class Call(NamedTuple):
-    """A call of a handler, with its arguments by name. An array has three axes, stack first."""
+    """A call of a handler, with its arguments by name. Each array is a stack of matrices."""
 
     handler: str
-    operands: Mapping[str, Array | np.ndarray | None]
-    """Those that are None are left out."""
-    results: Mapping[str, ShapeDtypeStruct]
+    operands: Mapping[str, Any]
+    """Arrays, or lists of them. Those that are None are left out."""
+    results: Mapping[str, Any]
+    """Their shapes, likewise. A result with the name of an operand is that operand, changed."""
     options: Mapping[str, int | str]
 
     def run(self, instruction_set: str | None = None) -> list[Array]:
         """The results in their order, by default from the fastest instruction set."""
-        operands = {name: array for name, array in self.operands.items() if array is not None}
-        # XLA passes arrays by position, so an attribute gives the position of each name.
-        positions = {name: index for index, name in enumerate([*operands, *self.results])}
+        operands, results = named_arrays(self.operands), named_arrays(self.results)
+        # XLA passes arrays by position, so an attribute gives the first position of each name.
+        operand_at, result_at = _first_positions(operands), _first_positions(results)
+        positions = operand_at | {name: len(operands) + at for name, at in result_at.items()}
         attributes: dict[str, Any] = {
             name: value if isinstance(value, str) else np.int64(value)
             for name, value in {**positions, **self.options, "handler": self.handler}.items()
         }
         attributes["instruction_set"] = instruction_set or load().instruction_sets[-1]
-        handler = jax.ffi.ffi_call(f"gizquant_{self.handler}", list(self.results.values()))
-        return list(handler(*operands.values(), **attributes))
+        handler = jax.ffi.ffi_call(
+            f"gizquant_{self.handler}",
+            [result for _, result in results],
+            input_output_aliases={
+                operand_at[name]: at for name, at in result_at.items() if name in operand_at
+            },
+        )
+        return list(handler(*(operand for _, operand in operands), **attributes))
+
+
+def named_arrays(arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Each array of a call's operands or results, in order, with its name."""
+    return [(name, array) for name, each in arguments.items() for array in jax.tree.leaves(each)]
+
+
+def _first_positions(arrays: list[tuple[str, Any]]) -> dict[str, int]:
+    names = [name for name, _ in arrays]
+    return {name: names.index(name) for name in names}
 
 
 @functools.cache

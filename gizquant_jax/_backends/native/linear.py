@@ -9,14 +9,15 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from gizquant_jax import rotation
-from gizquant_jax._backends.native.levels import level_options
+from gizquant_jax._backends.native.levels import level_options, table_of
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.token_groups import Groups
+from gizquant_jax._formats import activations
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.ggml_types import SubScales
 from gizquant_jax._formats.levels import IntegerLevels
 from gizquant_jax._formats.quantized import Quantized
-from gizquant_jax._formats.scalar import as_scalar, known_factors
+from gizquant_jax._formats.scalar import known_factors
 
 _FACTOR_DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8")
 
@@ -40,57 +41,62 @@ def unsupported(scheme: Format) -> str | None:
     return f"{scheme.name} has no form that the native kernels read"
 
 
+def _centre(scheme: Format) -> int:
+    factors = known_factors(scheme)
+    if factors.offsets and scheme.bits == 8 and scheme.decoding.levels == IntegerLevels("unsigned"):
+        return 128  # So that the levels fit in an int8.
+    return factors.centre
+
+
 def one_stack_axis(q: Quantized) -> Quantized:
     """The weight with its axes of stacks and experts joined, as the library takes it."""
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, len(q.stack)), q)
 
 
-def call(
-    x: Array, q: Quantized, groups: Groups, rounding: Rounding, gains: Array | None = None
-) -> Call:
-    """float32 `[stack, tokens, rows]`, for `x` of `[stack, tokens, columns]` in its own basis.
+def call(x: Array, parts: Sequence[Quantized], groups: Groups, rounding: Rounding) -> Call:
+    """float32 `[stack, tokens, rows]` for each part, from `x` of `[stack, tokens, columns]`.
 
-    `gains` are those of `activations.with_int8_codebook`. Each multiplies its matrix's results.
+    The parts are weights of one format, and `x` is in its own basis.
     """
-    scheme, factors = q.scheme, known_factors(q.scheme)
+    scheme, factors = parts[0].scheme, known_factors(parts[0].scheme)
     rotation_kind, rotation_size = scheme.decoding.rotation or ("none", 1)
-    centre, subs = factors.centre, factors.sub_scales
-    if factors.offsets and scheme.bits == 8 and scheme.decoding.levels == IntegerLevels("unsigned"):
-        centre = 128  # So that the levels fit in an int8.
+    centre, subs = _centre(scheme), factors.sub_scales
     operands = {
         "x": x.astype(jnp.float32),
         "signs": rotation.signs()[None, None] if rotation_kind == "signed" else None,
-        "gains": None if gains is None else gains[:, None, None],
         "bounds": None if groups is None else groups.bounds,
-        "codes": q.words,
-        "table": None if scheme.bits == 16 else _every_level(q)[:, None] - centre,
-        "scales": _factors(q, factors.scales),
-        "offsets": _factors(q, factors.offsets),
-        "zero_points": _factors(q, factors.zero_points),
-        "multipliers": _factors(q, factors.multipliers),
-        "row_scales": _factors(q, factors.row_scales, ["float32"]),
-        "subs": q.scale_arrays["subs"] if subs else None,
+        "codes": [q.words for q in parts],
+        "table": [table_of(q) for q in parts],
+        "scales": [_factors(q, factors.scales) for q in parts],
+        "offsets": [_factors(q, factors.offsets) for q in parts],
+        "zero_points": [_factors(q, factors.zero_points) for q in parts],
+        "multipliers": [_factors(q, factors.multipliers) for q in parts],
+        "row_scales": [_factors(q, factors.row_scales, ["float32"]) for q in parts],
+        "subs": [q.scale_arrays["subs"] for q in parts] if subs else None,
         "sub_layout": _sub_layout(subs) if subs else None,
     }
+    rounds_table = rounding == Rounding.INT8_BY_BLOCK and activations.has_int8_codebook(scheme)
     options = {
+        "parts": len(parts),
         "rotation": rotation_kind,
         "rotation_size": rotation_size,
         "rounding": rounding.value,
         "bits": scheme.bits,
-        **level_options(q, centre, int8_codebook=gains is not None)._asdict(),
+        **level_options(parts[0], centre, rounds_table)._asdict(),
         "centre": centre,
         "e8m0_scales": factors.e8m0_scales,
         "packed_zero_points": factors.packed_zero_points,
         "sub_flip": subs.flip if subs else 0,
         "sub_zero": subs.zero if subs else 0,
     }
-    y = ShapeDtypeStruct((*x.shape[:2], q.padded[0]), jnp.float32)
-    return Call("linear", operands, {"y": y}, options)
+    results = [ShapeDtypeStruct((*x.shape[:2], q.padded[0]), jnp.float32) for q in parts]
+    return Call("linear", operands, {"y": results}, options)
 
 
-def _every_level(q: Quantized) -> Array:
-    """The level of each code: float32 `[stack, 2 ** bits]`."""
-    return jax.vmap(as_scalar(q.scheme).every_level, axis_size=len(q.codes))(q.codebook)
+def dense_call(x: Array, weight: Array) -> Call:
+    """The same for a dense bfloat16 or float16 weight `[stack, rows, columns]`."""
+    y = ShapeDtypeStruct((*x.shape[:2], weight.shape[1]), jnp.float32)
+    return Call("dense_linear", {"x": x, "weight": weight}, {"y": y}, {})
 
 
 def _factors(

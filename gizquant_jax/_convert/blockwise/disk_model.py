@@ -15,17 +15,22 @@ from gizquant_jax._convert.progress import Progress
 from gizquant_jax._core import memory
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io.checkpoint import Checkpoint
-from gizquant_jax._transforms.find_linears import Finder, run_finder
+from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
 from gizquant_jax._transforms.taps import Block
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.models import _chat, _decoder, _sampling
+from gizquant_jax.models import _chat, _decoder
 from gizquant_jax.models import _tokenizer as tokenizers
+from gizquant_jax.models._cached_decoder import CachedDecoder
 from gizquant_jax.models._evaluation import WINDOW, windows_of
 from gizquant_jax.models._model import checked_tokens, tensor_of
 from gizquant_jax.models._protocol import Decoder, without_cache
+from gizquant_jax.models._sampling import NOT_FINITE, Sampler
 from gizquant_jax.models._tensor_names import Roles, roles_of
 
 _SAMPLING_BATCH_SIZE = 16
+_SAMPLING_FORMAT = "int8:block_size=128"
+_FEWEST_PACKED = 1 << 18
+"""A smaller matrix is sampled from as it is, since packing it would save nothing."""
 _WINDOWS_FOR_EACH_OF_CODE = 8
 _BYTES_PER_WEIGHT = 12
 """A pass holds a block in float32, the one before it, and the temporaries of its products."""
@@ -146,8 +151,8 @@ class DiskModel:
         return np.concatenate([code, windows])
 
     def _sampled(self, count: int, length: int) -> np.ndarray:
-        # Each token needs every weight, so sampling alone holds the whole model.
-        read = functools.cache(lambda name: tensor_of(name, self.checkpoint.entries[name]))
+        # Each token needs every weight, so sampling holds the whole model, in 8 bits.
+        read = functools.cache(self._for_sampling)
         outer, *blocks = (
             {part: read(name) for part, name in self.roles.of_block(layer).items()}
             for layer in (None, *range(len(self.decoder.blocks)))
@@ -157,11 +162,30 @@ class DiskModel:
         batches = []
         for start in range(0, count, _SAMPLING_BATCH_SIZE):
             first_tokens = all_first_tokens[start : start + _SAMPLING_BATCH_SIZE]
-            model = _sampling.CachedDecoder(self.decoder, outer, blocks)
-            steps = _sampling.sample(model, first_tokens, length - 1, temperature=1.0, seed=start)
-            later_tokens = self.progress.over(steps, "sampling", length - 1)
-            batches.append(np.column_stack([first_tokens, *later_tokens]))
+            model = CachedDecoder(self.decoder, outer, blocks)
+            sampler = Sampler.of(temperature=1.0, seed=start)
+            steps = model.sample(first_tokens.tolist(), sampler, length - 1)
+            picks = list(self.progress.over(steps, "sampling", length - 1))
+            if any(np.isnan(picked.log_probabilities).any() for picked in picks):
+                raise GizquantError(NOT_FINITE)
+            batches.append(np.column_stack([first_tokens, *(picked.tokens for picked in picks)]))
         return np.concatenate(batches).astype(np.int32)
+
+    def _for_sampling(self, name: str) -> Array | Quantized:
+        tensor = tensor_of(name, self.checkpoint.entries[name])
+        linear = self._linears.get(name)
+        if linear is None or linear.is_router or isinstance(tensor, Quantized):
+            return tensor
+        return linear.encode(tensor, _SAMPLING_FORMAT) if tensor.size >= _FEWEST_PACKED else tensor
+
+    @functools.cached_property
+    def _linears(self) -> dict[str, Linear]:
+        """How each matrix is multiplied, by its name."""
+        return {
+            self.names_at(index)[part]: linear
+            for index, finder in enumerate(self.finders)
+            for part, linear in finder.linears.items()
+        }
 
 
 @functools.lru_cache(maxsize=16)

@@ -2,10 +2,11 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 from tests.support.helpers import assert_same
-from tests.support.native import cases, runner, trellis_cases
+from tests.support.native import attention_cases, cases, runner, trellis_cases
 
 pytestmark = pytest.mark.emulated
 
@@ -84,6 +85,19 @@ def test_the_trellis_kernels(program, instruction_set):
     assert failures(command, instruction_set, chosen + trellis_cases.products_of_sizes()) == []
     calls, wanted = zip(*map(trellis_cases.search, range(2, 7)), strict=True)
     assert_same(runner.run(command, instruction_set, calls), [[codes] for codes in wanted])
+
+
+@pytest.mark.parametrize("instruction_set", ["portable", "avx2", "avx512", "neon"])
+@pytest.mark.parametrize("format", ["float32", "bfloat16", "q8", "q4"])
+def test_the_cache_s_kernels(program, instruction_set, format):
+    build, emulator = RUNS[instruction_set]
+    command = [*emulator, program(build)]
+    assert failures(command, instruction_set, attention_cases.attentions(format)) == []
+    call, wanted, _ = attention_cases.filled(format)
+    [found] = runner.run(command, instruction_set, [call])
+    for name, array in zip(call.results, found, strict=True):
+        # A sum in another order may round a factor the other way, and then some of its codes.
+        assert np.mean(array == getattr(wanted, name)) > 0.97, name
 
 
 def test_no_instruction_set_goes_untested(program):

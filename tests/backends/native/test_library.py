@@ -6,7 +6,7 @@ import pytest
 
 from gizquant_jax._backends.native import library
 from tests.support.helpers import NEEDS_NATIVE, assert_same
-from tests.support.native import cases
+from tests.support.native import attention_cases, cases
 from tests.support.native.calling import failures, misfits, on_each_instruction_set
 
 pytestmark = NEEDS_NATIVE
@@ -26,6 +26,24 @@ def test_sizes():
 @pytest.mark.slow
 def test_a_nan_spreads_as_in_the_reference():
     assert failures(cases.of_nans()) == []
+
+
+@pytest.mark.slow
+def test_a_cache_s_handlers_refuse_arguments_that_do_not_fit():
+    append, attend = attention_cases.filled("q8")[0], attention_cases.attentions("q8")[1].call
+    assert failures(attention_cases.attentions("q8")) == []
+    misfitting = [
+        *(
+            attend._replace(options=attend.options | {name: 0})
+            for name in ("window", "key_size", "capacity")
+        ),
+        attend._replace(operands=attend.operands | {"counts": np.int32([[[-1, 0]]])}),
+        append._replace(operands=append.operands | {"values": append.operands["keys"]}),
+        *list(misfits(attend))[::3],
+    ]
+    for misfit in misfitting:
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="gizquant: "):
+            jax.block_until_ready(misfit.run())
 
 
 def test_every_narrow_float_is_exact():

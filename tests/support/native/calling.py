@@ -31,11 +31,9 @@ def misfits(call):
     """The call with one array longer along one axis, of another dtype, or without an axis."""
     for field in ("operands", "results"):
         arrays = getattr(call, field)
-        for name, array in arrays.items():
-            if array is None:
-                continue
-            grown = np.add(array.shape, np.eye(3, dtype=int))
+        for name, array in library.named_arrays(arrays):
+            grown = np.add(array.shape, np.eye(array.ndim, dtype=int))
             others = [(tuple(map(int, shape)), array.dtype) for shape in grown]
-            for shape, dtype in [*others, (array.shape, np.int16), (array.shape[1:], array.dtype)]:
+            for shape, dtype in [*others, (array.shape, np.int16), (array.shape[-2:], array.dtype)]:
                 make = np.zeros if field == "operands" else jax.ShapeDtypeStruct
                 yield call._replace(**{field: arrays | {name: make(shape, dtype)}})

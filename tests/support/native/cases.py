@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gizquant_jax as gq
-from gizquant_jax._backends.native import encode
+from gizquant_jax._backends.native import encode, linear
 from gizquant_jax._backends.native.library import Call
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.narrow_floats import E4M3
@@ -58,7 +58,7 @@ class Case(NamedTuple):
 
     def failure(self, results):
         """What is wrong with these results, or None."""
-        found = np.asarray(results[0])[0, :, : self.wanted.shape[1]]
+        found = np.concatenate(results, axis=-1)[0, :, : self.wanted.shape[1]]
         if not np.array_equal(np.isnan(found), np.isnan(self.wanted)):
             return f"{self.name}: NaN in other places than the reference"
         if self.tolerance == 0:
@@ -119,8 +119,38 @@ def of_sizes():
         *cases_for(random_weight("q4", 5, 100), gaussian(26, 100), range(2, 27)),
         *cases_for(random_weight("q4", 150, 128), gaussian(263, 128), [263]),
         *cases_for(random_weight("k6", 4200, 768), gaussian(2, 768), [1, 2], ["float32"]),
+        # Words that lie half a page apart, and tiles of more than one chunk.
+        *cases_for(random_weight("q4", 2560, 256), gaussian(1, 256), [1], ["int8"]),
+        *cases_for(random_weight("q6", 512, 256), gaussian(1, 256), [1], ["int8"]),
+        *cases_for(random_weight("k4", 600, 512), gaussian(1, 512), [1], ["int8"]),
         of_experts(),
+        *of_parts(),
+        *of_dense_weights(),
     ]
+
+
+def of_parts():
+    """Three weights in one call, each with a codebook of its own."""
+    parts = [random_weight("q4", rows, 256) for rows in (576, 16, 208)]
+    parts = [
+        q.replace(codebook=np.asarray(q.codebook)[:: -1 if index == 1 else 1])
+        for index, q in enumerate(parts)
+    ]
+    stacks = jax.tree.map(lambda leaf: np.asarray(leaf)[None], parts)
+    for x in (gaussian(1, 256), gaussian(9, 256)):
+        call = MatmulOp(scheme=parts[0].scheme, layout="cpu", int8=True).native_call_for_all(
+            x[None], stacks
+        )
+        wanted = np.concatenate([int8_product(x, q) for q in parts], axis=1)
+        yield Case(f"parts, {len(x)} tokens of int8", call, wanted, TOLERANCES["int8"])
+
+
+def of_dense_weights():
+    """Tokens, rows and inputs that fill no whole step of the kernel."""
+    for dtype, rows, columns in [(jnp.bfloat16, 500, 301), (np.float16, 7, 5)]:
+        x, w = gaussian(1, 9, columns), gaussian(1, rows, columns, seed=1).astype(dtype)
+        wanted = x[0] @ np.float64(w[0]).T
+        yield Case(f"dense {w.dtype}", linear.dense_call(x, w), wanted, TOLERANCES["float32"])
 
 
 def of_experts():

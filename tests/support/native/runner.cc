@@ -6,12 +6,10 @@
 #include <iostream>
 #include <map>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "call.h"
 #include "kernels.h"
-#include "parallel.h"
 
 namespace gizquant {
 namespace {
@@ -27,23 +25,23 @@ class ReadCall : public Call {
  public:
   ReadCall() {
     for (int count = read<int>(); count > 0; --count) std::cin >> options_[read<std::string>()];
-    const int operands = read<int>(), results = read<int>();
-    for (int index = 0; index < operands + results; ++index) {
-      Matrices& array = arrays_[read<std::string>()];
+    for (int count = read<int>(); count > 0; --count) {
+      Matrices& array = arrays_[read<std::string>()].emplace_back();
       array.dtype = static_cast<DType>(read<int>());
       std::cin >> array.count >> array.height >> array.width;
+      const bool is_operand = read<bool>(), is_result = read<bool>();
       std::cin.ignore();
       // Each array gets memory of exactly its size, so that a sanitizer sees any access beyond it.
       // These bytes are NaN, which shows in any result that is left unwritten.
       const int64_t size = array.count * array.height * array.width * size_of(array.dtype);
-      array.data = (index < operands ? operands_ : results_).emplace_back(size, '\xFF').data();
-      if (index < operands) std::cin.read(array.matrix(0), size);
+      array.data = (is_result ? results_ : operands_).emplace_back(size, '\xFF').data();
+      if (is_operand) std::cin.read(array.matrix(0), size);
     }
   }
 
-  Matrices find_array(std::string_view name) const override {
+  Matrices find_array(std::string_view name, int64_t index) const override {
     const auto found = arrays_.find(std::string(name));
-    return found == arrays_.end() ? Matrices{} : found->second;
+    return found == arrays_.end() ? Matrices{} : found->second.at(index);
   }
   int64_t number(std::string_view name) const override { return std::stoll(text(name).data()); }
   std::string_view text(std::string_view name) const override {
@@ -56,15 +54,13 @@ class ReadCall : public Call {
 
  private:
   std::map<std::string, std::string> options_;
-  std::map<std::string, Matrices> arrays_;
+  std::map<std::string, std::vector<Matrices>> arrays_;
   std::vector<std::vector<char>> operands_, results_;
 };
 
 void answer_call() {
   const ReadCall call;
-  std::vector<std::thread> threads;
-  answer({3, [&](std::function<void()> task) { threads.emplace_back(task); }}, call);
-  for (std::thread& thread : threads) thread.join();
+  answer(3, call);
   call.write_results();
 }
 

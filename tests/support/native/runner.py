@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from gizquant_jax._backends.native import sources
+from gizquant_jax._backends.native.library import named_arrays
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 _DTYPES = [
@@ -60,17 +61,22 @@ def _request(call, instruction_set):
     def line(*words):
         return " ".join(map(str, words)).encode() + b"\n"
 
-    def header(name, array):
-        return line(name, _DTYPES.index(array.dtype.name), *array.shape)
+    def record(name, array):
+        *stack, height, width = array.shape
+        roles = int(name in call.operands), int(name in call.results)
+        header = line(
+            name, _DTYPES.index(array.dtype.name), math.prod(stack), height, width, *roles
+        )
+        return header + (np.asarray(array).tobytes() if name in call.operands else b"")
 
-    operands = {name: array for name, array in call.operands.items() if array is not None}
+    # A result with an operand's name is that operand.
+    arrays = named_arrays(call.operands | call.results | call.operands)
     named = call.options | {"handler": call.handler, "instruction_set": instruction_set}
     options = [
         f"{name} {value if isinstance(value, str) else int(value)}" for name, value in named.items()
     ]
-    parts = [line(len(options), *options, len(operands), len(call.results))]
-    parts += [header(name, array) + np.asarray(array).tobytes() for name, array in operands.items()]
-    return b"".join([*parts, *(header(name, array) for name, array in call.results.items())])
+    records = [record(name, array) for name, array in arrays]
+    return b"".join([line(len(options), *options, len(arrays)), *records])
 
 
 def run(command, instruction_set, calls):
@@ -82,4 +88,4 @@ def run(command, instruction_set, calls):
         data = answers.read(math.prod(result.shape) * result.dtype.itemsize)
         return np.frombuffer(data, result.dtype).reshape(result.shape)
 
-    return [[read(result) for result in call.results.values()] for call in calls]
+    return [[read(result) for _, result in named_arrays(call.results)] for call in calls]

@@ -1,4 +1,4 @@
-// Rotating activations to the weight's basis, and converting them to the type that a route takes.
+// How activations are rotated and rounded, and the memory in which they then wait.
 #pragma once
 
 #include <cstdint>
@@ -22,21 +22,16 @@ enum class Rounding { kNone, kBFloat16, kInt8ByBlock, kInt8ByToken };
 // Owns the arrays of `Activations`.
 class ActivationBuffers {
  public:
-  ActivationBuffers(const Weight& weight, Route route, int64_t most_tokens);
-  Activations for_tokens(int64_t tokens) const;
+  ActivationBuffers(const Weight& weight, Route route, int64_t tokens);
+  Activations activations() const;
 
  private:
-  Aligned<float> values_, scales_, sums_;
+  int64_t tokens_;
+  Aligned<float> restoring_factors_, values_, scales_, sums_;
   Aligned<uint32_t> words_;
   Aligned<int32_t> integer_sums_;
 };
 
-// Multiplies a token that is near either end of float32's range by a power of two, so that no sum
-// overflows or underflows before it is scaled. Returns that factor, which is 1 for other tokens.
-float bring_into_range(float* row, int64_t count);
-
-// Fills in one token of `product.x`. `row` has its inputs, and is overwritten.
-void prepare_token(const Product& product, const Rotation& rotation, Rounding rounding,
-                   int64_t token, float* row);
+void rotate_regular(float* row, int64_t count, int64_t size);
 
 }  // namespace gizquant

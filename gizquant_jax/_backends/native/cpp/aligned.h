@@ -10,17 +10,19 @@ namespace gizquant {
 constexpr int kCacheLine = 64;
 
 struct AlignedDelete {
-  void operator()(void* memory) const { ::operator delete(memory, std::align_val_t{kCacheLine}); }
+  void* block = nullptr;
+  void operator()(void*) const { ::operator delete(block); }
 };
 
 template <class T>
 using Aligned = std::unique_ptr<T[], AlignedDelete>;
 
-// The values are not initialized.
+// The values are not initialized. An aligned `new` would take several times as long.
 template <class T>
 Aligned<T> allocate(int64_t count) {
-  void* memory = ::operator new(count * sizeof(T), std::align_val_t{kCacheLine});
-  return Aligned<T>(static_cast<T*>(memory));
+  char* block = static_cast<char*>(::operator new(count * sizeof(T) + 2 * kCacheLine));
+  char* start = block + -reinterpret_cast<uintptr_t>(block) % kCacheLine;
+  return Aligned<T>(reinterpret_cast<T*>(start), AlignedDelete{block});
 }
 
 }  // namespace gizquant

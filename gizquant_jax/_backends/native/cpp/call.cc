@@ -31,8 +31,8 @@ void Matrices::require(DType type, int64_t matrices, int64_t rows, int64_t colum
                    spell_shape(matrices, rows, columns));
 }
 
-Matrices Call::array(std::string_view name) const {
-  Matrices found = find_array(name);
+Matrices Call::array(std::string_view name, int64_t index) const {
+  Matrices found = find_array(name, index);
   found.name = name;
   return found;
 }
@@ -61,13 +61,15 @@ const std::vector<Kernels>& available_kernels() {
   return kAvailable;
 }
 
-void answer(const ThreadPool& pool, const Call& call) {
-  constexpr Handler* kHandlers[] = {linear, encode, viterbi, trellis_linear};
+void answer(int64_t threads, const Call& call) {
+  constexpr Handler* kHandlers[] = {linear,         dense_linear,    encode,   viterbi,
+                                    trellis_linear, append_to_cache, attention};
   const int handler =
-      call.choice<int>("handler", {"linear", "encode", "viterbi", "trellis_linear"});
+      call.choice<int>("handler", {"linear", "dense_linear", "encode", "viterbi", "trellis_linear",
+                                   "append_to_cache", "attention"});
   const std::string_view instruction_set = call.text("instruction_set");
   for (const Kernels& kernels : available_kernels()) {
-    if (instruction_set == kernels.name) return kHandlers[handler](kernels, pool, call);
+    if (instruction_set == kernels.name) return kHandlers[handler](kernels, threads, call);
   }
   refuse("this CPU", "does not run the instruction set " + std::string(instruction_set));
 }

@@ -10,8 +10,8 @@ namespace gizquant {
 
 class Call {
  public:
-  // An operand or a result. It is empty if the caller left it out.
-  Matrices array(std::string_view name) const;
+  // An operand or a result, or one of a list of them. It is empty if the caller left it out.
+  Matrices array(std::string_view name, int64_t index = 0) const;
   // These throw if the caller left the option out.
   virtual int64_t number(std::string_view name) const = 0;
   virtual std::string_view text(std::string_view name) const = 0;
@@ -23,18 +23,17 @@ class Call {
   }
 
  private:
-  virtual Matrices find_array(std::string_view name) const = 0;
+  virtual Matrices find_array(std::string_view name, int64_t index) const = 0;
   int index_among(std::string_view name, std::initializer_list<std::string_view> spellings) const;
 };
 
 struct Kernels;
-struct ThreadPool;
 
 // Each handler's file lists its arguments. It throws `std::invalid_argument` if they do not fit.
-using Handler = void(const Kernels&, const ThreadPool&, const Call&);
-Handler linear, encode, viterbi, trellis_linear;
+using Handler = void(const Kernels&, int64_t threads, const Call&);
+Handler linear, dense_linear, encode, viterbi, trellis_linear, append_to_cache, attention;
 
 // Runs the handler and the instruction set that the call names.
-void answer(const ThreadPool& pool, const Call& call);
+void answer(int64_t threads, const Call& call);
 
 }  // namespace gizquant

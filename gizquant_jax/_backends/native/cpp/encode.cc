@@ -7,7 +7,7 @@
 
 namespace gizquant {
 
-void encode(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
+void encode(const Kernels& kernels, int64_t threads, const Call& call) {
   const Matrices w = call.array("w");  // [stack, outputs, inputs], unless inputs come first.
   const bool inputs_first = call.number("inputs_first");
   const int64_t bits = call.number("bits");
@@ -43,7 +43,7 @@ void encode(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
   }
 
   const int64_t tiles = ceil_div(rows, kEncodedRows);
-  parallel_for(pool, pool.threads, w.count * tiles, [&](int64_t task, int64_t) {
+  parallel_for(threads, w.count * tiles, [&](int64_t task, int64_t) {
     const int64_t index = task / tiles, first_row = task % tiles * kEncodedRows;
     Encoding encoding = {};
     encoding.w = w.matrix(index);

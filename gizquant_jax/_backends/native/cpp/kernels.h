@@ -4,7 +4,10 @@
 #include <cstdint>
 #include <vector>
 
+#include "activations.h"
+#include "dense.h"
 #include "encode.h"
+#include "kv_cache.h"
 #include "product.h"
 #include "trellis.h"
 
@@ -13,19 +16,23 @@ namespace gizquant {
 struct Kernels {
   const char* name;
 
+  void (*prepare_token)(const Product&, const Rotation&, Rounding, int64_t token, float* row);
   // The product for a *tile* of rows, whose `first_row` is a multiple of `kTileMultiple`.
   void (*multiply_tile)(const Kernels&, const Product&, int64_t first_row, int64_t rows,
                         const Scratch&);
   void (*encode_rows)(const Encoding&, int64_t first_row, int64_t rows);
   void (*search_ring)(const Search&, int bits);
   void (*multiply_strands)(const TrellisProduct&, const StrandRange&);
+  void (*multiply_dense)(const DenseProduct&, int64_t first_row, int64_t rows);
+  void (*attend)(const AttentionTask&, float* scratch);
   bool has_gemv_w4;
 
   // `multiply_tile` calls the rest, so that an extension of its instruction set can replace them.
   // They add to `panel.sums`, and are null where the instructions are lacking.
   void (*gemm_int8)(const Panel&, const void* decoded) = nullptr;
   void (*gemm_bfloat16)(const Panel&, const void* decoded) = nullptr;
-  void (*gemv_int8)(const Panel&, const void* prefetcher, const void* inputs) = nullptr;
+  void (*gemv_int8)(const Panel&, const uint32_t* next_codes, const void* inputs) = nullptr;
+  void (*gemv_grouped_int8)(const Panel&, const void* prefetcher, const void* inputs) = nullptr;
 };
 
 // The rows of any instruction set's panel divide this.

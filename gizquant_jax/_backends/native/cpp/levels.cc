@@ -1,14 +1,21 @@
 #include "levels.h"
 
-#include <cstring>
+#include <algorithm>
+#include <cfloat>
+
+#include "scalars.h"
 
 namespace gizquant {
 namespace {
 
-uint32_t bits_of(float value) {
-  uint32_t bits;
-  std::memcpy(&bits, &value, sizeof bits);
-  return bits;
+void round_to_int8(Levels& levels) {
+  float *const first = levels.table, *const end = first + (1 << levels.bits), largest = 0;
+  for (float* level = first; level < end; ++level) largest = std::max(largest, std::abs(*level));
+  const float step = levels.gain = std::max(largest / (levels.bits <= 4 ? 63 : 127), FLT_MIN);
+  for (float* level = first; level < end; ++level) {
+    if (!std::isfinite(*level)) levels.gain = NAN;
+    *level = std::isfinite(*level) ? nearest_whole(*level / step) : 0;
+  }
 }
 
 void fill_small_tables(Levels& levels) {
@@ -45,12 +52,19 @@ void fill_mirrored_tables(Levels& levels) {
 
 }  // namespace
 
-void fill_tables(Levels& levels, const float* table) {
-  std::memcpy(levels.table, table, sizeof(float) << levels.bits);
+void fill_tables(Levels& levels, bool rounds_to_int8) {
+  if (rounds_to_int8) round_to_int8(levels);
+  const auto is_small = [&](float level) {
+    return -64 * levels.int8_unit <= level && level <= 63 * levels.int8_unit;
+  };
+  levels.are_small = std::all_of(levels.table, levels.table + (1 << levels.bits), is_small);
   if (levels.bits <= 4) return fill_small_tables(levels);
   if (levels.kind == LevelKind::kE4M3) fill_exceptions(levels, 3);
   if (levels.kind == LevelKind::kE5M2) fill_exceptions(levels, 2);
   if (levels.kind == LevelKind::kMirroredBF16Table) fill_mirrored_tables(levels);
+  for (int code = 0; rounds_to_int8 && code < 1 << (levels.bits - 1); ++code) {
+    levels.int8_table[code] = static_cast<int8_t>(levels.table[code]);
+  }
 }
 
 }  // namespace gizquant

@@ -31,19 +31,22 @@ struct Levels {
 
   // `fill_tables` sets the rest.
 
+  bool are_small;  // Whether the numbers that INT8 products multiply by lie from -64 to 63.
+  float gain = 1;  // What a level of 1 stands for, if the table was rounded to INT8.
   alignas(64) float table[256];
   // Tables for byte shuffles. Up to 4 bits, `byte_tables[n]` has byte n of each float32 level.
   // For wider mirrored codes, each two have the low and the high bytes of 16 bfloat16 magnitudes,
   // XORed with those of the 16 before. For 8-bit floats, the first two have the low and the high
   // bytes that an exception must be XORed with.
   alignas(16) uint8_t byte_tables[16][16];
-  // Up to 4 bits, the numbers that INT8 products multiply by.
-  alignas(16) uint8_t int8_table[16];
+  // The numbers that INT8 products multiply by: up to 4 bits, or the magnitudes of wider codes.
+  alignas(16) uint8_t int8_table[32];
   // An 8-bit float's magnitude is the bfloat16 `(magnitude << float_shift) + (float_bias << 8)`.
   int float_shift, float_bias;
 };
 
-// `table` has the level of each of the `2 ** bits` codes, for at most 8 bits.
-void fill_tables(Levels& levels, const float* table);
+// Completes the levels, whose `table` has been set for each of the `2 ** bits` codes, up to 8 bits.
+// `rounds_to_int8` does as `with_int8_codebook` in `_formats/activations.py`.
+void fill_tables(Levels& levels, bool rounds_to_int8);
 
 }  // namespace gizquant

@@ -1,4 +1,6 @@
-// `x @ weight.T` for a stack of packed weights: choosing a route, and sharing out the rows.
+// `x @ weight.T` for stacks of packed weights: choosing a route, and sharing out the rows.
+//
+// A call may have several *parts*: weights of one format that all multiply the same `x`.
 
 #include <algorithm>
 #include <cmath>
@@ -17,20 +19,30 @@ namespace {
 constexpr int64_t kMostTokensAtOnce = 256;
 constexpr int64_t kMostSumsInTile = 32 << 10;
 // A tile of few rows reads memory in short stretches, and one of many is hard to share evenly.
-constexpr int64_t kFewestRowsInTile = 512, kMostRowsInSharedTile = 1024, kMostRowsInTile = 2048;
-// Waking a thread takes about as long as this many multiplications of one token.
-constexpr int64_t kWorkForOneThread = 1 << 20;
+constexpr int64_t kFewestRowsInTile = 1024, kMostRowsInTile = 2048;
+// Preparing fewer inputs than this takes less time than handing them to another thread.
+constexpr int64_t kInputsForOneThread = 1 << 12;
+
+struct Part {
+  WeightStack weights;
+  Matrices y;  // The result, float32 [stack, tokens, rows].
+};
+
+std::vector<Part> parts_of(const Call& call) {
+  std::vector<Part> parts;
+  for (int64_t part = 0, count = call.number("parts"); part < count; ++part) {
+    parts.push_back({WeightStack{call, part}, call.array("y", part)});
+  }
+  return parts;
+}
 
 struct Arguments {
   const Call& call;
 
   Matrices x = call.array("x");  // float32 [stack, tokens, inputs]
-  Matrices y = call.array("y");  // The result, float32 [stack, tokens, rows].
-  WeightStack weights{call};
+  std::vector<Part> parts = parts_of(call);
   // As for `token_groups`. The result of a token that has no expert is left unwritten.
   Matrices bounds = call.array("bounds");
-  // If present, float32 [matrices, 1, 1]. Each multiplies the results of its matrix.
-  Matrices gains = call.array("gains");
 
   RotationKind rotation = call.choice<RotationKind>("rotation", {"none", "signed", "regular"});
   int64_t rotation_size = call.number("rotation_size");
@@ -40,14 +52,15 @@ struct Arguments {
 };
 
 void check(const Arguments& arguments) {
-  const Matrices &x = arguments.x, &y = arguments.y;
+  const Matrices& x = arguments.x;
   x.require({DType::kF32});
-  y.require(DType::kF32, x.count, x.height, y.width);
-  const int64_t matrices = matrix_count(x, arguments.bounds), size = arguments.rotation_size;
-  arguments.weights.check(matrices, y.width, x.width);
-  if (!arguments.gains.empty()) {
-    arguments.gains.require(DType::kF32, matrices, 1, 1);
+  require(!arguments.parts.empty(), "a product needs a weight");
+  for (const auto& [weights, y] : arguments.parts) {
+    y.require(DType::kF32, x.count, x.height, y.width);
+    weights.check(matrix_count(x, arguments.bounds), y.width, x.width);
+    require(weights.has_groups_of(arguments.parts[0].weights), "the parts differ in their groups");
   }
+  const int64_t size = arguments.rotation_size;
   if (arguments.rotation == RotationKind::kSignedHadamard) {
     require(size == kBlock, "a signed rotation takes 128 inputs");
     arguments.signs.require(DType::kF32, 1, 1, kBlock);
@@ -64,8 +77,10 @@ bool suits_gemv_w4(const Weight& weight) {
          std::all_of(table, table + 16, [](float level) { return std::isfinite(level); });
 }
 
-Route choose_route(const Kernels& kernels, const Weight& weight, Rounding rounding,
+// The route for weights of one format.
+Route choose_route(const Kernels& kernels, const std::vector<Weight>& weights, Rounding rounding,
                    int64_t tokens) {
+  const Weight& weight = weights[0];
   // The GEMVs and the INT8 GEMM apply a scale to a sum of at least 16 products.
   const bool long_groups = weight.scales.segment_bits >= 4;
   const bool one_scale_in_block = weight.scales.segments() == 1;
@@ -79,47 +94,103 @@ Route choose_route(const Kernels& kernels, const Weight& weight, Rounding roundi
   const bool int8_weights =
       has_multipliers ? !gemv && one_scale_in_block : weight.levels.int8_unit != 0;
   if (int8_inputs && int8_weights && long_groups && kernels.gemm_int8) {
-    return gemv && one_scale_in_block ? Route::kGemvInt8 : Route::kGemmInt8;
+    if (gemv && one_scale_in_block) return Route::kGemvInt8;
+    return gemv && has_grouped_gemv(weight.levels) ? Route::kGemvGroupedInt8 : Route::kGemmInt8;
   }
   if (gemv) {
-    const bool w4 = kernels.has_gemv_w4 && one_scale_in_block && suits_gemv_w4(weight);
+    const bool w4 = kernels.has_gemv_w4 && one_scale_in_block &&
+                    std::all_of(weights.begin(), weights.end(), suits_gemv_w4);
     return w4 ? Route::kGemvW4 : Route::kGemvFloat32;
   }
   const bool bfloat16 = rounding == Rounding::kBFloat16 && kernels.gemm_bfloat16;
   return bfloat16 ? Route::kGemmBFloat16 : Route::kGemmFloat32;
 }
 
-// The first row of each tile, and then the end of the last. The first tile is the tallest.
-// Shared tiles shrink towards the end, so that the workers finish together even if one starts late.
-std::vector<int64_t> tile_edges(int64_t rows, int64_t tokens, int64_t workers) {
-  const int64_t tallest = std::min<int64_t>(kMostSumsInTile / tokens,
-                                            workers > 1 ? kMostRowsInSharedTile : kMostRowsInTile);
-  const int64_t shortest = std::min<int64_t>({tallest, ceil_div(rows, workers), kFewestRowsInTile});
-  std::vector<int64_t> edges{0};
-  while (edges.back() < rows) {
-    const int64_t left = rows - edges.back();
-    const int64_t height = std::clamp(left / (2 * workers - 1), shortest, tallest);
-    edges.push_back(edges.back() + std::min(round_up(height, kTileMultiple), left));
+// At most `kMostTokensAtOnce` tokens, with the matrix of each part that multiplies them.
+class Piece {
+ public:
+  Piece(const Kernels& kernels, const Arguments& arguments, const TokenGroup& group)
+      : arguments_(arguments),
+        group_(group),
+        weights_(weights_of(arguments, group.matrix)),
+        route_(choose_route(kernels, weights_, arguments.rounding, group.tokens)),
+        buffers_(weights_[0], route_, group.tokens) {}
+
+  int64_t tokens() const { return group_.tokens; }
+
+  Product product(int64_t part) const {
+    float* y = arguments_.parts[part].y.matrix<float>(0) + group_.first_token * weights_[part].rows;
+    return {weights_[part], route_, buffers_.activations(), y};
   }
-  return edges;
+
+  const float* inputs(int64_t token) const {
+    return arguments_.x.matrix<const float>(0) + (group_.first_token + token) * arguments_.x.width;
+  }
+
+ private:
+  static std::vector<Weight> weights_of(const Arguments& arguments, int64_t matrix) {
+    std::vector<Weight> weights;
+    weights.reserve(arguments.parts.size());
+    for (const Part& part : arguments.parts) weights.push_back(part.weights.at(matrix));
+    return weights;
+  }
+
+  const Arguments& arguments_;
+  TokenGroup group_;
+  std::vector<Weight> weights_;
+  Route route_;
+  ActivationBuffers buffers_;
+};
+
+// The rows of one product that a thread takes at a time.
+struct Tile {
+  const Piece* piece;
+  int64_t part, first_row, rows;
+};
+
+// Shared tiles shrink towards the end, so that the workers finish together even if one starts late.
+std::vector<Tile> tiles_of(const std::vector<Piece>& pieces, const std::vector<Part>& parts,
+                           int64_t work, int64_t workers) {
+  std::vector<Tile> tiles;
+  int64_t left = work;  // In rows times tokens.
+  for (const Piece& piece : pieces) {
+    const int64_t tokens = piece.tokens();
+    const int64_t tallest = std::min(kMostSumsInTile / tokens, kMostRowsInTile);
+    const int64_t shortest = ceil_div(std::min(ceil_div(work, workers), kFewestRowsInTile), tokens);
+    for (size_t part = 0; part < parts.size(); ++part) {
+      for (int64_t first = 0, end = parts[part].y.width; first < end; first += tiles.back().rows) {
+        const int64_t height = std::clamp(left / tokens / (2 * workers - 1), shortest, tallest);
+        const bool takes_rest = end - first < height + shortest / 4;
+        const int64_t rows =
+            std::min(takes_rest ? end : round_up(height, kTileMultiple), end - first);
+        tiles.push_back({&piece, static_cast<int64_t>(part), first, rows});
+        left -= rows * tokens;
+      }
+    }
+  }
+  return tiles;
 }
 
 // The memory of one worker.
 class Workspace {
  public:
-  Workspace(const Weight& weight, Route route, int64_t sums)
+  Workspace(const Weight& weight, int64_t sums)
       : row_(allocate<float>(weight.columns)),
         sums_(allocate<float>(sums)),
         scales_(allocate<float>(weight.scales.segments() * kFactorStride)),
         offsets_(for_scale_array(weight.offset_array())),
-        multipliers_(route == Route::kGemvW4 ? nullptr : for_scale_array(weight.multipliers)),
-        scratch_{sums_.get(),
-                 {scales_.get(), weight.scales.segment_bits},
-                 {offsets_.get(), weight.offset_array().segment_bits},
-                 {multipliers_.get(), weight.multipliers.segment_bits}} {}
+        multipliers_(for_scale_array(weight.multipliers)) {}
 
   float* row() const { return row_.get(); }
-  const Scratch& scratch() const { return scratch_; }
+
+  Scratch scratch(const Product& product) const {
+    const Weight& weight = product.weight;
+    float* multipliers = product.route == Route::kGemvW4 ? nullptr : multipliers_.get();
+    return {sums_.get(),
+            {scales_.get(), weight.scales.segment_bits},
+            {offsets_.get(), weight.offset_array().segment_bits},
+            {multipliers, weight.multipliers.segment_bits}};
+  }
 
  private:
   static Aligned<float> for_scale_array(const ScaleArray& scale_array) {
@@ -128,64 +199,71 @@ class Workspace {
   }
 
   Aligned<float> row_, sums_, scales_, offsets_, multipliers_;
-  Scratch scratch_;
 };
 
-void multiply_matrix(const Kernels& kernels, const ThreadPool& pool, const Arguments& arguments,
-                     const TokenGroup& group) {
-  const Weight weight = arguments.weights.at(group.matrix);
+// The threads share the rows of all parts and of all pieces, such as a token's several experts.
+void multiply(const Kernels& kernels, int64_t threads, const Arguments& arguments,
+              const std::vector<Piece>& pieces) {
+  std::vector<std::pair<const Piece*, int64_t>> tokens;
+  for (const Piece& piece : pieces) {
+    for (int64_t token = 0; token < piece.tokens(); ++token) tokens.emplace_back(&piece, token);
+  }
+  int64_t work = 0, sums = 0;
+  for (const Part& part : arguments.parts) work += part.y.width * tokens.size();
+  const int64_t columns = arguments.x.width, workers = workers_for(work * columns, threads);
+  const std::vector<Tile> tiles = tiles_of(pieces, arguments.parts, work, workers);
+  for (const Tile& tile : tiles) {
+    sums = std::max(sums, round_up(tile.rows, kTileMultiple) * tile.piece->tokens());
+  }
+  std::vector<Workspace> workspaces;
+  workspaces.reserve(workers);
+  for (int64_t worker = 0; worker < workers; ++worker) {
+    workspaces.emplace_back(pieces[0].product(0).weight, sums);
+  }
+
   const Rotation rotation{arguments.rotation, arguments.rotation_size,
                           static_cast<const float*>(arguments.signs.data)};
-  const Rounding rounding = arguments.rounding;
-  const float gain =
-      arguments.gains.empty() ? 1 : *arguments.gains.matrix<const float>(group.matrix);
-  const int64_t tokens = group.tokens, rows = weight.rows, columns = weight.columns;
-
-  const Route route = choose_route(kernels, weight, rounding, tokens);
-  const int64_t at_once = ceil_div(tokens, ceil_div(tokens, kMostTokensAtOnce));
-  const int64_t work = rows * columns * at_once;
-  const int64_t workers = std::clamp<int64_t>(work / kWorkForOneThread, 1, pool.threads);
-  const std::vector<int64_t> edges = tile_edges(rows, at_once, workers);
-
-  const ActivationBuffers buffers(weight, route, at_once);
-  std::vector<Workspace> workspaces;
-  for (int64_t worker = 0; worker < workers; ++worker) {
-    workspaces.emplace_back(weight, route, round_up(edges[1], kTileMultiple) * at_once);
-  }
-
-  for (int64_t first = 0; first < tokens; first += at_once) {
-    const int64_t count = std::min(at_once, tokens - first);
-    const float* x = arguments.x.matrix<const float>(0) + (group.first_token + first) * columns;
-    float* y = arguments.y.matrix<float>(0) + (group.first_token + first) * rows;
-    const Product product{weight, route, buffers.for_tokens(count), gain, y};
-    float range_factors[kMostTokensAtOnce];
-    // Preparing fewer than 8 tokens takes less time than waking a thread for them.
-    parallel_for(pool, std::min(workers, count / 8), count, [&](int64_t token, int64_t worker) {
+  // Neighbouring tokens share cache lines of the activations, so one thread takes a run of them.
+  const int64_t count = tokens.size(),
+                run = std::max(kInputsForOneThread / columns, count / 16 + 1);
+  parallel_for(workers, ceil_div(count, run), [&](int64_t task, int64_t worker) {
+    for (int64_t index = task * run; index < std::min(task * run + run, count); ++index) {
+      const auto [piece, token] = tokens[index];
       float* row = workspaces[worker].row();
-      std::copy_n(x + token * columns, columns, row);
-      range_factors[token] = bring_into_range(row, columns);
-      prepare_token(product, rotation, rounding, token, row);
-    });
-    parallel_for(pool, workers, edges.size() - 1, [&](int64_t tile, int64_t worker) {
-      kernels.multiply_tile(kernels, product, edges[tile], edges[tile + 1] - edges[tile],
-                            workspaces[worker].scratch());
-    });
-    for (int64_t token = 0; token < count; ++token, y += rows) {
-      if (range_factors[token] == 1) continue;
-      for (int64_t row = 0; row < rows; ++row) y[row] /= range_factors[token];
+      std::copy_n(piece->inputs(token), columns, row);
+      kernels.prepare_token(piece->product(0), rotation, arguments.rounding, token, row);
     }
-  }
+  });
+  parallel_for(workers, tiles.size(), [&](int64_t task, int64_t worker) {
+    const Tile& tile = tiles[task];
+    const Product product = tile.piece->product(tile.part);
+    kernels.multiply_tile(kernels, product, tile.first_row, tile.rows,
+                          workspaces[worker].scratch(product));
+  });
 }
 
 }  // namespace
 
-void linear(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
+void linear(const Kernels& kernels, int64_t threads, const Call& call) {
   const Arguments arguments{call};
   check(arguments);
-  if (arguments.y.empty()) return;
+  std::vector<Piece> pieces;
+  int64_t waiting_tokens = 0;
   for (const TokenGroup& group : token_groups(arguments.x, arguments.bounds)) {
-    multiply_matrix(kernels, pool, arguments, group);
+    const int64_t at_once = ceil_div(group.tokens, ceil_div(group.tokens, kMostTokensAtOnce));
+    for (int64_t first = 0; first < group.tokens; first += at_once) {
+      const int64_t tokens = std::min(at_once, group.tokens - first);
+      if (waiting_tokens + tokens > kMostTokensAtOnce) {
+        multiply(kernels, threads, arguments, pieces);
+        pieces.clear();
+        waiting_tokens = 0;
+      }
+      pieces.emplace_back(kernels, arguments,
+                          TokenGroup{group.matrix, group.first_token + first, tokens});
+      waiting_tokens += tokens;
+    }
   }
+  if (!pieces.empty()) multiply(kernels, threads, arguments, pieces);
 }
 
 }  // namespace gizquant

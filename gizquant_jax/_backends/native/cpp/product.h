@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "scalars.h"
 #include "weight.h"
 
 namespace gizquant {
@@ -12,6 +13,7 @@ enum class Route {
   // A GEMV has one token, and multiplies each level while it is still in a register.
   kGemvFloat32,
   kGemvInt8,
+  kGemvGroupedInt8,
   kGemvW4,
   // A GEMM decodes a panel of weights into the cache, and then multiplies every token by it.
   kGemmFloat32,
@@ -21,15 +23,22 @@ enum class Route {
 
 constexpr bool is_gemv(Route route) { return route < Route::kGemmFloat32; }
 constexpr bool is_int8(Route route) {
-  return route == Route::kGemvInt8 || route == Route::kGemmInt8;
+  return route == Route::kGemvInt8 || route == Route::kGemvGroupedInt8 || route == Route::kGemmInt8;
 }
 
 // Only w3 to w6 have multipliers, so the GEMV that applies them is compiled for no other width.
 constexpr bool gemv_takes_multipliers(int bits) { return bits >= 3 && bits <= 6; }
 
-// A float32 of this size has no fraction, so adding it to a number and subtracting it again rounds
-// that number to the nearest whole one.
-constexpr float kRoundingShift = 3 << 22;
+// Whether the levels are those of GGUF's common types: codes of 4 to 6 bits, plus a constant.
+inline bool has_narrow_codes(const Levels& levels) {
+  const bool is_common = levels.bits == 4 || levels.bits == 5 || (levels.bits == 6 && levels.flip);
+  return levels.kind == LevelKind::kIntegers && is_common;
+}
+
+// The levels for which `gemv_grouped_int8.h` is compiled.
+inline bool has_grouped_gemv(const Levels& levels) {
+  return has_narrow_codes(levels) || levels.bits == 4 || levels.bits == 8;
+}
 
 // Activations in the weight's basis. Each array is [blocks, tokens, ...].
 struct Activations {
@@ -48,6 +57,8 @@ struct Activations {
   int32_t* integer_sums;
   // The sum of the inputs in each segment of the offsets, where `add_offsets` needs it.
   float* sums;
+  // [tokens], for all blocks: what undoes `bring_into_range` in a token's results.
+  float* restoring_factors;
 };
 
 // A *quad* is four inputs whose codes lie at the same bits of a word's four bytes, so that they are
@@ -57,8 +68,9 @@ constexpr int kQuads = kBlock / 4;
 // The input in byte `byte` of a quad. Quad 0 has the inputs 0, 64, 1 and 65.
 constexpr int quad_input(int quad, int byte) { return 2 * quad + byte / 2 + 64 * (byte % 2); }
 
-// An INT8 instruction sums a whole quad, whose inputs must therefore share a scale. For groups
-// under 128, bytes are exchanged between quads, so that each four hold 16 neighbouring inputs.
+// An INT8 instruction sums a whole quad, whose inputs must therefore share a scale. In a GEMM with
+// groups under 128, bytes are exchanged between quads, so that each four hold 16 neighbouring
+// inputs.
 constexpr int regrouped_quad_input(int quad, int byte) {
   return 16 * (quad / 4) + 2 * (quad % 4) + byte / 2 + 8 * (byte % 2);
 }
@@ -80,12 +92,14 @@ struct Product {
   const Weight& weight;
   Route route;
   Activations x;
-  float gain;  // Multiplies the result.
-  float* y;    // [tokens, rows]
+  float* y;  // [tokens, rows]
 };
 
 // A *chunk* is at most this many rows of one block. Its factors are converted to float32 together.
-constexpr int kChunkRows = 256;
+constexpr int kChunkRows = 2048;
+// Only the INT8 GEMV gains from such long chunks. The other routes have more to keep in the cache.
+constexpr int kShortChunkRows = 256;
+constexpr int kWidenedStride = kShortChunkRows + 16;
 // The distance between two segments of a chunk's factors. The extra cache line keeps them from all
 // falling in one cache set.
 constexpr int kFactorStride = kChunkRows + 16;

@@ -13,8 +13,6 @@ namespace {
 
 // The sums of a task stay in a 512 KiB cache, and its codes are read in stretches of up to 4 KiB.
 constexpr int64_t kMostTokensAtOnce = 256, kMostSumsInTask = 32 << 10, kMostStrandsInTask = 1024;
-// Waking a thread takes about as long as this many multiplications of one token.
-constexpr int64_t kWorkForOneThread = 1 << 18;
 
 std::vector<Aligned<float>> for_each_worker(int64_t workers, int64_t floats) {
   std::vector<Aligned<float>> scratch;
@@ -22,16 +20,15 @@ std::vector<Aligned<float>> for_each_worker(int64_t workers, int64_t floats) {
   return scratch;
 }
 
-void multiply_tokens(const Kernels& kernels, const ThreadPool& pool,
-                     const TrellisProduct& product) {
+void multiply_tokens(const Kernels& kernels, int64_t threads, const TrellisProduct& product) {
   const int64_t work = 2 * product.strands * product.columns * product.tokens;
-  const int64_t workers = std::clamp<int64_t>(work / kWorkForOneThread, 1, pool.threads);
+  const int64_t workers = workers_for(work, threads);
   const int64_t tallest = std::min(kMostSumsInTask / (2 * product.tokens), kMostStrandsInTask);
   const int64_t tasks = round_up(ceil_div(product.strands, tallest), workers);
   const int64_t height = round_up(ceil_div(product.strands, tasks), kStrandMultiple);
   const int64_t sums = 2 * height * product.tokens;
   const auto scratch = for_each_worker(workers, sums + product.tokens * kSpan);
-  parallel_for(pool, workers, ceil_div(product.strands, height), [&](int64_t task, int64_t worker) {
+  parallel_for(workers, ceil_div(product.strands, height), [&](int64_t task, int64_t worker) {
     const int64_t first = task * height, count = std::min(height, product.strands - first);
     kernels.multiply_strands(product,
                              {first, count, scratch[worker].get(), scratch[worker].get() + sums});
@@ -40,7 +37,7 @@ void multiply_tokens(const Kernels& kernels, const ThreadPool& pool,
 
 }  // namespace
 
-void viterbi(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
+void viterbi(const Kernels& kernels, int64_t threads, const Call& call) {
   // `Search` describes these for one ring. The codes are the result.
   const Matrices targets = call.array("targets"), levels = call.array("levels");
   const Matrices codes = call.array("codes");
@@ -52,9 +49,9 @@ void viterbi(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
   levels.require(DType::kF32, 1, 1 << bits, windows >> bits);
   codes.require(DType::kS32, 1, rings, kRingSize);
 
-  const int64_t workers = std::min(pool.threads, rings);
+  const int64_t workers = std::min(threads, rings);
   const auto costs = for_each_worker(workers, (kRingSize + 1) * (windows >> bits));
-  parallel_for(pool, workers, rings, [&](int64_t ring, int64_t worker) {
+  parallel_for(workers, rings, [&](int64_t ring, int64_t worker) {
     kernels.search_ring(
         {levels.matrix<const float>(0), targets.matrix<const float>(0) + ring * kRingSize,
          codes.matrix<int32_t>(0) + ring * kRingSize, costs[worker].get()},
@@ -62,7 +59,7 @@ void viterbi(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
   });
 }
 
-void trellis_linear(const Kernels& kernels, const ThreadPool& pool, const Call& call) {
+void trellis_linear(const Kernels& kernels, int64_t threads, const Call& call) {
   // `TrellisProduct` describes these for one matrix, and `token_groups` the bounds.
   const Matrices x = call.array("x"), codes = call.array("codes"), y = call.array("y");
   const Matrices bounds = call.array("bounds");
@@ -93,7 +90,7 @@ void trellis_linear(const Kernels& kernels, const ThreadPool& pool, const Call& 
       product.tokens = std::min(at_once, group.tokens - first);
       product.x = x.matrix<const float>(0) + (group.first_token + first) * x.width;
       product.y = y.matrix<float>(0) + (group.first_token + first) * y.width;
-      multiply_tokens(kernels, pool, product);
+      multiply_tokens(kernels, threads, product);
     }
   }
 }

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "scalars.h"
+
 namespace gizquant {
 namespace {
 
@@ -52,7 +54,24 @@ ScaleArray scale_array_at(const Matrices& array, int64_t index, int64_t columns,
   return scale_array;
 }
 
+void read_table(const WeightStack& stack, int64_t index, float* levels) {
+  const Matrices& table = stack.table;
+  for (int64_t code = 0; code < table.width; ++code) {
+    const float level = table.dtype == DType::kF32
+                            ? table.matrix<const float>(index)[code]
+                            : from_bfloat16(table.matrix<const uint16_t>(index)[code]);
+    levels[code] = level - stack.centre;
+    if (stack.mirrored) levels[table.width + code] = -level - stack.centre;
+  }
+}
+
 }  // namespace
+
+bool WeightStack::has_groups_of(const WeightStack& other) const {
+  return scales.height == other.scales.height && offsets.height == other.offsets.height &&
+         zero_points.height == other.zero_points.height &&
+         multipliers.height == other.multipliers.height && subs.height == other.subs.height;
+}
 
 void WeightStack::check(int64_t count, int64_t rows, int64_t columns) const {
   require(rows > 0 && rows % kRowMultiple == 0, "the rows must be a positive multiple of 16");
@@ -64,14 +83,17 @@ void WeightStack::check(int64_t count, int64_t rows, int64_t columns) const {
     const bool byte_floats = level_kind == LevelKind::kE4M3 || level_kind == LevelKind::kE5M2;
     require(bits >= (byte_floats ? 8 : 1) && bits <= 8,
             "the codes' width does not suit their kind");
-    table.require(DType::kF32, count, 1, int64_t{1} << bits);
+    table.require({DType::kF32, DType::kBF16});
+    table.require(table.dtype, table.count == 1 ? 1 : count, 1, int64_t{1} << (bits - mirrored));
   }
-  require(!int8_steps || bits <= 4 || level_kind == LevelKind::kIntegers,
+  require(!rounds_table || bits <= 4 || (mirrored && bits <= 6), "only a small table is rounded");
+  require(!int8_steps || bits <= 4 || rounds_table || level_kind == LevelKind::kIntegers,
           "INT8 products take only small tables and integers");
   codes.require(DType::kU32, count, columns / 32 * bits, rows);
   for (const Matrices* factors : {&scales, &offsets, &zero_points, &multipliers}) {
     check_scale_array(*factors, count, rows, columns);
   }
+  require(!rounds_table || scales.height * kBlock == columns, "a rounded table needs whole blocks");
   if (e8m0_scales) scales.require({DType::kU8});
   if (packed_zero_points) zero_points.require({DType::kU8});
   if (!zero_points.empty()) {
@@ -98,7 +120,10 @@ Weight WeightStack::at(int64_t index) const {
   weight.levels.flip = static_cast<int>(flip);
   weight.levels.lowest = static_cast<int>(lowest);
   weight.levels.int8_unit = int8_steps ? 1.0f / int8_steps : 0;
-  if (bits <= 8) fill_tables(weight.levels, table.matrix<const float>(index));
+  if (bits <= 8) {
+    read_table(*this, table.count == 1 ? 0 : index, weight.levels.table);
+    fill_tables(weight.levels, rounds_table);
+  }
   weight.centre = centre;
   weight.sub_flip = sub_flip;
   weight.sub_zero = sub_zero;

@@ -50,30 +50,34 @@ struct Weight {
   const ScaleArray& offset_array() const { return zero_points.present() ? zero_points : offsets; }
 };
 
-// The arguments of a call that describe its weights. Each array but `sub_layout` has one matrix for
-// each weight. A format leaves out the arrays that it lacks.
+// The arguments of a call that describe its weights. Each array but `sub_layout` is a list, and has
+// one matrix for each weight. A format leaves out the arrays that it lacks.
 struct WeightStack {
   const Call& call;
+  int64_t part;  // Which of the lists' arrays these are.
 
   int64_t bits = call.number("bits");
   // uint32 [words, rows]. `packing.py` gives the order of the codes.
-  Matrices codes = call.array("codes");
+  Matrices codes = call.array("codes", part);
 
-  // These are as in `Levels`. `table` is float32 [1, 2 ** bits], and 16-bit codes have none.
+  // These are as in `Levels`. `table` is float32 or bfloat16 [1, 2 ** bits], or half as long if it
+  // is mirrored. One table may serve a whole stack, and 16-bit codes have none.
   LevelKind level_kind = call.choice<LevelKind>(
       "level_kind", {"integers", "float8_e4m3fn", "float8_e5m2", "bfloat16", "float16",
                      "bfloat16_table", "mirrored_bfloat16_table", "table"});
   int64_t flip = call.number("flip"), lowest = call.number("lowest");
   int64_t int8_steps = call.number("int8_steps");  // `1 / int8_unit`, or 0.
-  Matrices table = call.array("table");
+  bool rounds_table = call.number("rounds_table");
+  bool mirrored = call.number("mirrored");
+  Matrices table = call.array("table", part);
 
   // These four are [groups, rows].
-  Matrices scales = call.array("scales");
-  Matrices offsets = call.array("offsets");
-  Matrices zero_points = call.array("zero_points");
-  Matrices multipliers = call.array("multipliers");
-  Matrices row_scales = call.array("row_scales");  // float32 [1, rows]
-  // The caller has subtracted this from the levels. To make up for it, an offset is
+  Matrices scales = call.array("scales", part);
+  Matrices offsets = call.array("offsets", part);
+  Matrices zero_points = call.array("zero_points", part);
+  Matrices multipliers = call.array("multipliers", part);
+  Matrices row_scales = call.array("row_scales", part);  // float32 [1, rows]
+  // This is subtracted from the table's levels. To make up for it, an offset is
   // `offsets + centre * scale`, or else `(centre - zero_points) * scale`.
   int64_t centre = call.number("centre");
   // Whether the scales' bytes are exponents.
@@ -82,13 +86,15 @@ struct WeightStack {
   bool packed_zero_points = call.number("packed_zero_points");
 
   // GGUF's sub-scales, [superblocks * words, rows]. One is `(its bits ^ sub_flip) - sub_zero`.
-  Matrices subs = call.array("subs");
+  Matrices subs = call.array("subs", part);
   int64_t sub_flip = call.number("sub_flip"), sub_zero = call.number("sub_zero");
   // int32 [1 or 2, groups, 4]: a `SubField` for each scale, and then for each min.
   Matrices sub_layout = call.array("sub_layout");
 
   // Throws unless the arguments make up `count` weights of this size.
   void check(int64_t count, int64_t rows, int64_t columns) const;
+  // Whether one preparation of the activations suits both stacks.
+  bool has_groups_of(const WeightStack& other) const;
   // One weight of a stack that has passed `check`.
   Weight at(int64_t index) const;
 };

@@ -124,11 +124,34 @@ struct Int8Weights {
 GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, Words magnitudes) {
   __m256i pairs =
       _mm256_maddubs_epi16(raw(magnitudes), _mm256_sign_epi8(raw(weights), raw(inputs)));
-  return sums + as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  return as<Ints>(add_int16_products(as<Words>(sums), as<Words>(pairs), splat(0x10001u)));
 }
+
+GIZQUANT_INLINE Halves pair_products(Words codes, Words inputs) {
+  return as<Halves>(_mm256_maddubs_epi16(raw(codes), raw(inputs)));
+}
+
+// With a bias these are unsigned, and still too small to saturate, so they need no signs.
+struct SmallInt8Weights {
+  static constexpr int kTokens = Int8Weights::kTokens, kBias = 64;
+  Words biased;
+
+  GIZQUANT_INLINE explicit SmallInt8Weights(Words quads)
+      : biased(as<Words>(as<Bytes>(quads) + uint8_t{kBias})) {}
+
+  static GIZQUANT_INLINE Ints add_biased(Ints sums, Words weights, Words inputs) {
+    const Words pairs = as<Words>(pair_products(weights, inputs));
+    return as<Ints>(add_int16_products(as<Words>(sums), pairs, splat(0x10001u)));
+  }
+
+  GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
+    return add_biased(sums, biased, inputs);
+  }
+};
 
 #include "../simd/all.h"
 #include "../simd/gemm_int8.h"
+#include "../simd/gemv_grouped_int8.h"
 #include "../simd/gemv_int8.h"
 
 }  // namespace gizquant::avx2
@@ -140,6 +163,7 @@ void gizquant::add_avx2_kernels(std::vector<Kernels>& found) {
   Kernels kernels = avx2::kKernels;
   kernels.gemm_int8 = avx2::gemm_int8;
   kernels.gemv_int8 = avx2::gemv_int8<>;
+  kernels.gemv_grouped_int8 = avx2::gemv_grouped_int8;
   found.push_back(kernels);
 }
 

@@ -120,8 +120,31 @@ GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, W
   return Int8Weights(weights).add(sums, inputs);
 }
 
+GIZQUANT_INLINE Halves pair_products(Words codes, Words inputs) {
+  return as<Halves>(_mm512_maddubs_epi16(raw(codes), raw(inputs)));
+}
+
+// With a bias these are unsigned, and still too small to saturate, so they need no signs.
+struct SmallInt8Weights {
+  static constexpr int kTokens = Int8Weights::kTokens, kBias = 64;
+  Words biased;
+
+  GIZQUANT_INLINE explicit SmallInt8Weights(Words quads)
+      : biased(as<Words>(as<Bytes>(quads) + uint8_t{kBias})) {}
+
+  static GIZQUANT_INLINE Ints add_biased(Ints sums, Words weights, Words inputs) {
+    const __m512i pairs = raw(pair_products(weights, inputs));
+    return sums + as<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  }
+
+  GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
+    return add_biased(sums, biased, inputs);
+  }
+};
+
 #include "../simd/all.h"
 #include "../simd/gemm_int8.h"
+#include "../simd/gemv_grouped_int8.h"
 #include "../simd/gemv_int8.h"
 
 }  // namespace gizquant::avx512
@@ -141,6 +164,8 @@ struct Int8Weights {
     return as<Ints>(_mm512_dpbusd_epi32(raw(sums), biased, raw(inputs)));
   }
 };
+
+using SmallInt8Weights = Int8Weights;
 
 #include "../simd/gemm_int8.h"
 #include "../simd/gemv_int8.h"
@@ -184,6 +209,7 @@ void gizquant::add_avx512_kernels(std::vector<Kernels>& found) {
   Kernels kernels = avx512::kKernels;
   kernels.gemm_int8 = avx512::gemm_int8;
   kernels.gemv_int8 = avx512::gemv_int8<>;
+  kernels.gemv_grouped_int8 = avx512::gemv_grouped_int8;
   found.push_back(kernels);
   if (!CPU_HAS("avx512vnni")) return;
   kernels.name = "avx512_vnni";

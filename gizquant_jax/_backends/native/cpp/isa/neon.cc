@@ -96,8 +96,17 @@ GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, W
   return Int8Weights(weights).add(sums, inputs);
 }
 
+GIZQUANT_INLINE Halves pair_products(Words codes, Words inputs) {
+  const int8x16_t left = as<int8x16_t>(codes), right = as<int8x16_t>(inputs);
+  const int16x8_t low = vmull_s8(vget_low_s8(left), vget_low_s8(right));
+  return as<Halves>(vpaddq_s16(low, vmull_high_s8(left, right)));
+}
+
+using SmallInt8Weights = Int8Weights;
+
 #include "../simd/all.h"
 #include "../simd/gemm_int8.h"
+#include "../simd/gemv_grouped_int8.h"
 #include "../simd/gemv_int8.h"
 
 }  // namespace gizquant::neon
@@ -145,6 +154,8 @@ struct Int8Weights {
   }
 };
 
+using SmallInt8Weights = Int8Weights;
+
 #include "../simd/gemm_int8.h"
 
 }  // namespace gizquant::neon::dot_product
@@ -153,6 +164,7 @@ void gizquant::add_neon_kernels(std::vector<Kernels>& found) {
   Kernels kernels = neon::kKernels;
   kernels.gemm_int8 = neon::gemm_int8;
   kernels.gemv_int8 = neon::gemv_int8<>;
+  kernels.gemv_grouped_int8 = neon::gemv_grouped_int8;
   found.push_back(kernels);
   if (!neon::dot_product::is_supported()) return;
   kernels.name = "neon_dotprod";

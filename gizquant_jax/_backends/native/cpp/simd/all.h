@@ -1,6 +1,8 @@
 // The kernels that every instruction set has. Each header needs only those above it.
 
 // clang-format off
+#include "hadamard.h"
+#include "prepare_token.h"
 #include "chunks.h"
 #include "prefetch.h"
 #include "decoders.h"
@@ -17,8 +19,12 @@
 #include "encoder.h"
 #include "trellis_product.h"
 #include "viterbi.h"
+#include "dense_product.h"
+#include "small_gemm.h"
+#include "attend.h"
 // clang-format on
 
 // This is constant, so that a CPU without these instructions runs none of them to read it.
-constexpr Kernels kKernels{kName,       multiply_tile<>,  encode_rows,
-                           search_ring, multiply_strands, kTables == Tables::kShuffled};
+constexpr Kernels kKernels{kName,          prepare_token, multiply_tile<>,
+                           encode_rows,    search_ring,   multiply_strands,
+                           multiply_dense, attend,        kTables == Tables::kShuffled};

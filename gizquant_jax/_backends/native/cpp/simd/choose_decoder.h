@@ -1,5 +1,5 @@
 // Which decoder serves which kind of levels. Only what is named here is compiled, and compiling it
-// is most of the build, so no kernel is named that no weight can reach.
+// is most of the build.
 
 struct DecodeKernels {
   // If this is set, the other kernels read its result in place of the weight's codes.
@@ -66,10 +66,17 @@ void choose_decoder(const Weight& weight, Route route, DecodeKernels& kernels) {
   }
   choose_for_floats<kBits>(weight, kernels);
   if constexpr (kTables != Tables::kGathered) {
+    if (is_int8(route) && !weight.multipliers.present()) kernels.widen_codes = nullptr;
     const bool regrouped = weight.scales.segments() > 1;
     kernels.decode_to_int8 = regrouped ? decode_to_int8<Int8Decoder<kBits>, true>
                                        : decode_to_int8<Int8Decoder<kBits>, false>;
+    if constexpr (kBits == 5 || kBits == 6) {
+      if (levels.kind != LevelKind::kIntegers) {
+        kernels.decode_to_int8 = decode_to_int8<MirroredInt8Table<kBits>, false>;
+      }
+    }
     if (route == Route::kGemvInt8) kernels.broadcast = broadcast_quads;
+    if (route == Route::kGemvGroupedInt8) kernels.broadcast = broadcast_half_quads<>;
   }
   // Where one permutation looks a level up, that is cheaper than the mantissas.
   constexpr bool kPermutes = kBits <= 4 && kTables == Tables::kPermuted;

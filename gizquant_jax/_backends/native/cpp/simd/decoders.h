@@ -225,7 +225,7 @@ struct AnyTable : Decoder<8> {
   }
 };
 
-// Writes the codes of a chunk as 8-bit codes, whose words are `kFactorStride` apart.
+// Writes the codes of a chunk as 8-bit codes, whose words are `kWidenedStride` apart.
 template <int kBits>
 void widen_codes(Panel chunk, uint32_t* bytes) {
   for (; chunk.rows_left > 0; advance(chunk, kLanes), bytes += kLanes) {
@@ -234,7 +234,7 @@ void widen_codes(Panel chunk, uint32_t* bytes) {
       const Slabs<Decoder<kBits>> slabs(chunk, 0, word);
       GIZQUANT_UNROLL
       for (int run = 0; run < 8; ++run) {
-        store(bytes + (4 * run + word) * kFactorStride, codes_of(slabs, run));
+        store(bytes + (4 * run + word) * kWidenedStride, codes_of(slabs, run));
       }
     }
   }
@@ -267,6 +267,30 @@ struct Integers : Decoder<kBits> {
     Words bytes = decode_int8(slabs, run);
     return {{to_floats(as<Ints>(bytes << 24) >> 24), to_floats(as<Ints>(bytes << 16) >> 24),
              to_floats(as<Ints>(bytes << 8) >> 24), to_floats(as<Ints>(bytes) >> 24)}};
+  }
+};
+
+// 16 or 32 magnitudes, and a sign in a code's top bit.
+template <int kBits>
+struct MirroredInt8Table : Decoder<kBits> {
+  using Signed = int8_t __attribute__((vector_size(4 * kLanes)));
+  Bytes tables[2];
+
+  GIZQUANT_INLINE explicit MirroredInt8Table(const Levels& levels)
+      : tables{load_table(levels.int8_table), load_table(levels.int8_table + 16)} {}
+
+  GIZQUANT_INLINE Words decode_int8(const Slabs<MirroredInt8Table>& slabs, int run) const {
+    constexpr int kWidth = kBits - 4;
+    const Bytes index = as<Bytes>(plane_of<4>(slabs, run));
+    // A byte's top bit is all that selects, so the upper plane needs no mask.
+    const Words upper = slabs[4 + run % kWidth];
+    const int place = run / kWidth * kWidth;
+    Bytes magnitudes = shuffle(tables[0], index);
+    if constexpr (kBits == 6) {
+      magnitudes = as<Signed>(upper << (7 - place)) < 0 ? shuffle(tables[1], index) : magnitudes;
+    }
+    const Bytes negative = as<Bytes>(as<Signed>(upper << (8 - kWidth - place)) < 0);
+    return as<Words>((magnitudes ^ negative) - negative);
   }
 };
 

@@ -5,7 +5,11 @@
 //   kBias              added to each weight, if the instructions need them unsigned
 //   Int8Weights(quads)
 //   add(sums, inputs)  `sums` plus the four products in each lane
+//
+// `SmallInt8Weights` is the same for weights from -64 to 63, for which x86 needs fewer
+// instructions.
 
+template <class Weights>
 struct Int8Microkernel {
   template <int kTokens>
   static void run(const Panel& panel, const void* decoded, int64_t first_token) {
@@ -18,7 +22,7 @@ struct Int8Microkernel {
       for (const uint32_t* end = x + length; x < end; ++x, quads += kPanelVectors) {
         GIZQUANT_UNROLL
         for (int vector = 0; vector < kPanelVectors; ++vector) {
-          const Int8Weights weights(quads[vector]);
+          const Weights weights(quads[vector]);
           GIZQUANT_UNROLL
           for (int token = 0; token < kTokens; ++token) {
             Ints& sums = partial[token][vector];
@@ -29,8 +33,7 @@ struct Int8Microkernel {
       GIZQUANT_UNROLL
       for (int token = 0; token < kTokens; ++token) {
         const int64_t place = first_token + token;
-        const int32_t excess =
-            Int8Weights::kBias * panel.x.integer_sums[place * segments + segment];
+        const int32_t excess = Weights::kBias * panel.x.integer_sums[place * segments + segment];
         GIZQUANT_UNROLL
         for (int vector = 0; vector < kPanelVectors; ++vector) {
           float* sums = panel.sums + place * kPanelRows + vector * kLanes;
@@ -44,5 +47,9 @@ struct Int8Microkernel {
 };
 
 inline void gemm_int8(const Panel& panel, const void* quads) {
-  for_all_tokens<Int8Microkernel, Int8Weights::kTokens>(panel, quads);
+  if (panel.levels->are_small && !panel.multipliers.values) {
+    return for_all_tokens<Int8Microkernel<SmallInt8Weights>, SmallInt8Weights::kTokens>(panel,
+                                                                                        quads);
+  }
+  for_all_tokens<Int8Microkernel<Int8Weights>, Int8Weights::kTokens>(panel, quads);
 }

@@ -81,7 +81,7 @@ class W4Gemv {
       const char* bytes = values_of(weight, weight.multipliers, group, chunk);
       for (int row = 0; row < rows; ++row) {
         const uint8_t multiplier = static_cast<uint8_t>(bytes[row]);
-        table_places_[index * kChunkRows + row] = static_cast<uint16_t>(16 * multiplier);
+        table_places_[index * kShortChunkRows + row] = static_cast<uint16_t>(16 * multiplier);
         greatest_[row] = std::max<uint8_t>(greatest_[row], multiplier | 0x80);
       }
     }
@@ -93,7 +93,7 @@ class W4Gemv {
     const int first_row = panel.first_row + row_of(panel, vector);
     GIZQUANT_KEEP_LOOP
     for (int pass = 0; pass < 2; ++pass) {
-      const uint16_t* places = table_places_ + pass * kChunkRows + first_row;
+      const uint16_t* places = table_places_ + pass * kShortChunkRows + first_row;
       GIZQUANT_UNROLL
       for (int upper = 0; upper < 2; ++upper) {
         Words rows[4];
@@ -108,7 +108,7 @@ class W4Gemv {
         GIZQUANT_UNROLL
         for (int part = 0; part < 8; ++part) {
           const int row = part / 2, nibble = part % 2, later_groups = 2 * nibble + 4 * upper;
-          Bytes table = load_tables(tables_, places + later_groups * kChunkRows + row);
+          Bytes table = load_tables(tables_, places + later_groups * kShortChunkRows + row);
           Bytes codes = as<Bytes>(rows[row] >> 4 * nibble & 0xF * kEveryByte);
           Halves numbers = as<Halves>(shuffle(table, codes));
           GIZQUANT_UNROLL
@@ -125,7 +125,7 @@ class W4Gemv {
   Words inputs_[2 * kBlock / 8];
   // For each E4M3 multiplier, the biased INT8 weight of each code.
   alignas(kCacheLine) uint8_t tables_[256 * 16];
-  uint16_t table_places_[kBlock / 16 * kChunkRows];
+  uint16_t table_places_[kBlock / 16 * kShortChunkRows];
   // A table cannot hold a NaN. This is 0xFF for the rows that have one among their multipliers.
-  uint8_t greatest_[kChunkRows];
+  uint8_t greatest_[kShortChunkRows];
 };

@@ -6,6 +6,16 @@ GIZQUANT_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+GIZQUANT_INLINE uintptr_t address_of(const void* data) { return reinterpret_cast<uintptr_t>(data); }
+
+// Fetches one word of each of a panel's rows, into the first-level cache.
+GIZQUANT_INLINE void prefetch_panel(uintptr_t address) {
+  GIZQUANT_UNROLL
+  for (int byte = 0; byte < 4 * kPanelRows; byte += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
+  }
+}
+
 // Asks for one line from each page of a tile's block. A TLB miss can take longer than
 // `GemvPrefetcher` looks ahead.
 inline void touch_pages(const Weight& weight, int64_t block, int64_t first_row, int64_t rows) {
@@ -103,7 +113,7 @@ class GemvPrefetcher {
  public:
   // AVX-512 uses up a line so quickly that requests made in bursts would stall it. There, each
   // load asks for the line that lies a few panels further along, into the first-level cache.
-  static constexpr bool kFollowsLoads = kLanes == 16;
+  static constexpr bool kFollowsLoads = kLanes >= 8;
   // All lines of a panel may fall in one set of that cache, which holds only those of one pass.
   // So each pass then gets its own *sweep*: a loop over all rows of the chunk.
   static constexpr int kSweeps = kFollowsLoads ? 2 : 1, kPassesInSweep = 2 / kSweeps;
@@ -138,8 +148,7 @@ class GemvPrefetcher {
       if (wide && slab % 4 >= 2) continue;
       const uintptr_t address =
           (wide ? wide_planes_ : narrow_planes_) + 4 * (4 * slab + word) * panel.word_stride;
-      __builtin_prefetch(reinterpret_cast<const void*>(address));
-      __builtin_prefetch(reinterpret_cast<const void*>(address + kCacheLine));
+      prefetch_panel(address);
     }
   }
 

@@ -57,20 +57,22 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
 
   BroadcastInputs inputs;
   [[maybe_unused]] W4Gemv<kKind> w4;
-  alignas(kCacheLine) uint32_t widened_codes[kQuads * kFactorStride];
-  // The INT8 GEMV waits most for memory. Where prefetches come in bursts, short chunks are quicker.
-  const bool short_chunks = route == Route::kGemvInt8 && !GemvPrefetcher::kFollowsLoads;
-  const TileChunks chunks(weight, first_row, rows, short_chunks ? kChunkRows / 2 : kChunkRows);
+  alignas(kCacheLine) uint32_t widened_codes[kQuads * kWidenedStride];
+  const bool is_int8_gemv = route == Route::kGemvInt8;
+  const TileChunks chunks(weight, first_row, rows, is_int8_gemv ? kChunkRows : kShortChunkRows);
+  const bool follows_loads =
+      is_int8_gemv || (is_gemv(route) && GemvPrefetcher::kFollowsLoads && route != Route::kGemvW4);
   const bool all_rows = rows == weight.rows;
   FactorPrefetcher(weight, chunks.first()).fetch(0, chunks.first().rows);
-  if (all_rows) Prefetcher(weight, 0, 0).fetch(static_cast<int>(rows), weight.levels.bits);
+  if (all_rows && !follows_loads)
+    Prefetcher(weight, 0, 0).fetch(static_cast<int>(rows), weight.levels.bits);
   for (Chunk chunk = chunks.first(); chunk.rows; chunk = chunks.after(chunk)) {
     const Chunk next = chunks.after(chunk);
     Prefetcher ahead =
         all_rows ? Prefetcher(weight, chunk.block + 1, chunk.first_row) : Prefetcher(weight, next);
     read_factors(weight, chunk, scratch);
     const FactorPrefetcher next_factors(weight, next);
-    if (!is_gemv(route) || !GemvPrefetcher::kFollowsLoads) next_factors.fetch(0, next.rows);
+    if (!follows_loads || is_int8_gemv) next_factors.fetch(0, next.rows);
     const GemvPrefetcher gemv_ahead(ahead, next_factors, codes_of(weight, next), chunk.rows);
     Panel first_panel{codes_of(weight, chunk),
                       weight.rows,
@@ -85,14 +87,13 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
                       scratch.sums + (chunk.first_row - first_row) * tokens};
     if (decode.widen_codes) {
       // This prefetcher would follow the loads of the widened codes, and not of the weight's.
-      if (GemvPrefetcher::kFollowsLoads && is_gemv(route))
-        ahead.fetch(chunk.rows, weight.levels.bits);
+      if (follows_loads) ahead.fetch(chunk.rows, weight.levels.bits);
       decode.widen_codes(first_panel, widened_codes);
       first_panel.codes = widened_codes;
-      first_panel.word_stride = kFactorStride;
+      first_panel.word_stride = kWidenedStride;
     }
     const bool new_block = chunk.first_row == first_row;
-    if (GemvPrefetcher::kFollowsLoads && is_gemv(route) && new_block) {
+    if (follows_loads && new_block && !is_int8_gemv) {
       touch_pages(weight, chunk.block + 1, first_row, rows);
     }
     if (route == Route::kGemvW4) {
@@ -104,7 +105,9 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
     } else if (is_gemv(route)) {
       if (new_block) decode.broadcast(weight.levels, first_panel.x, inputs);
       if (route == Route::kGemvInt8) {
-        kernels.gemv_int8(first_panel, &gemv_ahead, inputs);
+        kernels.gemv_int8(first_panel, codes_of(weight, next), inputs);
+      } else if (route == Route::kGemvGroupedInt8) {
+        kernels.gemv_grouped_int8(first_panel, &gemv_ahead, inputs);
       } else {
         decode.gemv_float32(first_panel, gemv_ahead, inputs);
       }
@@ -121,9 +124,9 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
     float* y = product.y + token * weight.rows + first_row;
     for (int64_t row = 0; row < rows; row += kLanes) {
       int64_t place = (row / kPanelRows * tokens + token) * kPanelRows + row % kPanelRows;
-      Floats result = load<Floats>(scratch.sums + place) * product.gain;
+      Floats result = load<Floats>(scratch.sums + place) * weight.levels.gain;
       if (weight.row_scales) result *= load<Floats>(weight.row_scales + first_row + row);
-      store(y + row, result);
+      store(y + row, result * product.x.restoring_factors[token]);
     }
   }
 }

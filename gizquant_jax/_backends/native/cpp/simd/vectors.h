@@ -1,4 +1,4 @@
-// The vector layer. A lane is a row of the weight, so no kernel ever sums across lanes.
+// The vector layer. In a product with a packed weight, a lane is one of its rows.
 //
 // An instruction set first defines these constants:
 //   kName          as `gq.plan` reports it
@@ -52,7 +52,9 @@ GIZQUANT_INLINE Bytes zip_high_bytes(Bytes a, Bytes b);
 // `sums` plus the four products of int8 numbers in each lane. `magnitudes` are those of `inputs`,
 // and no weight is -128.
 GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, Words magnitudes);
-// The same for weights that multiply many tokens, as `gemm_int8.h` describes.
+// Each two unsigned codes below 128 times their int8 inputs, summed into an int16.
+GIZQUANT_INLINE Halves pair_products(Words codes, Words inputs);
+// `Int8Weights` adds the products of weights that multiply many tokens, as `gemm_int8.h` describes.
 struct Int8Weights;
 
 // For `kShuffled` tables:
@@ -96,6 +98,33 @@ GIZQUANT_INLINE Words splat(uint32_t value) { return value + Words{}; }
 
 GIZQUANT_INLINE Floats to_floats(Ints numbers) { return __builtin_convertvector(numbers, Floats); }
 GIZQUANT_INLINE Ints to_ints(Floats values) { return __builtin_convertvector(values, Ints); }
+
+// Each lane gets the value of the lane whose number differs from its own in the bit `kBit`.
+template <int kBit, class Vector>
+GIZQUANT_INLINE Vector swap_lanes(Vector values) {
+  Vector swapped;
+  GIZQUANT_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = values[lane ^ kBit];
+  return swapped;
+}
+
+template <int kBit = kLanes / 2, class Vector>
+GIZQUANT_INLINE auto sum_of_lanes(Vector values) {
+  values += swap_lanes<kBit>(values);
+  if constexpr (kBit > 1) {
+    return sum_of_lanes<kBit / 2>(values);
+  } else {
+    return +values[0];
+  }
+}
+
+template <int kBit = kLanes / 2>
+GIZQUANT_INLINE float largest_lane(Floats values) {
+  const Floats others = swap_lanes<kBit>(values);
+  values = others > values ? others : values;
+  if constexpr (kBit > 1) return largest_lane<kBit / 2>(values);
+  return values[0];
+}
 
 constexpr uint32_t kSignBit = 0x80000000, kHighHalf = 0xFFFF0000, kEveryByte = 0x01010101;
 

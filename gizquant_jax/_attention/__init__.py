@@ -1,0 +1,1 @@
+"""A KV cache whose older tokens are packed, and attention that reads it as it is."""

@@ -1,0 +1,139 @@
+// Rotating a token to the weight's basis, and converting it to the type that a route takes.
+
+// The result is infinite or NaN if any value is.
+GIZQUANT_INLINE float largest_magnitude(const float* values, int64_t count) {
+  int32_t largest = 0;  // As integers, magnitudes keep their order and NaN is the greatest.
+  for (int64_t index = 0; index < count; ++index) {
+    largest = std::max(largest, load<int32_t>(values + index) & 0x7FFFFFFF);
+  }
+  return load<float>(&largest);
+}
+
+// Multiplies a token that is near either end of float32's range by a power of two, so that no sum
+// overflows or underflows before it is scaled. Returns the inverse, which is 1 for other tokens.
+GIZQUANT_INLINE float bring_into_range(float* row, int64_t count) {
+  constexpr float kExtreme = 0x1p64f, kTowardsOne = 0x1p40f;
+  const float largest = largest_magnitude(row, count);
+  if (largest >= 1 / kExtreme && largest <= kExtreme) return 1;
+  const float factor = largest < 1 ? kTowardsOne : 1 / kTowardsOne;
+  for (int64_t input = 0; input < count; ++input) row[input] *= factor;
+  return 1 / factor;
+}
+
+GIZQUANT_INLINE void rotate_signed(float* row, int64_t count, const float* signs) {
+  const float norm = 1 / std::sqrt(static_cast<float>(kBlock));
+  for (float* block = row; block < row + count; block += kBlock) {
+    for (int input = 0; input < kBlock; ++input) block[input] *= signs[input] * norm;
+    hadamard(block, kBlock, kBlock);
+  }
+}
+
+GIZQUANT_INLINE float int8_scale(const float* values, int64_t count) {
+  return std::max(largest_magnitude(values, count) / 127, FLT_MIN);
+}
+
+// Writes a block's INT8 numbers, and replaces its values by what those stand for.
+GIZQUANT_INLINE void round_block(float* values, float scale, int32_t* numbers) {
+  const bool is_finite = std::isfinite(scale);  // Otherwise the scale itself makes the result NaN.
+  for (int input = 0; input < kBlock; input += kLanes) {
+    const Floats whole = is_finite ? round_to_even(load<Floats>(values + input) / scale) : Floats{};
+    store(numbers + input, to_ints(whole));
+    store(values + input, whole * scale);
+  }
+}
+
+template <class Vector, class Number>
+GIZQUANT_INLINE void sum_segments(const Number* values, const ScaleArray& scale_array,
+                                  Number* sums) {
+  const int length = 1 << scale_array.segment_bits, in_vectors = length / kLanes * kLanes;
+  for (int segment = 0; segment < scale_array.segments(); ++segment, values += length) {
+    Vector by_lane = {};
+    for (int input = 0; input < in_vectors; input += kLanes)
+      by_lane += load<Vector>(values + input);
+    sums[segment] = sum_of_lanes(by_lane);
+    for (int input = in_vectors; input < length; ++input) sums[segment] += values[input];
+  }
+}
+
+// Half of a quad has an input and the one `kDistance` further on, as in `quad_input` for 64 and in
+// `regrouped_quad_input` for 8.
+template <int kDistance>
+GIZQUANT_INLINE void store_quads(const int32_t* numbers, uint32_t* words) {
+  uint16_t halves[kBlock / 2];
+  for (int first = 0; first < kBlock; first += 2 * kDistance) {
+    for (int input = first; input < first + kDistance; ++input) {
+      const int both = (numbers[input] & 0xFF) | (numbers[input + kDistance] & 0xFF) << 8;
+      halves[input - first / 2] = static_cast<uint16_t>(both);
+    }
+  }
+  std::memcpy(words, halves, sizeof halves);
+}
+
+// Writes a block as 31-bit fixed-point numbers for `Route::kGemvW4`, and returns their scale.
+inline float store_fixed_point(const float* values, uint32_t* words, int32_t* sums) {
+  const float scale = std::max(largest_magnitude(values, kBlock) / 32767, FLT_MIN);
+  int16_t halves[2][kBlock] = {};
+  if (std::isfinite(scale)) {  // Otherwise the scale itself makes the result NaN.
+    for (int input = 0; input < kBlock; ++input) {
+      const float steps = values[input] / scale, high = nearest_whole(steps);
+      halves[0][input] = static_cast<int16_t>(high);
+      halves[1][input] = static_cast<int16_t>(nearest_whole((steps - high) * kLowHalfSteps));
+    }
+  }
+  std::memcpy(words, halves, sizeof halves);
+  for (int half = 0; half < 2; ++half) {
+    sums[half] = std::accumulate(halves[half], halves[half] + kBlock, 0);
+  }
+  return scale;
+}
+
+GIZQUANT_INLINE void store_bfloat16(const float* values, uint32_t* words) {
+  uint16_t halves[kBlock];
+  for (int input = 0; input < kBlock; ++input) halves[input] = bfloat16_bits(values[input]);
+  std::memcpy(words, halves, sizeof halves);
+}
+
+// Fills in one token of `product.x`. `row` has its inputs, and is overwritten.
+inline void prepare_token(const Product& product, const Rotation& rotation, Rounding rounding,
+                          int64_t token, float* row) {
+  const Weight& weight = product.weight;
+  const Activations& x = product.x;
+  x.restoring_factors[token] = bring_into_range(row, weight.columns);
+  if (rotation.kind == RotationKind::kSignedHadamard) {
+    rotate_signed(row, weight.columns, rotation.signs);
+  } else if (rotation.kind == RotationKind::kRegularHadamard) {
+    rotate_regular(row, weight.columns, rotation.size);
+  }
+  float scale = rounding == Rounding::kInt8ByToken ? int8_scale(row, weight.columns) : 0;
+  for (int64_t block = 0; block < weight.columns / kBlock; ++block) {
+    float* values = row + block * kBlock;
+    const int64_t place = block * x.tokens + token;
+    int32_t numbers[kBlock];
+    if (rounding == Rounding::kInt8ByBlock) scale = int8_scale(values, kBlock);
+    if (rounding == Rounding::kInt8ByBlock || rounding == Rounding::kInt8ByToken) {
+      round_block(values, scale, numbers);
+    }
+    if (is_int8(product.route)) {
+      const int segments = weight.scales.segments();
+      if (segments > 1 && !is_gemv(product.route)) {
+        store_quads<8>(numbers, x.words + place * kQuads);
+      } else {
+        store_quads<64>(numbers, x.words + place * kQuads);
+      }
+      // With multipliers, the int8 weights are rounded products, which have no `int8_unit`.
+      x.scales[place] = weight.multipliers.present() ? scale : scale * weight.levels.int8_unit;
+      sum_segments<Ints>(numbers, weight.scales, x.integer_sums + place * segments);
+    } else if (product.route == Route::kGemvW4) {
+      x.scales[place] =
+          store_fixed_point(values, x.words + place * kBlock, x.integer_sums + 2 * place);
+    } else if (product.route == Route::kGemmBFloat16) {
+      store_bfloat16(values, x.words + place * kBlock / 2);
+    } else {
+      std::memcpy(x.values + place * kBlock, values, sizeof(float) * kBlock);
+    }
+    if (x.sums) {
+      const ScaleArray& offsets = weight.offset_array();
+      sum_segments<Floats>(values, offsets, x.sums + place * offsets.segments());
+    }
+  }
+}

@@ -1,0 +1,254 @@
+"""Running a decoder with a KV cache: prompts in pieces, and then token by token."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gizquant_jax import _trees
+from gizquant_jax._attention.pages import CacheFormat
+from gizquant_jax._backends import dispatch
+from gizquant_jax._backends.dispatch import Chip
+from gizquant_jax._ops import api as ops
+from gizquant_jax.models._compiling import Activations, compiled, of_head
+from gizquant_jax.models._protocol import Cache, Decoder, Params, Span, chained
+from gizquant_jax.models._sampling import Picked, Sampler
+
+# Each size of piece and of cache is compiled by itself, so there are few of them.
+PIECE_SIZES = (256, 64, 16)
+_SHORTEST_CACHE = 1024
+
+# Handing a model's thousand arrays to a program takes as long as a small model's token. So one call
+# makes as many tokens as still let the text flow.
+_SECONDS_IN_A_CALL = 0.15
+_MOST_TOKENS_IN_A_CALL = 32
+
+
+def _pieces(tokens: int, sizes: Sequence[int]) -> Iterator[int]:
+    """The sizes of a prompt's pieces. The last one may be filled up with padding."""
+    for size in sizes:
+        least = 1 if size == sizes[-1] else size * 7 // 8
+        while tokens >= least:
+            yield size
+            tokens -= size
+
+
+class Runner(NamedTuple):
+    """A decoder's functions as generation runs them. It is a key of compiled programs."""
+
+    decoder: Decoder
+    activations: Activations
+    choice: dispatch.Choice
+    on_cpu: bool
+
+    def embed(self, outer: Params, tokens: Array, span: Span) -> Array:
+        x = compiled(self.decoder.embed)(outer, tokens, span)
+        return x if self.on_cpu else x.astype(jnp.bfloat16)
+
+    def block(self, layer: int) -> Callable[..., tuple[Array, Cache]]:
+        return compiled(chained(self.decoder.blocks[layer]), self.activations)
+
+    def pick(self, outer: Params, sampler: Sampler, x: Array) -> tuple[Picked, Sampler]:
+        return sampler.pick(compiled(self.decoder.head, of_head(self.activations))(outer, x))
+
+
+class State(NamedTuple):
+    """What passes from one token to the next."""
+
+    caches: list[Cache]
+    sampler: Sampler
+    tokens: Array
+    """`[batch]`: the latest, which the caches do not have yet."""
+    positions: Array
+    """Theirs."""
+    has_ended: Array
+    """Whether a sequence has had an end token before those."""
+
+
+def step(
+    runner: Runner, outer: Params, blocks: Sequence[Params], state: State
+) -> tuple[State, Picked]:
+    """One token through the whole model."""
+    span = Span(state.positions, jnp.ones_like(state.positions))
+    x, caches = runner.embed(outer, state.tokens[:, None], span), list(state.caches)
+    for layer, params in enumerate(blocks):
+        x, caches[layer] = runner.block(layer)(params, x, span, caches[layer])
+    picked, sampler = runner.pick(outer, state.sampler, x[:, 0])
+    return State(caches, sampler, picked.tokens, state.positions + 1, state.has_ended), picked
+
+
+def _steps(
+    runner: Runner, outer: Params, blocks: Sequence[Params], state: State, most: Array, ends: Array
+) -> tuple[State, Array, Picked]:
+    """Up to `most` steps, until all sequences have ended. Returns their number, and their picks."""
+
+    def has_ended(state: State) -> Array:
+        return state.has_ended | (state.tokens[:, None] == ends[None]).any(axis=1)
+
+    def goes_on(carry: tuple[State, Array, Picked]) -> Array:
+        state, count, _ = carry
+        return (count < most) & ~has_ended(state).all()
+
+    def advance(carry: tuple[State, Array, Picked]) -> tuple[State, Array, Picked]:
+        state, count, picks = carry
+        state, picked = step(runner, outer, blocks, state._replace(has_ended=has_ended(state)))
+        return (
+            state,
+            count + 1,
+            jax.tree.map(lambda all, one: all.at[count].set(one), picks, picked),
+        )
+
+    shape = _MOST_TOKENS_IN_A_CALL, len(state.tokens)
+    picks = Picked(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+    return lax.while_loop(goes_on, advance, (state, jnp.int32(0), picks))
+
+
+@functools.cache
+def _outermost(function: Callable[..., Any], on_cpu: bool, **options: Any) -> Callable[..., Any]:
+    """`jit` with options for XLA, which only a `jit` that no other encloses may have."""
+    # By default XLA leaves half of a CPU's widest registers unused.
+    for_cpu = {"xla_cpu_prefer_vector_width": 512}
+    return jax.jit(function, compiler_options=for_cpu if on_cpu else None, **options)
+
+
+_embed = jax.jit(Runner.embed, static_argnums=0)
+_pick = jax.jit(Runner.pick, static_argnums=0)
+
+
+@jax.jit
+def _last_streams(earlier: Array, x: Array, counts: Array) -> Array:
+    """That of each sequence's last token, or the earlier one if it has none in this piece."""
+    last = jnp.take_along_axis(x, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)[:, 0]
+    return jnp.where(counts[:, None] > 0, last, earlier)
+
+
+def _runs_natively(blocks: Sequence[Params]) -> bool:
+    """Whether the native library serves the cache and all packed weights of these blocks."""
+    backend = dispatch.select(Chip.default(), dispatch.Request(None, dispatch.choose(None)))
+    weights = {q.scheme: q for block in blocks for q in block.values() if _trees.is_packed(q)}
+    is_served = (ops.runs_natively(ops.matmul_op(q)) for q in weights.values())
+    return isinstance(backend, dispatch.Native) and all(is_served)
+
+
+class CachedDecoder:
+    """A batch of sequences that grow together."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        outer: Params,
+        blocks: Sequence[Params],
+        activations: Activations = None,
+        cache_format: CacheFormat = "q8",
+        piece_sizes: Sequence[int] = PIECE_SIZES,
+    ) -> None:
+        on_cpu = Chip.default().platform == "cpu"
+        self._runner = Runner(decoder, activations, dispatch.choose(None), on_cpu)
+        self._outer, self._blocks = outer, blocks
+        self._cache_format, self._piece_sizes = cache_format, piece_sizes
+        # XLA's CPU would take minutes to compile its own forms of all the products in one program.
+        self._is_one_program = not on_cpu or _runs_natively(blocks)
+        self.clear()
+
+    def clear(self) -> None:
+        self.sequences: list[list[int]] = []
+        """The tokens that the caches have."""
+        self._caches: list[Cache] = [None] * len(self._blocks)
+        self._capacity = 0
+
+    def reserve(self, batch: int, positions: int) -> None:
+        """Make room for sequences of this length."""
+        if positions <= self._capacity:
+            return
+        decoder = self._runner.decoder
+        self.sequences = self.sequences or [[] for _ in range(batch)]
+        rounded = max(_SHORTEST_CACHE, 1 << (positions - 1).bit_length())
+        self._capacity = min(rounded, decoder.context)
+        for layer, cache in enumerate(self._caches):
+            self._caches[layer] = decoder.cache(
+                layer, batch, self._capacity, self._cache_format, cache
+            )
+
+    @property
+    def _lengths(self) -> np.ndarray:
+        return np.array(list(map(len, self.sequences)), np.int32)
+
+    def read(self, prompts: Sequence[Sequence[int]], piece_sizes: Sequence[int] = ()) -> Array:
+        """Append one or more tokens to each sequence. Returns their last residual streams.
+
+        Here each block is a call of its own, so that alike blocks are compiled once.
+        """
+        runner, counts = self._runner, np.array(list(map(len, prompts)), np.int32)
+        sizes = list(_pieces(counts.max(), piece_sizes or self._piece_sizes))
+        padded = np.array([[*each, *[0] * (sum(sizes) - len(each))] for each in prompts], np.int32)
+        self.reserve(len(prompts), 1)
+        self.reserve(len(prompts), int((self._lengths + counts).max()))
+        last: Any = None
+        offset = 0
+        for size in sizes:
+            starts = self._lengths + np.minimum(offset, counts)
+            span = jax.device_put(Span(starts, np.clip(counts - offset, 0, size)))
+            x = _embed(runner, self._outer, padded[:, offset : offset + size], span)
+            for layer, params in enumerate(self._blocks):
+                block = _outermost(runner.block(layer), runner.on_cpu, donate_argnums=3)
+                x, self._caches[layer] = block(params, x, span, self._caches[layer])
+            last = np.zeros(x.shape[::2], x.dtype) if last is None else last
+            # Waiting keeps the pieces of a long prompt from all taking memory at once.
+            last = _last_streams(last, x, span.counts).block_until_ready()
+            offset += size
+        for sequence, prompt in zip(self.sequences, prompts, strict=True):
+            sequence += prompt
+        return last
+
+    def sample(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampler: Sampler,
+        count: int,
+        ends: Sequence[int] = (),
+    ) -> Iterator[Picked]:
+        """Up to `count` times the next tokens, in NumPy, until each sequence has had one of `ends`.
+
+        The caches take all but the last.
+        """
+        if not count:
+            return
+        first, sampler = _pick(self._runner, self._outer, sampler, self.read(prompts))
+        latest = jax.device_get(first)
+        yield latest
+        has_ended, at_once, count = np.isin(latest.tokens, ends), 1, count - 1
+        while count and not has_ended.all():
+            start = time.perf_counter()
+            if self._is_one_program:
+                sampler, picks = self._steps(
+                    sampler, latest.tokens, has_ended, min(at_once, count), ends
+                )
+            else:
+                x = self.read(latest.tokens[:, None].tolist(), piece_sizes=[1])
+                picked, sampler = _pick(self._runner, self._outer, sampler, x)
+                picks = [jax.device_get(picked)]
+            in_time = int(len(picks) * _SECONDS_IN_A_CALL / (time.perf_counter() - start))
+            at_once, count = min(max(in_time, 1), _MOST_TOKENS_IN_A_CALL), count - len(picks)
+            for latest in picks:
+                has_ended = has_ended | np.isin(latest.tokens, ends)
+                yield latest
+
+    def _steps(
+        self, sampler: Sampler, tokens: Array, has_ended: np.ndarray, most: int, ends: Sequence[int]
+    ) -> tuple[Sampler, list[Picked]]:
+        """What follows the latest `tokens`, from one call."""
+        lengths = self._lengths
+        self.reserve(len(tokens), int(lengths.max()) + 1)
+        limits = np.int32(min(most, self._capacity - lengths.max())), np.array(ends, np.int32)
+        state = State(self._caches, sampler, *jax.device_put((tokens, lengths, has_ended)))
+        steps = _outermost(_steps, self._runner.on_cpu, static_argnums=0, donate_argnums=3)
+        state, *outputs = steps(self._runner, self._outer, self._blocks, state, *limits)
+        self._caches, (made, picks) = state.caches, jax.device_get(outputs)
+        for row, sequence in enumerate(self.sequences):
+            sequence += [int(tokens[row]), *picks.tokens[: made - 1, row].tolist()]
+        return state.sampler, list(map(Picked, *(each[:made] for each in picks)))

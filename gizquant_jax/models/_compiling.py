@@ -1,0 +1,97 @@
+"""Compiling a decoder's functions of dense weights for the weights that a model really has."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gizquant_jax import _trees
+from gizquant_jax._backends import dispatch
+from gizquant_jax._backends.dispatch import Chip
+from gizquant_jax._backends.native import library
+from gizquant_jax._formats.activations import has_int8_codebook
+from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._ops import api as ops
+from gizquant_jax._tracing import trace
+from gizquant_jax._tracing.dot_general import DotGeneral
+from gizquant_jax._tracing.lazy_weight import LazyWeight
+from gizquant_jax._tracing.product import Product
+from gizquant_jax._transforms.fuse import Fuser
+from gizquant_jax.errors import GizquantError
+
+Activations = Literal["int8", "float"] | None
+"""What packed products multiply by. None is INT8 wherever that is faster and costs little."""
+
+
+def check_activations(activations: Activations) -> None:
+    if activations is not None and activations not in get_args(get_args(Activations)[0]):
+        raise GizquantError(f'activations is None, "int8" or "float", not {activations!r}')
+
+
+def of_head(activations: Activations) -> Activations:
+    """A few of the head's inputs are huge, and nothing after it evens out its errors."""
+    return activations or "float"
+
+
+class _DecoderFuser(Fuser):
+    """It also serves dense weights where XLA's CPU would read or convert more than it needs."""
+
+    def __init__(self, activations: Activations) -> None:
+        super().__init__(False, None, "int8" if activations == "int8" else None)
+        self.chooses_activations = activations is None
+
+    def activations_for(self, q: Quantized) -> Literal["int8"] | None:
+        if not self.chooses_activations:
+            return self.activations
+        # Without a rotation, one outlier among 128 inputs makes all the others coarse.
+        product = ops.matmul_op(q)
+        is_cheap = has_int8_codebook(product.scheme) and ops.runs_natively(product)
+        return "int8" if is_cheap and library.load().has_int8_products else None
+
+    def multiply(self, product: Product) -> Array:
+        if product.weight.packed:
+            return super().multiply(product)
+        return product.narrow_dense() if isinstance(product, DotGeneral) else product.dense()
+
+    def densify(self, weight: LazyWeight, cause: str) -> Array:
+        return super().densify(weight, cause) if weight.packed else weight.dense()
+
+
+def _is_followed(path: trace.Path, leaf: Any) -> bool:
+    if _trees.is_packed(leaf):
+        return True
+    if not (trace.in_first_argument(path) and _trees.is_matrix(leaf)):
+        return False
+    is_narrow = leaf.dtype in (jnp.bfloat16, jnp.float16)
+    return leaf.ndim == 3 or (is_narrow and Chip.default().platform == "cpu")
+
+
+def fused(function: Callable[..., Any], activations: Activations) -> Callable[..., Any]:
+    """`fuse`, for a function whose first argument has a decoder's weights."""
+
+    def with_any_weights(*args: Any) -> Any:
+        fuser = _DecoderFuser(activations)
+        result = trace.run(fuser, trace.Call(function, args, {}), _is_followed)
+        fuser.finish()
+        return result
+
+    return with_any_weights
+
+
+def compiled(
+    function: Callable[..., Any], activations: Activations = "float"
+) -> Callable[..., Any]:
+    """`jit` of `fused`."""
+    return _compiled(function, activations, dispatch.choose(None))
+
+
+@functools.cache
+def _compiled(
+    function: Callable[..., Any],
+    activations: Activations,
+    choice: dispatch.Choice,  # Only a key of the cache: a trace reads the environment once.
+) -> Callable[..., Any]:
+    return jax.jit(fused(function, activations))
