@@ -1,12 +1,16 @@
+import contextlib
 import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import jax
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 COMMAND = [sys.executable, "-m", "gizquant_jax"]
 # A small process does the starting, since a child's peak memory counts from its parent's.
 _PEAK = """import resource, subprocess, sys
@@ -21,6 +25,25 @@ def peak_memory(command) -> int:
 
 def gizquant(*words) -> str:
     return subprocess.check_output([*COMMAND, *map(str, words)], text=True)
+
+
+@contextlib.contextmanager
+def work_folder(arguments):
+    """Where converted models go: the folder of --keep, or else a temporary one."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = arguments.keep or Path(temporary)
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+
+
+def converted(source, path, *options):
+    if not path.exists():
+        gizquant("convert", source, "-o", path, "--quiet", *options)
+    return path
+
+
+def is_chosen(arguments, name) -> bool:
+    return not arguments.only or any(word in name for word in arguments.only)
 
 
 def seconds(call) -> float:

@@ -6,7 +6,7 @@ from matplotlib import pyplot, ticker
 STYLES = {
     "quick": ("gizquant's default", "#c2185b", "P", "-"),
     "trellis": ("gizquant trellis, --calibrate", "#7b2d8e", "o", "-"),
-    "calibrated": ("gizquant, --calibrate", "#0b5cad", "o", "-"),
+    "calibrated": ("gizquant, --calibrate --gradients", "#0b5cad", "o", "-"),
     "budget": ("gizquant, --calibrate and a budget", "#009e73", "D", "-"),
     "own samples": ("gizquant, --calibrate on own samples", "#0b5cad", "*", ""),
     "plain": ("gizquant, --plain", "#7fb2e5", "o", ":"),

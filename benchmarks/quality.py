@@ -13,13 +13,13 @@ import numpy as np
 
 import gizquant_jax as gq
 from benchmarks import peers
-from benchmarks.common import GPT2, SMOL, gizquant, verdict
+from benchmarks.common import GPT2, LARGE_SMOL, SMOL, gizquant, verdict
 from benchmarks.plot import plot
 from gizquant_jax import models
 from gizquant_jax.models._evaluation import windows_of
 
 DOCS = Path(__file__).parent.parent / "docs"
-MODELS = {"gpt2": GPT2, "SmolLM2-135M": SMOL, "distilgpt2": "distilbert/distilgpt2"}
+MODELS = {"gpt2": GPT2, "SmolLM2-135M": SMOL, "SmolLM2-1.7B": LARGE_SMOL}
 
 LLAMA_CPP = ("llama.cpp", "llama.cpp, imatrix")
 LIBRARIES = {
@@ -32,6 +32,7 @@ LIBRARIES = {
 ROWS = {
     "gpt2": {
         "quick": {"q3": None, "q4": 0.045, "q5": None},
+        "no gradients": {"q4": 0.0156},
         "calibrated": {"q3": 0.085, "q4": 0.02, "k4": 0.019, "w4": 0.025},
         "trellis": {"t2": None, "t3": 0.035, "t4": 0.0095},
         "budget": {"3.25": 0.027, "4.125": None},
@@ -54,9 +55,10 @@ ROWS = {
         **dict.fromkeys(LLAMA_CPP, dict.fromkeys(("IQ4_XS", "Q4_K"))),
     },
     # No setting was chosen on this one.
-    "distilgpt2": {
-        "trellis": {"t4": None},
-        "llama.cpp, imatrix": dict.fromkeys(("IQ4_XS", "Q4_K")),
+    "SmolLM2-1.7B": {
+        "8 windows": dict.fromkeys(("q4", "t4")),
+        "quick": {"t3": None},
+        "llama.cpp, imatrix": dict.fromkeys(("Q3_K", "Q4_K")),
     },
 }
 
@@ -91,8 +93,11 @@ class Trials:
 
     @functools.cached_property
     def float_gguf(self):
-        path = self.folder / "f32.gguf"
-        gizquant("convert", self.source, "-o", path, "-f", "dense:float32", "-q")
+        path, dtype = (
+            self.folder / "float.gguf",
+            "float16" if self.source == LARGE_SMOL else "float32",
+        )
+        gizquant("convert", self.source, "-o", path, "-f", f"dense:{dtype}", "-q")
         return path
 
     @functools.cached_property
@@ -134,13 +139,20 @@ class Trials:
         return self.original.with_params(self.original.params | {"blk": blocks}), 8 * size / count
 
     def file(self, family, setting):
-        on_text = "--calibrate", self.calibration
+        no_gradients = "--calibrate", self.calibration, "--no-gradients"
+        on_text = "--calibrate", self.calibration, "--gradients"
         return {
             "quick": lambda: self.by_us(self.source, "-f", setting),
             "plain": lambda: self.by_us(self.source, "-f", setting, "--plain"),
+            "no gradients": lambda: self.by_us(self.source, "-f", setting, *no_gradients),
+            "8 windows": lambda: self.by_us(
+                self.source, "-f", setting, *no_gradients, "--windows", 8
+            ),
             "calibrated": lambda: self.by_us(self.source, "-f", setting, *on_text),
             "trellis": lambda: self.by_us(self.source, "-f", setting, *on_text),
-            "own samples": lambda: self.by_us(self.source, "-f", setting, "--calibrate"),
+            "own samples": lambda: self.by_us(
+                self.source, "-f", setting, "--gradients", "--calibrate"
+            ),
             "budget": lambda: self.by_us(self.source, "--bits", setting, *on_text),
             "plain budget": lambda: self.by_us(
                 self.source, "--bits", setting, "-f", "q4", "--plain"
@@ -179,8 +191,10 @@ class Trials:
             if self.source == GPT2 and setting in ("k4", "Q4_K"):
                 row |= {"kl_llama_cpp": self.kl_by_llama_cpp(path), "bytes": path.stat().st_size}
             model = models.load(path)
+        options = {"activations": "float", "windows": 3 if self.source == LARGE_SMOL else 8}
         return row | {
-            key: models.evaluate(model, text, self.original).kl for key, text in self.texts.items()
+            key: models.evaluate(model, text, self.original, **options).kl
+            for key, text in self.texts.items()
         }
 
 

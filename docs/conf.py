@@ -44,7 +44,12 @@ def missing_sections(value):
     docstring = inspect.getdoc(value) or ""
     if ">>> " not in docstring:
         yield "an example"
-    if value in (gq.Quantized, gq.Format):  # Users do not construct these.
+    if value in (
+        gq.Quantized,
+        gq.Format,
+        gq.KVCache,
+        gq.models.Generation,
+    ):  # Users do not construct these.
         return
     for parameter in inspect.signature(value).parameters:
         if parameter != "self" and not re.search(rf"(?m)^ +\*{{0,2}}{parameter}: ", docstring):
