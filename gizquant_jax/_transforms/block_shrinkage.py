@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gizquant_jax._formats.scale_search import divide
+from gizquant_jax._transforms.shrinkage import typical_entry
 
 _RELATIVE_DAMPING = 0.5
 """Each diagonal entry grows by this share of itself, since other text has other correlations."""
@@ -34,9 +35,7 @@ def shrunk_blocks(hessians: ArrayLike, tokens: ArrayLike) -> Array:
     tokens = jnp.broadcast_to(jnp.maximum(tokens, 1), hessians.shape[:-3])
     diagonal = jnp.diagonal(hessians, axis1=-2, axis2=-1)
     inputs = (diagonal > 0).sum(axis=-1).astype(jnp.float32)  # Padding does not count.
-    # A few inputs can be thousands of times larger than the rest, and would decide a plain mean.
-    typical = jnp.square(divide(jnp.sqrt(diagonal).sum(axis=-1), inputs))
-    ridge = typical * _RIDGE_AT_ONE_TOKEN / jnp.sqrt(tokens)[..., None]
+    ridge = typical_entry(diagonal) * _RIDGE_AT_ONE_TOKEN / jnp.sqrt(tokens)[..., None]
     extra = _RELATIVE_DAMPING * diagonal + ridge[..., None]
     damped = hessians + jnp.vectorize(jnp.diag, signature="(n)->(n,n)")(extra)
     is_for_encode_to_refuse = ~jnp.isfinite(hessians).all(axis=(-3, -2, -1))

@@ -26,6 +26,8 @@ from gizquant_jax._trees import sum_over
 # input's entry on the hessian's diagonal, and a share of the diagonal's mean.
 _DIAGONAL_RIDGE = 0.5
 _MEAN_RIDGE = 0.05
+_AMPLE_TOKENS_AN_INPUT = 8
+"""With fewer tokens than this for each input, the ridge grows in proportion."""
 
 
 class Shortfall(NamedTuple):
@@ -131,17 +133,13 @@ def corrected_weight(
     The ridge grows if `tokens` are few. A move that would not help on unseen tokens is not made.
     """
     diagonal, samples = jnp.diagonal(hessian), shrinkage.independent_tokens(tokens)
-    usual_ridge = _DIAGONAL_RIDGE * diagonal + _MEAN_RIDGE * diagonal.mean() + 1e-30
-
-    def trial_at(strength: Array) -> shrinkage.Trial:
-        ridge = strength * usual_ridge
-        cholesky = ldl.cholesky(hessian + jnp.diag(ridge))
-        move = jax.scipy.linalg.cho_solve((cholesky, True), shortfall.cross_moment)
-        explained = (move * (shortfall.cross_moment + ridge[:, None] * move)).sum()
-        # Generalized cross-validation turns the residual on the sample into that on unseen tokens.
-        unfitted_share = jnp.maximum(1 - shrinkage.degrees_of_freedom(cholesky, ridge) / samples, 0)
-        residual = jnp.maximum(1 - explained / shortfall.energy, 0)
-        return shrinkage.Trial(residual / jnp.square(unfitted_share), move)
-
-    loss, move = shrinkage.best_trial(trial_at, jnp.zeros_like(shortfall.cross_moment))
-    return weight.astype(jnp.float32) + view.from_matrix(jnp.where(loss < 1, move, 0).T)
+    strength = jnp.maximum(_AMPLE_TOKENS_AN_INPUT * len(hessian) / samples, 1)
+    ridge = strength * (_DIAGONAL_RIDGE * diagonal + _MEAN_RIDGE * diagonal.mean()) + 1e-30
+    cholesky = ldl.cholesky(hessian + jnp.diag(ridge))
+    move = jax.scipy.linalg.cho_solve((cholesky, True), shortfall.cross_moment)
+    explained = (move * (shortfall.cross_moment + ridge[:, None] * move)).sum()
+    residual = jnp.maximum(1 - explained / shortfall.energy, 0)
+    # Generalized cross-validation turns the residual on the sample into that on unseen tokens.
+    unfitted_share = jnp.maximum(1 - shrinkage.degrees_of_freedom(cholesky, ridge) / samples, 0)
+    helps = residual < jnp.square(unfitted_share)
+    return weight.astype(jnp.float32) + view.from_matrix(jnp.where(helps, move, 0).T)

@@ -5,6 +5,9 @@ most such directions are merely unsampled, and the result is worse than plain ro
 estimate the loss on unseen tokens by generalized cross-validation, which needs only the hessian and
 its number of tokens, and raise the damping for as long as that estimate falls. If it never gets
 below that of plain rounding, the statistics are dropped.
+
+That estimate takes tokens for independent, but those of one text share its words and its topic. So
+it is too hopeful, and the damping starts at a level that was chosen on held-out text.
 """
 
 from collections.abc import Callable
@@ -18,11 +21,14 @@ from jax.typing import ArrayLike
 
 from gizquant_jax._core import blas
 from gizquant_jax._encoding import ldl
+from gizquant_jax._formats.scale_search import divide
 
 _CONTEXT_TOKENS = 64
 """Samples up to about this size tend to come from one context, and their tokens are much alike."""
 _PRIOR_TOKENS = 16
 """A diagonal from this many tokens is trusted as much as the guess that all inputs are alike."""
+_DAMPING_AT_ONE_TOKEN_AN_INPUT = 0.6
+"""The least damping, relative to the diagonal. It falls with the root of the number of tokens."""
 _STEP = 4.0
 """Each damping that is tried is this many times the one before."""
 _STRONGEST = _STEP**7
@@ -35,6 +41,12 @@ _LEAST_GAIN = 0.02
 def independent_tokens(tokens: Array) -> Array:
     """How many independent samples some tokens are worth. A large number stays about the same."""
     return jnp.square(tokens) / (tokens + _CONTEXT_TOKENS)
+
+
+def typical_entry(diagonal: Array) -> Array:
+    """A few inputs can be thousands of times larger than the rest, and would decide a mean."""
+    inputs = (diagonal > 0).sum(axis=-1).astype(jnp.float32)  # Padding does not count.
+    return jnp.square(divide(jnp.sqrt(diagonal).sum(axis=-1), inputs))
 
 
 def degrees_of_freedom(cholesky: Array, ridge: Array) -> Array:
@@ -74,9 +86,11 @@ def _shrunk_matrix(hessian: Array, tokens: Array, relative_damping: float) -> Ar
     sampled = ldl.normalized(hessian)
     diagonal = jnp.diagonal(sampled)
     prior = jnp.maximum(_PRIOR_TOKENS / samples - ldl.DAMPING, 0)
+    least_share = _DAMPING_AT_ONE_TOKEN_AN_INPUT * jnp.sqrt(size / samples)
+    least = jnp.maximum(least_share - relative_damping, 0) * (diagonal + typical_entry(diagonal))
 
     def trial_at(strength: Array) -> Trial:
-        extra = prior + (strength - 1) * relative_damping * (diagonal + prior)
+        extra = prior + least + (strength - 1) * relative_damping * (diagonal + prior)
         # The encoder adds its own damping to ours.
         ridge = extra + relative_damping * (diagonal + extra) + ldl.DAMPING * (1 + extra.mean())
         cholesky = ldl.cholesky(sampled + jnp.diag(ridge))

@@ -157,6 +157,21 @@ def test_ample_tokens_are_trusted_in_full():
     assert found < 1.02 * best < 0.3
 
 
+def test_tokens_that_share_a_topic_are_not_trusted_as_independent():
+    def tokens(seed):
+        """Each of 64 passages is 8 tokens that differ little."""
+        return gaussian(64, 256, seed=seed).repeat(8, axis=0) + gaussian(512, 256, seed=seed + 1)
+
+    mixing = np.diag(np.geomspace(1, 0.3, 256, dtype="f4"))
+    batches = [tokens(1) @ mixing]
+
+    def trusting(params, batches):
+        return {"w": gq.encode(params["w"], "q4", hessian=batches[0].T @ batches[0])}
+
+    found, naive = (calibrated_loss(batches, mixing, way) for way in (at_once, trusting))
+    assert found < 0.9 * naive
+
+
 def test_a_repeated_sentence_counts_once():
     params = {"table": gaussian(50, 8), "w": gaussian(8, 8)}
     batch = {"ids": np.tile(np.arange(10), (4, 20)), "mask": np.ones((4, 200), int)}
