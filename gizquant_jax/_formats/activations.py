@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gizquant_jax._core.packing import BLOCK_SIZE
@@ -72,6 +73,20 @@ def has_int8_codebook(scheme: Format) -> bool:
     return is_codebook and scheme.bits <= widest
 
 
+def largest_int8_level(scheme: Format) -> int:
+    """Up to 4 bits, 63 is fine enough, and lets x86 multiply without its slow handling of signs."""
+    return 63 if scheme.bits <= 4 else 127
+
+
+def keeps_codebook_in_int8(q: Quantized) -> bool:
+    """Whether `with_int8_codebook` changes no level. The codebook must not be traced."""
+    if not has_int8_codebook(q.scheme):
+        return False
+    codebook = np.asarray(q.codebook, np.float64)
+    scaled, peaks = codebook * largest_int8_level(q.scheme), np.abs(codebook).max(-1, keepdims=True)
+    return bool(peaks.all() and not (scaled % peaks).any())
+
+
 def with_int8_codebook(q: Quantized) -> tuple[Quantized, Array | None]:
     """For q2 to q6, the weight with whole numbers as its codebook, and what 1 stands for.
 
@@ -79,8 +94,7 @@ def with_int8_codebook(q: Quantized) -> tuple[Quantized, Array | None]:
     """
     if not has_int8_codebook(q.scheme):
         return q, None
-    # Up to 4 bits, 63 is fine enough, and lets x86 multiply without its slow handling of signs.
-    codebook, largest = q.codebook.astype(jnp.float32), 63 if q.scheme.bits <= 4 else 127
+    codebook, largest = q.codebook.astype(jnp.float32), largest_int8_level(q.scheme)
     gain = jnp.maximum(jnp.abs(codebook).max(axis=-1) / largest, _SMALLEST_NORMAL)
     codes = activation_codes(codebook, gain[..., None])
     return q.replace(codebook=codes.astype(q.codebook.dtype)), gain

@@ -137,6 +137,11 @@ class Format(abc.ABC):
         return self, None
 
     @property
+    def feedback_codebook(self) -> np.ndarray | None:
+        """The sorted values to use under error feedback, if they are not the default ones."""
+        return None
+
+    @property
     def file_multiple(self) -> int:
         """Other programs' files hold no padding, so there the inputs are a multiple of this."""
         return 1

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from gizquant_jax import rotation
 from gizquant_jax._core import jax_compat, lookup
 from gizquant_jax._core.packing import BLOCK_SIZE
-from gizquant_jax._formats import scale_search
+from gizquant_jax._formats import activations, scale_search
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.decoding import SCALES, ScaleSpec
 from gizquant_jax._formats.levels import TableLevels
@@ -26,6 +26,9 @@ from gizquant_jax.errors import GizquantError
 # of a fine codebook lie beyond the largest of 128 samples, so its best scales are smaller.
 _COARSE_TRIALS = (0.86, 0.95, 1.05, 1.16)
 _FINE_TRIALS = (0.74, 0.79, 0.84, 0.89, 0.95, 1.01, 1.09)
+
+_FEEDBACK_UNIT = 1 / 32
+"""A power of two, so that bfloat16 holds its multiples exactly."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +96,22 @@ class Codebook(ScalarFormat):
         if mirrored:
             values = values[len(values) // 2 :]
         return dataclasses.replace(self, mirrored=mirrored), values
+
+    @property
+    def feedback_codebook(self) -> np.ndarray | None:
+        """The Gaussian's levels, moved onto the whole numbers that INT8 products round them to.
+
+        Feedback keeps errors away from a layer's large inputs. Rounding the levels afterwards would
+        put some back, which in a language model's head can be most of the loss.
+        """
+        if not activations.has_int8_codebook(self):
+            return None
+        magnitudes = gaussian(self.bits)[1 << (self.bits - 1) :]
+        largest = activations.largest_int8_level(self)
+        # Rounded gaps stay more even than the gaps between rounded levels.
+        numbers = np.diff(magnitudes / magnitudes[-1] * largest, prepend=0).round().cumsum()
+        numbers[-1] = largest
+        return np.concatenate([-numbers[::-1], numbers]) * _FEEDBACK_UNIT
 
     def _sorted_levels(self, codebook: Array) -> Array:
         return jnp.concatenate([-codebook[::-1], codebook]) if self.mirrored else codebook

@@ -83,6 +83,8 @@ def encode(
     float_type(w.dtype, "a weight")
     scheme = parse_format(format)
     scheme.check_encodes()
+    if codebook is None and hessian is not None:
+        codebook = scheme.feedback_codebook
     scheme, codebook = scheme.with_codebook(codebook)
     view = View.of(w.shape, input_axes, stack_dims)
     scheme.check_view(view)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gizquant_jax as gq
+from gizquant_jax._formats.activations import keeps_codebook_in_int8, with_int8_codebook
 from tests.support.helpers import ENCODED, NEEDS_NATIVE, assert_same, dense, distance, gaussian
 from tests.support.vector_format import Pairs
 
@@ -59,11 +60,23 @@ def test_blocks_lower_the_error_on_unseen_tokens(format):
     assert output_error(q, w, unseen) < 0.7 * output_error(plain, w, unseen)
 
 
+@pytest.mark.parametrize("format", ["q2", "q3", "q4", "q5", "q6"])
+@pytest.mark.sample(2)
+def test_int8_products_keep_a_codebook_that_feedback_chose_codes_for(format):
+    w, hessians = gaussian(OUTPUTS, INPUTS), block_hessians(activations(2000), 128)
+    plain, q = gq.encode(w, format), gq.encode(w, format, hessian=0 * hessians)
+    assert keeps_codebook_in_int8(q)
+    assert not keeps_codebook_in_int8(plain)
+    whole_numbers, gain = with_int8_codebook(q)
+    assert np.array_equal(np.float32(whole_numbers.codebook) * gain, np.float32(q.codebook))
+    assert distance(dense(q), w) < 1.03 * distance(dense(plain), w)
+
+
 @pytest.mark.parametrize("format", ["q4", pytest.param("uint4", marks=pytest.mark.slow)])
 def test_no_block_of_a_row_gets_worse_and_a_zero_hessian_rounds_plainly(format):
     w = gaussian(OUTPUTS, INPUTS) * np.logspace(-20, 20, OUTPUTS, dtype=np.float32)[:, None]
     w[7] = 0
-    plain = gq.encode(w, format)
+    plain = gq.encode(w, format, codebook=gq.formats.parse_format(format).feedback_codebook)
     # The second hessian offers so little that feedback often loses.
     for x in (activations(8), gaussian(300, INPUTS)):
         hessians = block_hessians(x, 128)
@@ -154,7 +167,8 @@ def test_calibrate_measures_the_blocks_of_stacks_and_experts():
 
     experts = params["experts"]
     packed = dense(gq.quantize(params, {"experts": "q4"}, linears)["experts"])
-    plain = dense(gq.encode(experts, input_axes=1, stack_dims=1))
+    codebook = gq.formats.Codebook(4).feedback_codebook
+    plain = dense(gq.encode(experts, input_axes=1, stack_dims=1, codebook=codebook))
     assert np.array_equal(packed[1], plain[1])
     exact = last @ experts[2]
     assert distance(last @ packed[2], exact) < 0.8 * distance(last @ plain[2], exact)
