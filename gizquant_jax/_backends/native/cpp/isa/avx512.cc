@@ -124,23 +124,11 @@ GIZQUANT_INLINE Halves pair_products(Words codes, Words inputs) {
   return as<Halves>(_mm512_maddubs_epi16(raw(codes), raw(inputs)));
 }
 
-// With a bias these are unsigned, and still too small to saturate, so they need no signs.
-struct SmallInt8Weights {
-  static constexpr int kTokens = Int8Weights::kTokens, kBias = 64;
-  Words biased;
+GIZQUANT_INLINE Ints add_halves(Ints sums, Halves halves) {
+  return sums + as<Ints>(_mm512_madd_epi16(raw(halves), _mm512_set1_epi16(1)));
+}
 
-  GIZQUANT_INLINE explicit SmallInt8Weights(Words quads)
-      : biased(as<Words>(as<Bytes>(quads) + uint8_t{kBias})) {}
-
-  static GIZQUANT_INLINE Ints add_biased(Ints sums, Words weights, Words inputs) {
-    const __m512i pairs = raw(pair_products(weights, inputs));
-    return sums + as<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-  }
-
-  GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
-    return add_biased(sums, biased, inputs);
-  }
-};
+#include "../simd/small_int8.h"
 
 #include "../simd/all.h"
 #include "../simd/gemm_int8.h"
