@@ -1,5 +1,6 @@
 """What a product does to its activations: keeping them in range, and rounding them to INT8."""
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -13,6 +14,9 @@ from gizquant_jax._formats.quantized import Quantized
 
 _WIDEST_INT8_CODEBOOK = 6
 """Rounding a finer codebook to INT8 would add noticeably to its error."""
+
+_SHORTEST_INT8_GROUP = 16
+"""The native kernels sum at least this many products before they scale them."""
 
 _SMALLEST_NORMAL = 2.0**-126
 _EXTREME = 2.0**64
@@ -54,10 +58,16 @@ def int8_rows(rotated: Array) -> tuple[Array, Array]:
     return activation_codes(rotated, scale), scale
 
 
-def round_blocks(rotated: Array) -> Array:
-    """float32 `[tokens, columns]` after rounding to INT8, with a scale for each block of 128."""
+def inputs_sharing_a_scale(scheme: Format) -> int:
+    """A weight's group is summed by itself anyway, so its inputs can have their own scale."""
+    size = math.gcd(scheme.group_size, BLOCK_SIZE)
+    return size if size >= _SHORTEST_INT8_GROUP else BLOCK_SIZE
+
+
+def round_blocks(rotated: Array, size: int = BLOCK_SIZE) -> Array:
+    """float32 `[tokens, columns]` after rounding to INT8, with a scale for each `size` inputs."""
     tokens, columns = rotated.shape
-    blocks = rotated.reshape(tokens, columns // BLOCK_SIZE, BLOCK_SIZE)
+    blocks = rotated.reshape(tokens, columns // size, size)
     codes, scales = int8_rows(blocks)
     # A cast to INT8 would hide a NaN, and a CPU's `max` may drop it too.
     rounded = jnp.where(jnp.isfinite(blocks), codes * scales, jnp.nan)

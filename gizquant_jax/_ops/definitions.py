@@ -259,7 +259,7 @@ class MatmulOp(WeightOperation):
             return sums * (token_scales * q.scale_arrays[ROW_SCALES])
         gain = None
         if self.int8:
-            x = activations.round_blocks(x)
+            x = activations.round_blocks(x, activations.inputs_sharing_a_scale(q.scheme))
             q, gain = activations.with_int8_codebook(q)
         if chip.platform == "cpu" and xla_cpu.suits(q, tokens):
             y = xla_cpu.matmul(x, q)
@@ -284,8 +284,8 @@ class MatmulOp(WeightOperation):
             return sums * (token_scales * common.row_scales(q, groups, len(x)))
         # These kernels multiply in bfloat16 and rotate `x` themselves. So `x` is rounded to INT8 in
         # the format's basis, and then rotated back.
-        columns = q.padded[1]
-        rounded = activations.round_blocks(xla.to_basis(x, q.scheme, columns))
+        columns, sharing = q.padded[1], activations.inputs_sharing_a_scale(q.scheme)
+        rounded = activations.round_blocks(xla.to_basis(x, q.scheme, columns), sharing)
         q, gain = activations.with_int8_codebook(q)
         y = module.linear(xla.from_basis(rounded, q.scheme, columns), q, *options)
         return y if gain is None else y * per_token(groups, gain[..., None, None], len(x))
@@ -305,7 +305,7 @@ class MatmulOp(WeightOperation):
         self, x: Array, parts: Sequence[Quantized], groups: Groups = None
     ) -> Call:
         if self.int8:
-            rounding = Rounding.INT8_BY_TOKEN if self.on_int8_grid else Rounding.INT8_BY_BLOCK
+            rounding = Rounding.INT8_BY_TOKEN if self.on_int8_grid else Rounding.INT8_BY_GROUP
         elif self.bfloat16 and x.dtype == jnp.bfloat16 and not self.precise:
             rounding = Rounding.BFLOAT16
         else:

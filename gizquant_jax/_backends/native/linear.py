@@ -28,7 +28,7 @@ class Rounding(enum.StrEnum):
     NONE = enum.auto()
     BFLOAT16 = enum.auto()
     """Only where that is faster. The weights are then rounded too."""
-    INT8_BY_BLOCK = enum.auto()
+    INT8_BY_GROUP = enum.auto()
     INT8_BY_TOKEN = enum.auto()
 
 
@@ -75,7 +75,7 @@ def call(x: Array, parts: Sequence[Quantized], groups: Groups, rounding: Roundin
         "subs": [q.scale_arrays["subs"] for q in parts] if subs else None,
         "sub_layout": _sub_layout(subs) if subs else None,
     }
-    rounds_table = rounding == Rounding.INT8_BY_BLOCK and activations.has_int8_codebook(scheme)
+    rounds_table = rounding == Rounding.INT8_BY_GROUP and activations.has_int8_codebook(scheme)
     options = {
         "parts": len(parts),
         "rotation": rotation_kind,

@@ -78,7 +78,8 @@ def int8_product(x, q):
     decoding = q.scheme.decoding
     rotation = np.eye(1) if q.scheme.rotation is None else np.float64(q.scheme.rotation)
     rotated = x.reshape(-1, len(rotation)) @ rotation.T
-    blocks = rotated.reshape(-1, x.shape[1] if decoding.on_int8_grid else 128)
+    sharing = q.scheme.group_size if q.scheme.group_size in (16, 32, 64) else 128
+    blocks = rotated.reshape(-1, x.shape[1] if decoding.on_int8_grid else sharing)
     scales = np.maximum(np.abs(blocks).max(axis=-1, keepdims=True) / 127, 1e-300)
     rounded = (np.rint(blocks / scales) * scales).reshape(rotated.shape) @ rotation
     q, gain = with_int8_codebook(q)

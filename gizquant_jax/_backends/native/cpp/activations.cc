@@ -27,7 +27,7 @@ ActivationBuffers::ActivationBuffers(const Weight& weight, Route route, int64_t 
   int64_t count = weight.columns / kBlock * tokens;
   if (is_int8(route) || route == Route::kGemvW4) {
     words_ = allocate<uint32_t>(count * words_in_block(route));
-    scales_ = allocate<float>(count);
+    scales_ = allocate<float>(count * scales_in_block(route, weight));
     integer_sums_ = allocate<int32_t>(count * integer_sums_in_block(route, weight));
   } else if (route == Route::kGemmBFloat16) {
     words_ = allocate<uint32_t>(count * words_in_block(route));

@@ -17,7 +17,7 @@ struct Rotation {
 };
 
 // `kBFloat16` is a permission, which is used only where the CPU has bfloat16 products.
-enum class Rounding { kNone, kBFloat16, kInt8ByBlock, kInt8ByToken };
+enum class Rounding { kNone, kBFloat16, kInt8ByGroup, kInt8ByToken };
 
 // Owns the arrays of `Activations`.
 class ActivationBuffers {

@@ -48,7 +48,7 @@ struct Arguments {
   int64_t rotation_size = call.number("rotation_size");
   Matrices signs = call.array("signs");  // float32 [1, 1, 128], for the signed rotation.
   Rounding rounding =
-      call.choice<Rounding>("rounding", {"none", "bfloat16", "int8_by_block", "int8_by_token"});
+      call.choice<Rounding>("rounding", {"none", "bfloat16", "int8_by_group", "int8_by_token"});
 };
 
 void check(const Arguments& arguments) {
@@ -88,7 +88,7 @@ Route choose_route(const Kernels& kernels, const std::vector<Weight>& weights, R
   const bool gemv = tokens == 1 && long_groups &&
                     (!has_multipliers || (weight.multipliers.segment_bits >= 4 &&
                                           gemv_takes_multipliers(weight.levels.bits)));
-  const bool int8_inputs = rounding == Rounding::kInt8ByBlock || rounding == Rounding::kInt8ByToken;
+  const bool int8_inputs = rounding == Rounding::kInt8ByGroup || rounding == Rounding::kInt8ByToken;
   // W4's INT8 weights are computed in float32. Converting them to int8 pays only when several
   // tokens share them.
   const bool int8_weights =

@@ -50,7 +50,7 @@ struct Activations {
   //   INT8       [32] quads, in the order of `quad_input` or `regrouped_quad_input`
   //   `kGemvW4`  [2, 64] pairs of int16: the high halves of fixed-point numbers, then the low ones
   uint32_t* words;
-  // [1]: the scale of the INT8 or fixed-point numbers.
+  // The scales of the fixed-point numbers, or of the INT8 ones in each segment of the scales.
   float* scales;
   // The sums of those numbers, which cancel a bias that makes the weights unsigned. There is one
   // for each segment of the scales, or for each half of the fixed-point numbers.
@@ -78,6 +78,11 @@ constexpr int regrouped_quad_input(int quad, int byte) {
 // The length of `Activations::words` for a block of a token.
 constexpr int words_in_block(Route route) {
   return is_int8(route) ? kQuads : route == Route::kGemvW4 ? kBlock : kBlock / 2;
+}
+
+// The length of `Activations::scales` for a block of a token.
+inline int scales_in_block(Route route, const Weight& weight) {
+  return route == Route::kGemvW4 ? 1 : weight.scales.segments();
 }
 
 // The length of `Activations::integer_sums` for a block of a token.

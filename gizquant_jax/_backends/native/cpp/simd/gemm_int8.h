@@ -34,11 +34,12 @@ struct Int8Microkernel {
       for (int token = 0; token < kTokens; ++token) {
         const int64_t place = first_token + token;
         const int32_t excess = Weights::kBias * panel.x.integer_sums[place * segments + segment];
+        const float input_scale = panel.x.scales[place * segments + segment];
         GIZQUANT_UNROLL
         for (int vector = 0; vector < kPanelVectors; ++vector) {
           float* sums = panel.sums + place * kPanelRows + vector * kLanes;
           Floats scale = load_factor(panel, panel.scales, 4 * length * segment, vector);
-          Floats product = to_floats(partial[token][vector] - excess) * panel.x.scales[place];
+          Floats product = to_floats(partial[token][vector] - excess) * input_scale;
           store(sums, multiply_add(product, scale, load<Floats>(sums)));
         }
       }

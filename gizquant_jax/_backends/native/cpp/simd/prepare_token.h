@@ -32,10 +32,10 @@ GIZQUANT_INLINE float int8_scale(const float* values, int64_t count) {
   return std::max(largest_magnitude(values, count) / 127, FLT_MIN);
 }
 
-// Writes a block's INT8 numbers, and replaces its values by what those stand for.
-GIZQUANT_INLINE void round_block(float* values, float scale, int32_t* numbers) {
+// Writes the INT8 numbers, and replaces the values by what those stand for.
+GIZQUANT_INLINE void round_inputs(float* values, int count, float scale, int32_t* numbers) {
   const bool is_finite = std::isfinite(scale);  // Otherwise the scale itself makes the result NaN.
-  for (int input = 0; input < kBlock; input += kLanes) {
+  for (int input = 0; input < count; input += kLanes) {
     const Floats whole = is_finite ? round_to_even(load<Floats>(values + input) / scale) : Floats{};
     store(numbers + input, to_ints(whole));
     store(values + input, whole * scale);
@@ -104,14 +104,21 @@ inline void prepare_token(const Product& product, const Rotation& rotation, Roun
   } else if (rotation.kind == RotationKind::kRegularHadamard) {
     rotate_regular(row, weight.columns, rotation.size);
   }
-  float scale = rounding == Rounding::kInt8ByToken ? int8_scale(row, weight.columns) : 0;
+  const bool by_token = rounding == Rounding::kInt8ByToken;
+  const bool rounds = by_token || rounding == Rounding::kInt8ByGroup;
+  const float token_scale = by_token ? int8_scale(row, weight.columns) : 0;
+  // As `inputs_sharing_a_scale` in `_formats/activations.py`.
+  const int sharing = weight.scales.segment_bits >= 4 ? 1 << weight.scales.segment_bits : kBlock;
+  // With multipliers, the int8 weights are rounded products, which have no `int8_unit`.
+  const float unit = weight.multipliers.present() ? 1 : weight.levels.int8_unit;
   for (int64_t block = 0; block < weight.columns / kBlock; ++block) {
     float* values = row + block * kBlock;
     const int64_t place = block * x.tokens + token;
     int32_t numbers[kBlock];
-    if (rounding == Rounding::kInt8ByBlock) scale = int8_scale(values, kBlock);
-    if (rounding == Rounding::kInt8ByBlock || rounding == Rounding::kInt8ByToken) {
-      round_block(values, scale, numbers);
+    for (int first = 0; rounds && first < kBlock; first += sharing) {
+      const float scale = by_token ? token_scale : int8_scale(values + first, sharing);
+      round_inputs(values + first, sharing, scale, numbers + first);
+      if (is_int8(product.route)) x.scales[(place * kBlock + first) / sharing] = scale * unit;
     }
     if (is_int8(product.route)) {
       const int segments = weight.scales.segments();
@@ -120,8 +127,6 @@ inline void prepare_token(const Product& product, const Rotation& rotation, Roun
       } else {
         store_quads<64>(numbers, x.words + place * kQuads);
       }
-      // With multipliers, the int8 weights are rounded products, which have no `int8_unit`.
-      x.scales[place] = weight.multipliers.present() ? scale : scale * weight.levels.int8_unit;
       sum_segments<Ints>(numbers, weight.scales, x.integer_sums + place * segments);
     } else if (product.route == Route::kGemvW4) {
       x.scales[place] =

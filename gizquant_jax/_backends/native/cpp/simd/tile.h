@@ -38,7 +38,7 @@ inline Activations block_of(const Product& product, int64_t block) {
   const int64_t place = block * x.tokens;
   if (x.values) x.values += place * kBlock;
   if (x.words) x.words += place * words_in_block(product.route);
-  if (x.scales) x.scales += place;
+  if (x.scales) x.scales += place * scales_in_block(product.route, product.weight);
   if (x.integer_sums)
     x.integer_sums += place * integer_sums_in_block(product.route, product.weight);
   if (x.sums) x.sums += place * product.weight.offset_array().segments();
