@@ -7,6 +7,7 @@ PARTS = {
     "cpu": "products, encoders, errors, conversion and memory on this CPU",
     "generate": "SmolLM2's tokens a second beside llama.cpp, and the time to the first token",
     "cache": "KL with each KV cache, beside llama.cpp's",
+    "memory": "peak memory and time of the commands for SmolLM2-1.7B, and for a random 8B model",
     "scaling": "memory, time and downloads at a usual size and at ten times it",
     "embeddings": "all-MiniLM-L6-v2 in ONNX, beside onnxruntime's quantizer",
     "quality": "KL against bits for gpt2 and SmolLM2, beside the peers, with a plot",
@@ -24,18 +25,26 @@ parser.add_argument(
     "only", nargs="*", help="run only the sections, rows or formats with these words"
 )
 parser.add_argument(
-    "--test", type=Path, help="quality, cache, embeddings, training: the text to measure on"
+    "--test",
+    type=Path,
+    help="quality, cache, memory, embeddings, training: the text to measure on",
 )
 parser.add_argument("--calibration", type=Path, help="quality, training: the text to learn from")
 parser.add_argument(
     "--keep",
     type=Path,
-    help="generate, cache: a folder for converted models, which later runs reuse",
+    help="generate, cache, memory: a folder for converted models, which later runs reuse",
 )
 arguments = parser.parse_intermixed_args()
 if arguments.part != "gpu":
     os.environ["JAX_PLATFORMS"] = "cpu"
-if not arguments.test and arguments.part in ("quality", "cache", "embeddings", "training"):
+if not arguments.test and arguments.part in (
+    "quality",
+    "cache",
+    "memory",
+    "embeddings",
+    "training",
+):
     parser.error("--test is needed")
 if not arguments.calibration and arguments.part in ("quality", "training"):
     parser.error("--calibration is needed")

@@ -79,6 +79,23 @@ def linear():
         )
 
 
+def many_tokens():
+    """`linear` with 1,500 tokens at whisper-tiny's shapes, beside the fastest dense float32 form"""
+    for outputs, inputs in ((384, 384), (1536, 384), (384, 1536)):
+        w, x = jnp.asarray(gaussian(outputs, inputs)), jnp.asarray(gaussian(1500, inputs))
+        forms = dense_forms(w)
+        calls = {
+            n: functools.partial(jax.jit(form), x, weight) for n, (form, weight) in enumerate(forms)
+        }
+        calls["q4"] = functools.partial(jax.jit(gq.linear), x, gq.encode(w, "q4"))
+        times = medians(calls, 40)
+        ratio = min(times[n] for n in range(len(forms))) / times["q4"]
+        print(
+            f"  {outputs} x {inputs}: {1e3 * times['q4']:.2f} ms, {ratio:.2f}x",
+            verdict(ratio, least=1),
+        )
+
+
 def compare_with_dense(w, weights):
     """`weights` has a packed `w` and its target at one token, by name."""
     forms = [(jax.jit(form), weight) for form, weight in dense_forms(w)]
@@ -235,7 +252,7 @@ def loading():
 
 def main(arguments):
     print(f"Timed on this CPU, with jax {jax.__version__}.")
-    for section in (linear, hub, trellis, experts, encoders, errors, convert, loading):
+    for section in (linear, many_tokens, hub, trellis, experts, encoders, errors, convert, loading):
         if not arguments.only or section.__name__ in arguments.only:
             print(f"{section.__doc__}:", flush=True)
             section()
