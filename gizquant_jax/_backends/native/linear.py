@@ -20,6 +20,7 @@ from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._formats.scalar import known_factors
 
 _FACTOR_DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8")
+_LONGEST_CHEAP_GROUP = 32
 
 
 class Rounding(enum.StrEnum):
@@ -39,6 +40,19 @@ def unsupported(scheme: Format) -> str | None:
     if decoding.is_scalar and decoding.factors and has_rotation:
         return None
     return f"{scheme.name} has no form that the native kernels read"
+
+
+def suits_int8(q: Quantized) -> bool:
+    """Whether INT8 activations make this weight's products faster, and cost a model little.
+
+    An outlier coarsens all inputs that share its scale, unless a rotation has spread it out.
+    """
+    if activations.has_int8_codebook(q.scheme):
+        return True
+    if q.codebook is not None or q.scheme.decoding.on_int8_grid or q.scheme.decoding.two_sided:
+        return False
+    has_int8_levels = level_options(q, _centre(q.scheme), rounds_table=False).int8_steps > 0
+    return has_int8_levels and activations.inputs_sharing_a_scale(q.scheme) <= _LONGEST_CHEAP_GROUP
 
 
 def _centre(scheme: Format) -> int:
