@@ -12,11 +12,18 @@ import jax
 import gizquant_jax as gq
 from benchmarks import chips
 from benchmarks.common import verdict
+from gizquant_jax.models._architectures import LLAMA
+from gizquant_jax.models._compiling import compiled
+from gizquant_jax.models._config import Config
+from gizquant_jax.models._decoder import built_in
+from gizquant_jax.models._protocol import Span, chained
 from gizquant_jax.pallas.gpu import assembly, matmul, schedule
 from gizquant_jax.pallas.gpu_target import GpuTarget
 
 TOKENS, OUTPUTS, INPUTS = 16, 8192, 28672
-FORMATS = ("q4", "k4", "w4", "uint4:block_size=128", "nf4", "mxfp4", "nvfp4", "t4")
+BLOCK = "block"
+"""In place of a format, this counts the launches of a decoder's whole block."""
+FORMATS = ("q4", "k4", "w4", "uint4:block_size=128", "nf4", "mxfp4", "nvfp4", "t4", BLOCK)
 """Unless others are named."""
 
 MOST_INSTRUCTIONS = {"q4": 3.5, "k4": 4.68, "w4": 5.54}
@@ -74,6 +81,29 @@ def report(chip: str, format: str, dump: Path) -> None:
     print(f"{chip} {format}:", "; ".join(map(str.strip, findings)), flush=True)
 
 
+def report_block(chip: str) -> None:
+    """One token through a block of SmolLM2-1.7B in q4, with a q8 cache."""
+    width, hidden, heads = 2048, 8192, 32
+    config = Config(LLAMA, 1, width, hidden, heads, heads, width // heads, 8192, 1e-5)
+    shapes = {f"attn_{name}": (width, width) for name in ("q", "k", "v", "output")}
+    shapes |= {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
+    params = {
+        f"{name}.weight": chips.abstract_weight("q4", *shape, chip)
+        for name, shape in shapes.items()
+    }
+    norm = jax.ShapeDtypeStruct((width,), "bfloat16")
+    params |= {"attn_norm.weight": norm, "ffn_norm.weight": norm}
+    decoder, one = built_in(config), jax.ShapeDtypeStruct((1,), "int32")
+    cache = jax.eval_shape(lambda: decoder.cache(0, 1, 1024, "q8"))
+    x = jax.ShapeDtypeStruct((1, 1, width), "bfloat16")
+    block = compiled(chained(decoder.blocks[0]))
+    hlo = chips.compile_for(chip, block, params, x, Span(one, one), cache).as_text()
+    # `generate` donates the cache, and so has none of these copies.
+    launches = [launch for launch in chips.launches(hlo) if not launch.endswith(" copy")]
+    products = sum(launch.endswith("custom-call") for launch in launches)
+    print(f"{chip} block: {len(launches)} launches, of which {products} are products", flush=True)
+
+
 def report_chip(chip: str, formats: list[str]) -> None:
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program dumps nothing.
     with tempfile.TemporaryDirectory() as dump:
@@ -81,7 +111,10 @@ def report_chip(chip: str, formats: list[str]) -> None:
             MOSAIC_GPU_DUMP_TO=dump, MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_SASS="1"
         )
         for format in formats:
-            report(chip, format, Path(dump))
+            if format == BLOCK:
+                report_block(chip)
+            else:
+                report(chip, format, Path(dump))
             for path in Path(dump).iterdir():
                 path.unlink()
 
