@@ -54,9 +54,9 @@ ROWS = {
         "plain": {"q4": None},
         **dict.fromkeys(LLAMA_CPP, dict.fromkeys(("IQ4_XS", "Q4_K"))),
     },
-    # No setting was chosen on this one.
     "SmolLM2-1.7B": {
-        "8 windows": dict.fromkeys(("q4", "t4")),
+        "no gradients": {"q4": None},
+        "8 windows": {"t4": None},
         "quick": {"t3": None},
         "llama.cpp, imatrix": dict.fromkeys(("Q3_K", "Q4_K")),
     },
