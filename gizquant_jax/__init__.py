@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles, training
+    from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles, torch, training
     from gizquant_jax._attention.cache import KVCache, attention
     from gizquant_jax._backends.dispatch import Plan
     from gizquant_jax._convert.api import convert
@@ -76,7 +76,8 @@ __all__ = sorted([*_SUBMODULES, *(name for names in _HOMES.values() for name in 
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
+    # `torch` is not in `__all__`, since `import *` would put it in place of PyTorch.
+    if name in (*_SUBMODULES, "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names:
@@ -86,4 +87,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted([*__all__, "torch"])

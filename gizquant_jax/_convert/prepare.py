@@ -11,6 +11,7 @@ from gizquant_jax._io import experts, writing
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax._io.compressed_tensors import writer as compressed_tensors
 from gizquant_jax.errors import GizquantError
+from gizquant_jax.torch import _extra
 
 
 def prepare(
@@ -24,10 +25,20 @@ def prepare(
     return checkpoint, {old: new for old, new in aliases.items() if new in checkpoint.entries}
 
 
+def _runs_through_transformers(checkpoint: Checkpoint, options: Options) -> bool:
+    """Whether this conversion will run the model, and by transformers' code."""
+    from gizquant_jax.models import _routes
+
+    is_kept = any(entry.packed for entry in checkpoint.entries.values()) and not options.asks_to_round
+    runs = options.calibrate or options.budgeted or (options.calibrates_quickly and not is_kept)
+    return bool(runs) and not _extra.missing() and _routes.needs_transformers(checkpoint)
+
+
 def _with_stacked_experts(
     checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
 ) -> tuple[Checkpoint, dict[str, str]]:
-    members = experts.members_of_stacks(checkpoint)
+    of_any_model = _runs_through_transformers(checkpoint, options)
+    members = experts.members_of_stacks(checkpoint, of_any_model)
     needs_stacks = options.calibrate or options.budgeted or writing.container_of(output) == "gguf"
     stack_names = {name: stack for stack, names in members.items() for name in names}
     index = NameIndex(stack_names)
@@ -39,7 +50,7 @@ def _with_stacked_experts(
                 raise GizquantError(f"{cause}, which here are one stack; make it match them all")
             progress.note(f"{cause}, so they are not stacked, and may not run in `generate`")
             return checkpoint, {}
-    return experts.stacked(checkpoint), stack_names
+    return experts.stacked(checkpoint, of_any_model), stack_names
 
 
 def as_written(checkpoint: Checkpoint, options: Options) -> Checkpoint:

@@ -122,6 +122,8 @@ class Checkpoint:
     gguf_keys: GGUFKeys = dataclasses.field(default_factory=dict)
     graph: Any = None
     """The ONNX model that the entries belong to."""
+    stacks: frozenset[str] = frozenset()
+    """The entries that `experts.stacked` made, in a model whose files never hold such stacks."""
 
     def sidecar_file(self, name: str) -> Path | None:
         return next((path for path in self.sidecar_files if path.name == name), None)

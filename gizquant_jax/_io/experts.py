@@ -19,7 +19,8 @@ from gizquant_jax._io.checkpoint import Checkpoint, Entry, require
 from gizquant_jax._ops.definitions import reordered
 from gizquant_jax.errors import GizquantError
 
-_PROJECTIONS = {"mixtral": ("w1", "w3", "w2"), "qwen3_moe": ("gate_proj", "up_proj", "down_proj")}
+_USUAL_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_PROJECTIONS = {"mixtral": ("w1", "w3", "w2"), "qwen3_moe": _USUAL_PROJECTIONS}
 """Each model type's names for the gate, up and down projections."""
 _PROJECTION = r"(?:gate_proj|up_proj|down_proj|w[123])\.(?:weight|bias)"
 _SEPARATE = re.compile(rf"(.*\.experts)\.(0|[1-9]\d*)\.({_PROJECTION})")
@@ -37,14 +38,25 @@ def _is_mixture(checkpoint: Checkpoint) -> bool:
 def stacks_in(checkpoint: Checkpoint) -> list[str]:
     """The names of its stacks of experts, which are `[experts, outputs, inputs]`."""
     names = [name for name in checkpoint.entries if _STACK.fullmatch(name)]
-    return names if names and _is_mixture(checkpoint) else []
+    if names and _is_mixture(checkpoint):
+        return names
+    return [name for name in names if name in checkpoint.stacks]
 
 
-def members_of_stacks(checkpoint: Checkpoint) -> dict[str, list[str]]:
+def member_name(stack: str, index: int) -> str:
+    head, _, tail = stack.rpartition(".experts.")
+    return f"{head}.experts.{index}.{tail}"
+
+
+def stack_name(member: str) -> str:
+    return re.sub(r"\.experts\.\d+\.", ".experts.", member)
+
+
+def members_of_stacks(checkpoint: Checkpoint, of_any_model: bool = False) -> dict[str, list[str]]:
     """For each stack that `stacked` would make, the names of its tensors in order."""
-    if not _is_mixture(checkpoint):
+    if not of_any_model and not _is_mixture(checkpoint):
         return {}
-    own_names = _PROJECTIONS[checkpoint.config["model_type"]]
+    own_names = _PROJECTIONS.get(str(checkpoint.config.get("model_type")), _USUAL_PROJECTIONS)
     by_index: dict[str, dict[int, str]] = defaultdict(dict)
     for name in (*checkpoint.entries, *checkpoint.ties):
         if match := _SEPARATE.fullmatch(name):
@@ -55,7 +67,7 @@ def members_of_stacks(checkpoint: Checkpoint) -> dict[str, list[str]]:
             raise GizquantError(f"{stack!r} lacks expert {missing[0]}; download the model again")
         stacks[stack] = [members[index] for index in sorted(members)]
     for match in filter(None, map(_MLX_STACK.fullmatch, checkpoint.entries)):
-        projection = own_names[("gate_proj", "up_proj", "down_proj").index(match[2])]
+        projection = own_names[_USUAL_PROJECTIONS.index(match[2])]
         stacks.setdefault(f"{match[1]}.experts.{projection}.weight", []).append(match[0])
     for stack, names in stacks.items():
         if stack in checkpoint.entries or (len(names) > 1 and _MLX_STACK.fullmatch(names[-1])):
@@ -63,9 +75,12 @@ def members_of_stacks(checkpoint: Checkpoint) -> dict[str, list[str]]:
     return stacks
 
 
-def stacked(checkpoint: Checkpoint) -> Checkpoint:
-    """The same model with its experts stacked. Packed ones stay packed."""
-    members = members_of_stacks(checkpoint)
+def stacked(checkpoint: Checkpoint, of_any_model: bool = False) -> Checkpoint:
+    """The same model with its experts stacked. Packed ones stay packed.
+
+    By default, only the mixtures that the built-in decoder runs are changed.
+    """
+    members = members_of_stacks(checkpoint, of_any_model)
     stack_of = {name: stack for stack, names in members.items() for name in names}
     entries: dict[str, Entry] = {}
     for name, entry in checkpoint.entries.items():
@@ -85,7 +100,8 @@ def stacked(checkpoint: Checkpoint) -> Checkpoint:
             entries[stack] = _stack(dict(zip(members[stack], tensors, strict=True)))
     ties = {alias: name for alias, name in checkpoint.ties.items() if alias not in stack_of}
     paths = {name: path for name, path in checkpoint.paths.items() if name not in stack_of}
-    return dataclasses.replace(checkpoint, entries=entries, ties=ties, paths=paths)
+    stacks = checkpoint.stacks | frozenset(() if _is_mixture(checkpoint) else members)
+    return dataclasses.replace(checkpoint, entries=entries, ties=ties, paths=paths, stacks=stacks)
 
 
 def _described(entry: Entry) -> str:
@@ -129,15 +145,14 @@ def separated(checkpoint: Checkpoint, packed_too: bool) -> Checkpoint:
     stacks = set(stacks_in(checkpoint))
     entries: dict[str, Entry] = {}
     for name, entry in checkpoint.entries.items():
-        if name not in stacks or (entry.packed and not packed_too):
+        if name not in stacks or (entry.packed and not packed_too and name not in checkpoint.stacks):
             entries[name] = entry
             continue
         spec = jax.tree.map(lambda leaf: leaf.update(shape=leaf.shape[1:]), entry.spec)
         read_expert = _reader_of_experts(entry)
         for index in range(entry.spec.shape[0]):
-            expert_name = _STACK.sub(rf"\1.{index}.\2", name)
-            entries[expert_name] = Entry(spec, functools.partial(read_expert, index))
-    return dataclasses.replace(checkpoint, entries=entries)
+            entries[member_name(name, index)] = Entry(spec, functools.partial(read_expert, index))
+    return dataclasses.replace(checkpoint, entries=entries, stacks=frozenset())
 
 
 def _reader_of_experts(entry: Entry) -> Callable[[int], Any]:

@@ -39,6 +39,11 @@ def read(source: Source, *, headers_only: bool = False) -> Checkpoint:
     return checkpoint if download.complete else _downloading_on_read(checkpoint, source)
 
 
+def read_alone(path: Path) -> Checkpoint:
+    """One file of weights, whatever lies beside it."""
+    return _read_weights(path, ())
+
+
 def _local_files(path: Path) -> tuple[Path, list[Path]]:
     """The file that holds or lists the weights, and its sidecar files."""
     if not path.is_dir() and not file_names.has_sidecars(path.name):

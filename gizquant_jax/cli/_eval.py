@@ -27,12 +27,14 @@ from gizquant_jax.cli import _params
 @_params.activations_option
 @click.option("--cache", type=_params.cache_format, help="Measure with a KV cache in this format.")
 @_params.tokenizer_option
+@_params.adapters_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def evaluate(
     model: str,
     against: str | None,
     text: str,
     tokenizer: str | None,
+    adapters: str | None,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -42,7 +44,7 @@ def evaluate(
     from gizquant_jax._convert.progress import Progress
     from gizquant_jax.models._model import on_disk
 
-    loaded = models.load(model, tokenizer=tokenizer)
+    loaded = models.load(model, tokenizer=tokenizer, adapters=adapters)
     original = None if against is None else on_disk(against, tokenizer=tokenizer)
     scores = models.evaluate(
         loaded,

@@ -78,6 +78,7 @@ _SHARED_OPTIONS = [
     ),
     _params.activations_option,
     _params.tokenizer_option,
+    _params.adapters_option,
 ]
 
 
@@ -93,7 +94,7 @@ def _load(model: str, tokenizer: str | None, settings: dict[str, Any]) -> tuple[
     from gizquant_jax.models._generation_config import choices_of
 
     _compile_cache.enable()
-    loaded = models.load(model, tokenizer=tokenizer)
+    loaded = models.load(model, tokenizer=tokenizer, adapters=settings.pop("adapters"))
     chosen = {name: settings[name] for name in _CHOICES}
     choices = choices_of(loaded, settings["generation_config"], **chosen)
     for name in ("top_k", "top_p"):

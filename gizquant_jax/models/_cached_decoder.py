@@ -44,6 +44,7 @@ class Runner(NamedTuple):
     decoder: Decoder
     activations: Activations
     choice: dispatch.Choice
+    """Never read. A trace reads the backend from the environment, so another needs a new one."""
     on_cpu: bool
 
     def embed(self, outer: Params, tokens: Array, span: Span) -> Array:
@@ -82,7 +83,7 @@ def step(
     return State(caches, sampler, picked.tokens, state.positions + 1, state.has_ended), picked
 
 
-def _steps(
+def _loop(
     runner: Runner, outer: Params, blocks: Sequence[Params], state: State, most: Array, ends: Array
 ) -> tuple[State, Array, Picked]:
     """Up to `most` steps, until all sequences have ended. Returns their number, and their picks."""
@@ -225,7 +226,7 @@ class CachedDecoder:
         while count and not has_ended.all():
             start = time.perf_counter()
             if self._is_one_program:
-                sampler, picks = self._steps(
+                sampler, picks = self._next_picks(
                     sampler, latest.tokens, has_ended, min(at_once, count), ends
                 )
             else:
@@ -238,7 +239,7 @@ class CachedDecoder:
                 has_ended = has_ended | np.isin(latest.tokens, ends)
                 yield latest
 
-    def _steps(
+    def _next_picks(
         self, sampler: Sampler, tokens: Array, has_ended: np.ndarray, most: int, ends: Sequence[int]
     ) -> tuple[Sampler, list[Picked]]:
         """What follows the latest `tokens`, from one call."""
@@ -246,8 +247,8 @@ class CachedDecoder:
         self.reserve(len(tokens), int(lengths.max()) + 1)
         limits = np.int32(min(most, self._capacity - lengths.max())), np.array(ends, np.int32)
         state = State(self._caches, sampler, *jax.device_put((tokens, lengths, has_ended)))
-        steps = _outermost(_steps, self._runner.on_cpu, static_argnums=0, donate_argnums=3)
-        state, *outputs = steps(self._runner, self._outer, self._blocks, state, *limits)
+        loop = _outermost(_loop, self._runner.on_cpu, static_argnums=0, donate_argnums=3)
+        state, *outputs = loop(self._runner, self._outer, self._blocks, state, *limits)
         self._caches, (made, picks) = state.caches, jax.device_get(outputs)
         for row, sequence in enumerate(self.sequences):
             sequence += [int(tokens[row]), *picks.tokens[: made - 1, row].tolist()]

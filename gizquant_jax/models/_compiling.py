@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +20,18 @@ from gizquant_jax._tracing.dot_general import DotGeneral
 from gizquant_jax._tracing.lazy_weight import LazyWeight
 from gizquant_jax._tracing.product import Product
 from gizquant_jax._transforms.fuse import Fuser
-from gizquant_jax.errors import GizquantError
+from gizquant_jax.errors import error_context
 
 Activations = Literal["int8", "float"] | None
 """What packed products multiply by. None is INT8 wherever that is faster and costs little."""
 
 
-def check_activations(activations: Activations) -> None:
-    if activations is not None and activations not in get_args(get_args(Activations)[0]):
-        raise GizquantError(f'activations is None, "int8" or "float", not {activations!r}')
+def rounding_of(activations: Activations) -> Literal["int8"] | None:
+    """What the caller has asked for, as `linear` takes it. Anything else is refused."""
+    rounding = None if activations == "float" else activations
+    with error_context('besides "float"'):
+        ops.check_activations(rounding)
+    return rounding
 
 
 def of_head(activations: Activations) -> Activations:
@@ -40,7 +43,7 @@ class _DecoderFuser(Fuser):
     """It also serves dense weights where XLA's CPU would read or convert more than it needs."""
 
     def __init__(self, activations: Activations) -> None:
-        super().__init__(False, None, "int8" if activations == "int8" else None)
+        super().__init__(False, None, rounding_of(activations))
         self.chooses_activations = activations is None
 
     def activations_for(self, q: Quantized) -> Literal["int8"] | None:

@@ -1,11 +1,16 @@
 """The records that describe a decoder: its family, and its sizes and settings."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gizquant_jax.errors import GizquantError
+from gizquant_jax.models._protocol import Decoder
 from gizquant_jax.models._rope import UNSCALED, Scaling, frequencies
+
+if TYPE_CHECKING:
+    from gizquant_jax.torch._weights import Weights
 
 IN_PAIRS = "_in_pairs.weight"
 """Ends the name of a trellis weight for queries or keys whose rows had to stay in GGUF's order."""
@@ -109,3 +114,25 @@ class Config:
     def frequencies(self) -> np.ndarray:
         """The angle per position of each rotary pair."""
         return frequencies(self.rope_base, self.head_size) / np.array(self.rope_scaling.divisors)
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformersConfig:
+    """In place of a `Config`, for a model that runs through transformers' code."""
+
+    architecture: str
+    """Its `model_type`."""
+    layers: int
+    width: int
+    context: int
+    vocabulary: int
+    decoder: Decoder = dataclasses.field(repr=False)
+    weights: "Weights" = dataclasses.field(repr=False)
+    layers_path: str = dataclasses.field(repr=False)
+    """Of the module's list of layers."""
+
+    def part_of(self, name: str, layer: int | None = None) -> str:
+        """One of transformers' names as it is in `Model.params`, which has the layers in "blk"."""
+        if name.startswith(f"{self.layers_path}."):
+            return "blk" + name.removeprefix(self.layers_path)
+        return name if layer is None else f"blk.{layer}.{name}"

@@ -4,16 +4,16 @@ Parameters have GGUF's names: `params["token_embd.weight"]`, `params["blk"][0]["
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gizquant_jax._attention import cache as kv_cache
 from gizquant_jax._attention.cache import KVCache
-from gizquant_jax._attention.pages import PAGE_TOKENS, CacheFormat
+from gizquant_jax._attention.pages import CacheFormat
+from gizquant_jax.models import _lora
+from gizquant_jax.models._cached_attention import attend_to_cache
 from gizquant_jax.models._config import IN_PAIRS, Config
 from gizquant_jax.models._protocol import Decoder, Params, Span, Sublayer, positions_of
 
@@ -24,6 +24,19 @@ _INPUTS_LAST = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
 def _with_bias(params: Params, name: str, y: Array) -> Array:
     bias = params.get(f"{name}.bias")
     return y if bias is None else y + bias.astype(y.dtype)
+
+
+def _with_adapter(params: Params, name: str, x: Array, y: Array) -> Array:
+    if name + _lora.DOWN not in params:
+        return y
+    return y + _lora.of_inputs(params[name + _lora.DOWN], params[name + _lora.UP], x)
+
+
+def _lookup(params: Params, name: str, indices: Array) -> Array:
+    rows = jnp.take(params[f"{name}.weight"], indices, axis=0).astype(jnp.float32)
+    if name + _lora.DOWN not in params:
+        return rows
+    return rows + _lora.of_tokens(params[name + _lora.DOWN], params[name + _lora.UP], indices)
 
 
 def _norm(config: Config, params: Params, name: str, x: Array) -> Array:
@@ -40,7 +53,7 @@ def _linear(config: Config, params: Params, name: str, x: Array) -> Array:
     y = jnp.einsum("...i,io->...o" if config.inputs_first else "...i,oi->...o", x, weight)
     if in_pairs:
         y = y.reshape(*y.shape[:-1], -1, config.head_size // 2, 2).mT.reshape(y.shape)
-    return _with_bias(params, name, y)
+    return _with_adapter(params, name, x, _with_bias(params, name, y))
 
 
 def _rope(config: Config, x: Array, positions: Array) -> Array:
@@ -89,27 +102,6 @@ def _attend_within(config: Config, q: Array, k: Array, v: Array) -> Array:
     return mixed.reshape(batch, heads, tokens, -1).swapaxes(1, 2)
 
 
-def _attend_to_cache(
-    config: Config, q: Array, k: Array, v: Array, span: Span, cache: KVCache
-) -> tuple[Array, KVCache]:
-    def attend(cache: KVCache, step: tuple[Array, ...]) -> tuple[KVCache, Array]:
-        q, k, v, counts = step
-        cache = cache.append(k, v, counts=counts)
-        return cache, kv_cache.attention(q, cache, window=config.window)
-
-    batch, tokens = q.shape[:2]
-    size = 1 if span.one_by_one else tokens
-    if cache.format == "q4":  # In short steps, a query's nearest tokens are still exact.
-        size = math.gcd(size, PAGE_TOKENS // 2)
-    if size == tokens:
-        cache, mixed = attend(cache, (q, k, v, span.counts))
-        return mixed, cache
-    steps = (part.reshape(batch, -1, size, *part.shape[2:]).swapaxes(0, 1) for part in (q, k, v))
-    counts = jnp.clip(span.counts[None] - jnp.arange(0, tokens, size)[:, None], 0, size)
-    cache, mixed = lax.scan(attend, cache, (*steps, counts))
-    return mixed.swapaxes(0, 1).reshape(q.shape), cache
-
-
 def attention(
     config: Config, params: Params, x: Array, span: Span | None = None, cache: KVCache | None = None
 ) -> tuple[Array, KVCache | None]:
@@ -118,7 +110,7 @@ def attention(
     if span is None or cache is None:
         mixed = _attend_within(config, q, k, v)
     else:
-        mixed, cache = _attend_to_cache(config, q, k, v, span, cache)
+        mixed, cache = attend_to_cache(q, k, v, span, cache, window=config.window)
     return x + _linear(config, params, "attn_output", lax.collapse(mixed, 2)), cache
 
 
@@ -180,16 +172,17 @@ class _BuiltInDecoder:
         self.blocks = (sublayers,) * config.layers
 
     def embed(self, params: Params, tokens: Array, span: Span | None = None) -> Array:
-        x = jnp.take(params["token_embd.weight"], tokens, axis=0).astype(jnp.float32)
+        x = _lookup(params, "token_embd", tokens)
         if not self._config.family.rope:
             # Padding may lie past the last position, where a lookup would give NaN.
             positions = jnp.minimum(positions_of(span, tokens.shape[1]), self.context - 1)
-            x += jnp.take(params["position_embd.weight"], positions, axis=0)
+            x += _lookup(params, "position_embd", positions)
         return x
 
     def head(self, params: Params, x: Array) -> Array:
         weight = params.get("output.weight", params["token_embd.weight"]).astype(x.dtype)
-        return jnp.einsum("...i,oi->...o", _norm(self._config, params, "output_norm", x), weight)
+        normed = _norm(self._config, params, "output_norm", x)
+        return _with_adapter(params, "output", normed, jnp.einsum("...i,oi->...o", normed, weight))
 
     def cache(
         self,

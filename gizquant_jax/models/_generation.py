@@ -9,7 +9,7 @@ from gizquant_jax.errors import GizquantError
 from gizquant_jax.models._answers import Generation, generations_of
 from gizquant_jax.models._cached_decoder import CachedDecoder
 from gizquant_jax.models._chat import Messages
-from gizquant_jax.models._compiling import Activations, check_activations
+from gizquant_jax.models._compiling import Activations, rounding_of
 from gizquant_jax.models._generation_config import Choices, choices_of
 from gizquant_jax.models._model import Model, checked_tokens
 
@@ -127,7 +127,7 @@ def generate(  # type: ignore[misc]
         >>> pieces = gq.models.generate(model, "The capital of France is", max_tokens=1)
         >>> text = "".join(pieces)
     """
-    check_activations(activations)
+    rounding_of(activations)  # The model runs only later, as the text is read.
     check_format(cache)
     choices = choices_of(
         model,

@@ -42,7 +42,7 @@ def read(values: Mapping[str, Any]) -> Config:
             raise settings.unsupported(key)
     own_classes = settings.get("auto_map")  # The author's code may compute anything.
     if isinstance(own_classes, dict) and own_classes.keys() & _CLASSES_OF_THE_DECODER:
-        raise settings.unsupported("auto_map")
+        raise GizquantError(str(settings.unsupported("auto_map")))  # transformers lacks it too.
     settings.require("is_encoder_decoder", False)
     if not settings.get("is_causal", True):
         raise settings.unsupported("is_causal")

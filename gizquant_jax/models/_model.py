@@ -13,17 +13,17 @@ from jax.typing import ArrayLike
 
 from gizquant_jax import _trees
 from gizquant_jax._attention.pages import CacheFormat
-from gizquant_jax._io import atomic, experts, reading, writing
+from gizquant_jax._io import atomic, peft, reading, writing
 from gizquant_jax._io.checkpoint import Entry
 from gizquant_jax._io.placement import placed
 from gizquant_jax.errors import GizquantError, error_context
-from gizquant_jax.models import _chat, _decoder, _orientation, _saving, _tokenizer
-from gizquant_jax.models._compiling import Activations, check_activations, compiled, of_head
-from gizquant_jax.models._config import Config
+from gizquant_jax.models import _adapter_sites, _adapting, _chat, _orientation, _routes, _saving, _tokenizer
+from gizquant_jax.models._compiling import Activations, compiled, of_head
+from gizquant_jax.models._config import Config, TransformersConfig
 from gizquant_jax.models._finite import check_finite
 from gizquant_jax.models._origin import Origin
 from gizquant_jax.models._protocol import Decoder, Params, Span, chained, without_cache
-from gizquant_jax.models._tensor_names import EMBEDDINGS, roles_of
+from gizquant_jax.models._tensor_names import EMBEDDINGS
 from gizquant_jax.models._tokenizer import Tokenizer
 
 
@@ -34,7 +34,8 @@ class Model:
     Args:
         config: Its family and sizes, such as `config.architecture` and `config.context`.
         params: Arrays and packed weights, by their names in GGUF. `params["blk"]` lists the blocks.
-            Their axes and rows are in transformers' order, whatever the container was.
+            Their axes and rows are in transformers' order, whatever the container was. A model
+            that runs through transformers has that library's names, also within the blocks.
         tokenizer: Its `encode(text)` gives a list of tokens.
         chat_template: Reads the chat template. It is called only when one is needed, so that a
             broken one spoils nothing else.
@@ -46,7 +47,7 @@ class Model:
         ('gpt2', 2)
     """
 
-    config: Config
+    config: Config | TransformersConfig
     params: dict[str, Any] = dataclasses.field(repr=False)
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     chat_template: Callable[[], _chat.ChatTemplate] | None = dataclasses.field(
@@ -78,7 +79,7 @@ class Model:
                 "or `model.logits`"
             )
         if not isinstance(tokens, Array):
-            tokens = jnp.asarray(checked_tokens(self.decoder, params[EMBEDDINGS].shape[0], tokens))
+            tokens = jnp.asarray(checked_tokens(self.decoder, self._vocabulary_of(params), tokens))
         _check_token_array(self.decoder, tokens)
         x = self.decoder.embed(params, tokens)
         for sublayers, block in zip(self.decoder.blocks, params["blk"], strict=True):
@@ -136,7 +137,7 @@ class Model:
     @property
     def decoder(self) -> Decoder:
         """Its computation, without its weights."""
-        return _decoder.built_in(self.config)
+        return _routes.decoder_of(self.config)
 
     @property
     def outer(self) -> dict[str, Any]:
@@ -146,7 +147,12 @@ class Model:
     @property
     def vocabulary(self) -> int:
         """How many tokens have an embedding."""
-        return self.params[EMBEDDINGS].shape[0]
+        return self._vocabulary_of(self.params)
+
+    def _vocabulary_of(self, params: Params) -> int:
+        if isinstance(self.config, TransformersConfig):
+            return self.config.vocabulary
+        return params[EMBEDDINGS].shape[0]
 
     def logits(
         self,
@@ -181,18 +187,23 @@ class Model:
     ) -> Array:
         """`logits`, where `activations` means what it does to `generate`."""
         tokens = checked_tokens(self.decoder, self.vocabulary, tokens)
-        check_activations(activations)
         x = compiled(self.decoder.embed)(self.outer, tokens)
         batch, count = tokens.shape
         span = Span(np.zeros(batch, np.int32), np.full(batch, count, np.int32), one_by_one=True)
+        blocks = self.params["blk"]
+        if len(blocks) != len(self.decoder.blocks):
+            raise GizquantError(
+                f"`params` has {len(blocks)} blocks, and the model {len(self.decoder.blocks)}; "
+                "give it its own"
+            )
         for layer, sublayers in enumerate(self.decoder.blocks):
-            block = self.params["blk"][layer]
+            block = blocks[layer]
             if cache is None:
                 x = compiled(without_cache(chained(sublayers)), activations)(block, x)
             else:
                 empty = self.decoder.cache(layer, batch, count, cache)
                 x, _ = compiled(chained(sublayers), activations)(block, x, span, empty)
-            if isinstance(self.params["blk"], _BlocksOnDisk):
+            if isinstance(blocks, _BlocksOnDisk):
                 x.block_until_ready()  # So that this block is freed before the next is read.
             del block
         return compiled(self.decoder.head, of_head(activations))(self.outer, x)
@@ -204,6 +215,9 @@ class _BlocksOnDisk:
 
     source: str
     readers: list[dict[str, Callable[[], Any]]]
+
+    def __len__(self) -> int:
+        return len(self.readers)
 
     def __getitem__(self, layer: int) -> dict[str, Any]:
         with error_context(self.source):
@@ -251,13 +265,23 @@ def tensor_of(name: str, entry: Entry) -> Any:
     return placed(tensor)
 
 
-def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> Model:
-    """Open a GPT-2 or Llama-family model. Packed weights stay packed, and experts are stacked.
+def load(
+    source: reading.Source,
+    *,
+    tokenizer: reading.Source | None = None,
+    adapters: reading.Source | None = None,
+) -> Model:
+    """Open a causal language model. Packed weights stay packed, and experts are stacked.
+
+    GPT-2 and the Llama family have a built-in decoder. Any other model runs through transformers'
+    own code, which needs the extra `torch`.
 
     Args:
         source: A folder, a GGUF file or a hub id. A GGUF's own keys rule over files beside it.
             If it has scales for activations or the KV cache, a warning says that those stay floats.
         tokenizer: A tokenizer.json to use in place of the model's own.
+        adapters: The folder of a LoRA adapter of PEFT's. It is not merged: each layer that it
+            targets gets a `lora_A` and a `lora_B` among the parameters.
 
     Returns:
         The model, with its weights on the default device.
@@ -270,7 +294,19 @@ def load(source: reading.Source, *, tokenizer: reading.Source | None = None) -> 
         >>> gq.models.load("openai-community/gpt2").config.architecture
         'gpt2'
     """
-    return _opened(source, tokenizer, holds_blocks=True)
+    if adapters is None:
+        return _opened(source, tokenizer, holds_blocks=True)
+    with error_context(str(adapters)):
+        adapter = peft.read(reading.expanded(adapters))  # A wrong one is refused before the wait.
+    model = _opened(source, tokenizer, holds_blocks=True)
+    with error_context(str(adapters)):
+        parts = _trees.flatten(model.params)[0]
+        sites = _adapter_sites.of_model(model.config, parts)
+        return model.with_params(_nested(_adapting.adapted(parts, adapter, sites, tensor_of)))
+
+
+def _nested(parts: dict[str, Any]) -> dict[str, Any]:
+    return _trees.nest(parts, {part: _orientation.path_of(part) for part in parts})
 
 
 def on_disk(source: reading.Source, *, tokenizer: reading.Source | None = None) -> Model:
@@ -282,8 +318,8 @@ def _opened(source: reading.Source, tokenizer: reading.Source | None, holds_bloc
     checkpoint = reading.read(source)
     replacement = None if tokenizer is None else reading.expanded(tokenizer)
     with error_context(str(source)):
-        checkpoint = experts.stacked(checkpoint)
-        roles = roles_of(checkpoint)
+        checkpoint = _routes.stacked(checkpoint)
+        roles = _routes.roles_of(checkpoint)
         model_tokenizer = _tokenizer.of_checkpoint(checkpoint, replacement)
         config, parts = _orientation.parts_of(checkpoint, roles)
         read = functools.cache(tensor_of)  # Two parts may be one tensor.
@@ -301,7 +337,7 @@ def _opened(source: reading.Source, tokenizer: reading.Source | None, holds_bloc
             stacklevel=3,
         )
     read_template = functools.partial(_chat.template_of, checkpoint)
-    params = _trees.nest(tensors, {part: _orientation.path_of(part) for part in parts})
+    params = _nested(tensors)
     if not holds_blocks:
         params["blk"] = _BlocksOnDisk(str(source), params["blk"])
     return Model(config, params, model_tokenizer, read_template, origin=origin)

@@ -21,15 +21,17 @@ from gizquant_jax._ops import api as ops
 from gizquant_jax._trees import KeyPath
 from gizquant_jax.errors import DenseWarning
 from gizquant_jax.models._config import IN_PAIRS, Config
-from gizquant_jax.models._tensor_names import Roles
+from gizquant_jax.models._tensor_names import AnyConfig, Roles
 
 Parts = dict[str, Entry]
 """A decoder's tensors by their names in GGUF, oriented as in transformers."""
 
 
-def parts_of(checkpoint: Checkpoint, roles: Roles) -> tuple[Config, Parts]:
+def parts_of(checkpoint: Checkpoint, roles: Roles[AnyConfig]) -> tuple[AnyConfig, Parts]:
     """The decoder of a checkpoint, as if transformers had saved it. No value changes."""
     config = roles.config
+    if not isinstance(config, Config):
+        return config, {part: checkpoint.entries[name] for part, name in roles.names.items()}
     parts = {}
     for part, name in roles.names.items():
         entry = checkpoint.entries[name]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, GGUFKeys
-from gizquant_jax.models._config import Config
+from gizquant_jax.models._config import Config, TransformersConfig
 from gizquant_jax.models._gguf_config import ROPE_DIVISORS
 from gizquant_jax.models._tensor_names import Roles
 from gizquant_jax.models._tokenizer import Tokenizer
@@ -17,7 +17,7 @@ from gizquant_jax.models._tokenizer import Tokenizer
 class Origin:
     """It is all in memory, since the files may be gone or replaced when the model is saved."""
 
-    config: Config
+    config: Config | TransformersConfig
     tokenizer: Tokenizer | None
     names: dict[str, str]
     """The checkpoint's name for each part."""
@@ -29,13 +29,16 @@ class Origin:
     """The contents of the config, tokenizer and licence files, by name."""
     gguf_keys: GGUFKeys
     rope_divisors: np.ndarray | None
+    stacks: frozenset[str]
+    ignored: tuple[str, ...]
+    """As in `Checkpoint` and in `Roles`."""
 
     @classmethod
     def of(
         cls,
         checkpoint: Checkpoint,
         roles: Roles,
-        config: Config,
+        config: Config | TransformersConfig,
         tokenizer: Tokenizer | None = None,
         tokenizer_file: Path | None = None,
     ) -> "Origin":
@@ -54,6 +57,8 @@ class Origin:
             sidecars=sidecars,
             gguf_keys=checkpoint.gguf_keys,
             rope_divisors=None if divisors is None else divisors.read(),
+            stacks=checkpoint.stacks,
+            ignored=roles.ignored,
         )
 
     def restored(self, folder: Path) -> Checkpoint:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gguf import Keys
@@ -15,7 +16,7 @@ from gizquant_jax import _trees
 from gizquant_jax._io import experts, file_names, writing
 from gizquant_jax._io.checkpoint import CONFIG, Checkpoint, Entry
 from gizquant_jax.errors import DenseWarning, GizquantError, error_context
-from gizquant_jax.models import _gguf_config, _gguf_export, _hf_export, _orientation, _tokenizer
+from gizquant_jax.models import _gguf_config, _gguf_export, _hf_export, _lora, _orientation, _routes, _tokenizer
 from gizquant_jax.models._config import Config
 from gizquant_jax.models._finite import check_finite
 from gizquant_jax.models._orientation import Parts
@@ -37,7 +38,10 @@ def checkpoint_for(
         with error_context(str(output)):
             parts = _parts(params, origin)
             described = origin.restored(Path(folder))
-            if writing.is_folder(output):
+            if not isinstance(origin.config, Config):
+                checkpoint = _as_it_came(output, parts, origin, described, Path(folder))
+                checkpoint = experts.separated(checkpoint, separate_packed_experts)
+            elif writing.is_folder(output):
                 checkpoint = _for_transformers(parts, origin, described, Path(folder))
                 checkpoint = experts.separated(checkpoint, separate_packed_experts)
             elif writing.container_of(output) == "gguf":
@@ -56,6 +60,11 @@ def checkpoint_for(
 def _parts(params: Params, origin: Origin) -> Parts:
     parts = {}
     for part, tensor in _trees.flatten(params)[0].items():
+        if _lora.is_factor(part):
+            raise GizquantError(
+                "this model has an adapter, which its files have no place for; keep the adapter's "
+                "folder beside the model that was loaded without it"
+            )
         check_finite(part, tensor)
         with error_context(repr(part)):
             parts[part] = Entry.of(tensor)
@@ -80,7 +89,40 @@ def _narrowed(entry: Entry, dtype: np.dtype, tolerance: float) -> Entry:
 
 def _config(parts: Parts, origin: Origin) -> Config:
     """Adding a head to the parameters unties it, and removing it ties the embeddings."""
+    assert isinstance(origin.config, Config)
     return dataclasses.replace(origin.config, tied=HEAD not in parts)
+
+
+def _with_dtype(values: dict[str, Any], entries: Mapping[str, Entry]) -> dict[str, Any]:
+    """transformers rounds every tensor to the config's dtype, which would undo a small fine-tune."""
+    dtypes = {entry.spec.dtype.name for entry in entries.values() if not entry.packed}
+    dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+    return values | dict.fromkeys({"dtype", "torch_dtype"} & values.keys() or ["dtype"], dtype)
+
+
+def _as_it_came(
+    output: Path, parts: Parts, origin: Origin, described: Checkpoint, folder: Path
+) -> Checkpoint:
+    """A model that runs through transformers, with its tensors under their stored names."""
+    if not writing.is_folder(output):
+        raise GizquantError(
+            f"a {origin.config.architecture} model can only be saved as a folder; name one"
+        )
+    if odd := sorted(parts.keys() ^ origin.names.keys()):
+        raise GizquantError(f"{odd[0]!r} was added to the parameters, or removed; undo that")
+    entries = {name: parts[part] for part, name in origin.names.items()}
+    if origin.ignored:
+        warnings.warn(
+            f"{len(origin.ignored)} tensors that transformers does not load are left out, such as "
+            f"{origin.ignored[0]!r}",
+            stacklevel=1,
+        )
+    (folder / CONFIG).write_bytes(_hf_export.json_bytes(_with_dtype(described.config, entries)))
+    checkpoint = dataclasses.replace(
+        described, entries=entries, metadata={"format": "pt"}, stacks=origin.stacks
+    )
+    _routes.roles_of(checkpoint)  # It refuses parameters that do not fit the config.
+    return checkpoint
 
 
 def _for_transformers(
@@ -102,15 +144,11 @@ def _for_transformers(
         values = (values or _hf_export.config_values(config)) | _hf_export.token_ids(tokenizer)
         if has_gguf_tokenizer(described):
             files = _hf_export.tokenizer_files(tokenizer, described)
-    if config.tied != origin.config.tied:
+    if config != origin.config:
         values["tie_word_embeddings"] = config.tied
     if EMBEDDINGS in parts:
         values["vocab_size"] = parts[EMBEDDINGS].spec.shape[0]
-    # transformers rounds every tensor to the config's dtype, which would undo a small fine-tune.
-    dtypes = {entry.spec.dtype.name for entry in entries.values() if not entry.packed}
-    dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
-    values |= dict.fromkeys({"dtype", "torch_dtype"} & values.keys() or ["dtype"], dtype)
-    files[CONFIG] = _hf_export.json_bytes(values)
+    files[CONFIG] = _hf_export.json_bytes(_with_dtype(values, entries))
     for name, contents in files.items():
         (folder / name).write_bytes(contents)
     sidecar_files = tuple(folder / name for name in file_names.sidecars({*origin.sidecars, *files}))

@@ -9,6 +9,14 @@ from gizquant_jax.errors import GizquantError
 _LARGEST_FLOAT = 3e38
 
 
+class NotBuiltInError(GizquantError):
+    """A setting that the built-in decoders lack, and that transformers' own code may have."""
+
+    def __init__(self, setting: str) -> None:
+        self.cause = f"{setting} is not supported by the built-in GPT-2 and Llama-family decoders"
+        super().__init__(f"{self.cause}; use `gizquant_jax.fuse` with your own model code")
+
+
 def gguf_values(checkpoint: Checkpoint) -> dict[str, Any]:
     """A checkpoint's GGUF keys, without their types."""
     return {key: value for key, (_, value) in checkpoint.gguf_keys.items()}
@@ -71,7 +79,4 @@ class Settings:
         return GizquantError(f"{self.describe(key)} is not {expected}; correct it")
 
     def unsupported(self, key: str) -> GizquantError:
-        return GizquantError(
-            f"{self.describe(key)} is not supported by the built-in GPT-2 and Llama-family "
-            "decoders; use `gizquant_jax.fuse` with your own model code"
-        )
+        return NotBuiltInError(self.describe(key))

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from gizquant_jax._io.safetensors.methods.layers import is_for_activations
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _gguf_config, _hf_config
 from gizquant_jax.models._architectures import GPT2, MIXTRAL
-from gizquant_jax.models._config import Config
+from gizquant_jax.models._config import Config, TransformersConfig
 from gizquant_jax.models._settings import Settings, gguf_values
 
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
@@ -58,11 +58,12 @@ _MIXTRAL_MODULES = _LLAMA_MODULES | {
 }
 
 Shape = tuple[int, ...]
+AnyConfig = TypeVar("AnyConfig", bound=Config | TransformersConfig, covariant=True)
 
 
 @dataclasses.dataclass(frozen=True)
-class Roles:
-    config: Config
+class Roles(Generic[AnyConfig]):
+    config: AnyConfig
     names: dict[str, str]
     """The checkpoint's tensor for each part."""
     vocabulary: int
@@ -70,6 +71,10 @@ class Roles:
     """The entry of a tied head that is stored too, with the very same values."""
     activation_scales: tuple[str, ...] = ()
     """The tensors that say how to quantize activations or the KV cache, which we keep as floats."""
+    idle_parts: frozenset[str] = frozenset()
+    """Those that text does not pass through, such as an encoder of images."""
+    ignored: tuple[str, ...] = ()
+    """The tensors that transformers, too, leaves in the file, such as a layer for drafting."""
 
     def of_block(self, layer: int | None) -> dict[str, str]:
         """The names of one block's parts, or of those outside all blocks."""
@@ -80,7 +85,7 @@ class Roles:
         return {part.removeprefix(prefix): self.names[part] for part in parts}
 
 
-def roles_of(checkpoint: Checkpoint) -> Roles:
+def roles_of(checkpoint: Checkpoint) -> Roles[Config]:
     """The decoder that a checkpoint holds, once every tensor is seen to fit.
 
     Any experts must be stacked.

@@ -81,14 +81,15 @@ def _pack_head(
     model: DiskModel, calibration: Calibration, specs: Mapping[str, Quantized], store: ResumeStore
 ) -> None:
     """The head may be the embeddings too, so it is not moved to make up for drift."""
-    [part] = model.finders[model.head_index].linears
-    head = model.names_at(model.head_index)[part]
-    if head in specs and head not in store:
-        block, batches = model.block_at(model.head_index), calibration.drifted_batches
-        hessian = passes.hessians(block, [part], batches, calibration.repeats)[part]
-        entry = model.checkpoint.entries[head]
-        store.put(head, recode.recode(head, entry, specs[head], hessian=hessian))
-    # A tied model may store its head a second time. Readers prefer that copy, so it must match.
-    for copy in model.roles.copies_of_embeddings:
-        if head in store and copy in specs and specs[copy].scheme == specs[head].scheme:
-            store.put(copy, store.get(head))
+    names = model.names_at(model.head_index)
+    for part in model.finders[model.head_index].linears:
+        head = names[part]
+        if head in specs and head not in store:
+            block, batches = model.block_at(model.head_index), calibration.drifted_batches
+            hessian = passes.hessians(block, [part], batches, calibration.repeats)[part]
+            entry = model.checkpoint.entries[head]
+            store.put(head, recode.recode(head, entry, specs[head], hessian=hessian))
+        # A tied model may store its head a second time. Readers prefer that copy, so it must match.
+        for copy in model.roles.copies_of_embeddings:
+            if head in store and copy in specs and specs[copy].scheme == specs[head].scheme:
+                store.put(copy, store.get(head))

@@ -1,5 +1,6 @@
 """A decoder's formats under the budget of a conversion, which counts bytes in the output file."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from gizquant_jax._convert.blockwise.disk_model import DiskModel
 from gizquant_jax._convert.blockwise.sensitivities import measure_sensitivities
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.plan import ConversionPlan, Spec, abstract_entry, abstract_packed
+from gizquant_jax._convert.prepare import as_written
 from gizquant_jax._convert.resume import ResumeStore
 from gizquant_jax._formats.base import Format
 from gizquant_jax._formats.ggml import GGUF_FORMATS
@@ -66,7 +68,7 @@ def _available_bytes(
     assert options.size is not None
     unchanged = [entry for name, entry in checkpoint.entries.items() if name not in plan.specs]
     unchanged_bytes = sum(entry.nbytes for entry in unchanged)
-    return options.size - fixed_bytes - unchanged_bytes - _header_bound(checkpoint, container)
+    return options.size - fixed_bytes - unchanged_bytes - _header_bound(as_written(checkpoint, options), container)
 
 
 def _family_of(scheme: Format | None, options: Options) -> tuple[str, ...]:
@@ -107,6 +109,9 @@ def choose(
 
     `tokens()` gives the windows, which may take long. It is not called for a hopeless budget.
     """
+    # Text says nothing of a weight that it does not pass through, so that keeps its format.
+    used_names = model.used_names
+    plan = dataclasses.replace(plan, budgetable=[n for n in plan.budgetable if n in used_names])
     default_specs = {
         name: spec for name in plan.budgetable if _trees.is_packed(spec := plan.specs[name])
     }

@@ -18,14 +18,14 @@ from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax._transforms.find_linears import Finder, Linear, run_finder
 from gizquant_jax._transforms.taps import Block
 from gizquant_jax.errors import GizquantError
-from gizquant_jax.models import _chat, _decoder
+from gizquant_jax.models import _chat, _routes
 from gizquant_jax.models import _tokenizer as tokenizers
 from gizquant_jax.models._cached_decoder import CachedDecoder
 from gizquant_jax.models._evaluation import WINDOW, windows_of
 from gizquant_jax.models._model import checked_tokens, tensor_of
 from gizquant_jax.models._protocol import Decoder, without_cache
 from gizquant_jax.models._sampling import NOT_FINITE, Sampler
-from gizquant_jax.models._tensor_names import Roles, roles_of
+from gizquant_jax.models._tensor_names import Roles
 
 _SAMPLING_BATCH_SIZE = 16
 _SAMPLING_FORMAT = "int8:block_size=128"
@@ -61,8 +61,8 @@ class DiskModel:
     @classmethod
     def of(cls, checkpoint: Checkpoint, progress: Progress) -> "DiskModel":
         """Raises a `GizquantError` that says why, if the checkpoint is no model that we can run."""
-        roles = roles_of(checkpoint)
-        return cls(checkpoint, roles, _decoder.built_in(roles.config), progress)
+        roles = _routes.roles_of(checkpoint)
+        return cls(checkpoint, roles, _routes.decoder_of(roles.config), progress)
 
     def check_blocks_fit(self) -> None:
         for index in range(self.head_index):
@@ -85,7 +85,17 @@ class DiskModel:
 
     def names_at(self, index: int) -> dict[str, str]:
         """The checkpoint's name for each part of that block's parameters."""
-        return self.roles.of_block(self._steps[index][0])
+        return self._names_in(self._steps[index][0])
+
+    def _names_in(self, layer: int | None) -> dict[str, str]:
+        names = self.roles.of_block(layer)
+        return {part: name for part, name in names.items() if part not in self.roles.idle_parts}
+
+    @property
+    def used_names(self) -> set[str]:
+        """Those of all the tensors that text passes through."""
+        names = {name for index in range(self.head_index) for name in self.names_at(index).values()}
+        return names | set(self.roles.copies_of_embeddings)
 
     @functools.cached_property
     def finders(self) -> Sequence[Finder]:
@@ -104,7 +114,7 @@ class DiskModel:
     def _read_params(self, layer: int | None) -> dict[str, Array]:
         """A layer's parameters, or for None those outside all layers, in float32."""
         params = {}
-        for part, name in self.roles.of_block(layer).items():
+        for part, name in self._names_in(layer).items():
             params[part] = recode.to_float32(self.checkpoint.entries[name].read())
             if not jnp.isfinite(params[part]).all():
                 raise GizquantError(f"{name!r} has NaN or infinite values; mend the checkpoint")
@@ -154,7 +164,7 @@ class DiskModel:
         # Each token needs every weight, so sampling holds the whole model, in 8 bits.
         read = functools.cache(self._for_sampling)
         outer, *blocks = (
-            {part: read(name) for part, name in self.roles.of_block(layer).items()}
+            {part: read(name) for part, name in self._names_in(layer).items()}
             for layer in (None, *range(len(self.decoder.blocks)))
         )
         # Random first tokens spread the samples over many subjects.

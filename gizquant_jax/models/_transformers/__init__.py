@@ -1,0 +1,1 @@
+"""Any causal language model of transformers as a `Decoder`. It needs the extra `torch`."""

@@ -1,0 +1,93 @@
+"""A checkpoint as a `TransformersDecoder`, and the part that each of its tensors plays there."""
+
+import functools
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from gizquant_jax._io.checkpoint import Checkpoint
+from gizquant_jax.models._config import TransformersConfig
+from gizquant_jax.models._tensor_names import Roles
+from gizquant_jax.models._transformers.decoder import TransformersDecoder
+from gizquant_jax.models._transformers.survey import Survey, survey
+from gizquant_jax.torch import _pretrained
+from gizquant_jax.torch._weights import Weights
+
+CHECKED = frozenset(Path(__file__).with_name("checked.txt").read_text().split())
+"""The model types that the tests have compared with transformers."""
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+_CONTEXT_WITHOUT_LIMIT = 1 << 17
+
+
+def _rope_sections(config: Any) -> list[dict[str, Any]]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return [parameters, *(each for each in parameters.values() if isinstance(each, dict))]
+
+
+def _context(config: Any) -> int:
+    """LongRoPE changes the angles of all tokens once there are more than it was first trained on."""
+    limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
+    context = next((limit for limit in limits if limit and limit > 0), _CONTEXT_WITHOUT_LIMIT)
+    for rope in _rope_sections(config):
+        if rope.get("rope_type") == "longrope":
+            context = min(context, rope["original_max_position_embeddings"])
+    return context
+
+
+def _fix_dynamic_frequencies(module: Any) -> None:
+    """They change only past the context, by a branch that cannot be traced."""
+    for each in module.modules():
+        kind = getattr(each, "rope_type", None)
+        if kind == "dynamic":
+            each.rope_type = "default"
+        elif isinstance(kind, dict):
+            each.rope_type = {key: name.replace("dynamic", "default") for key, name in kind.items()}
+
+
+@functools.lru_cache(maxsize=4)
+def _described(weights: Weights) -> tuple[Survey, TransformersConfig]:
+    module = weights.module
+    _fix_dynamic_frequencies(module)
+    found = survey(weights)
+    context, width = _context(module.config.get_text_config()), math.prod(found.stages.token_shape)
+    decoder = TransformersDecoder(found, context, width)
+    decoder.check_is_causal()
+    config = TransformersConfig(
+        architecture=module.config.model_type,
+        layers=len(decoder.blocks),
+        width=width,
+        context=context,
+        vocabulary=min(found.vocabulary, module.get_input_embeddings().weight.shape[0]),
+        decoder=decoder,
+        weights=weights,
+        layers_path=found.stages.path,
+    )
+    return found, config
+
+
+def roles_of(checkpoint: Checkpoint) -> Roles:
+    """Any experts must be stacked."""
+    mapped = _pretrained.mapped(checkpoint, causal=True)
+    found, config = _described(mapped.weights)
+    if (model_type := checkpoint.config["model_type"]) not in CHECKED:
+        warnings.warn(
+            f"model_type = {model_type!r} runs through transformers {transformers.__version__}, "
+            "but is not among those whose results were checked; compare its logits with torch's",
+            stacklevel=1,
+        )
+    names = {}
+    for key, name in mapped.names.items():
+        names[config.part_of(key, found.layer_of.get(key))] = name
+    used = {*found.layer_of, *found.embed_keys, *found.head_keys}
+    return Roles(
+        config,
+        names,
+        config.vocabulary,
+        activation_scales=mapped.unplaced,
+        idle_parts=frozenset(mapped.names.keys() - used),
+        ignored=mapped.ignored,
+    )
