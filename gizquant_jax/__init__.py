@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from gizquant_jax import codebook, formats, models, onnx, rotation, rowblocks, tiles, torch, training
+    from gizquant_jax import (
+        codebook,
+        formats,
+        models,
+        onnx,
+        rotation,
+        rowblocks,
+        tiles,
+        torch,
+        training,
+    )
     from gizquant_jax._attention.cache import KVCache, attention
     from gizquant_jax._backends.dispatch import Plan
     from gizquant_jax._convert.api import convert

@@ -29,7 +29,9 @@ def _runs_through_transformers(checkpoint: Checkpoint, options: Options) -> bool
     """Whether this conversion will run the model, and by transformers' code."""
     from gizquant_jax.models import _routes
 
-    is_kept = any(entry.packed for entry in checkpoint.entries.values()) and not options.asks_to_round
+    is_kept = (
+        any(entry.packed for entry in checkpoint.entries.values()) and not options.asks_to_round
+    )
     runs = options.calibrate or options.budgeted or (options.calibrates_quickly and not is_kept)
     return bool(runs) and not _extra.missing() and _routes.needs_transformers(checkpoint)
 

@@ -145,7 +145,9 @@ def separated(checkpoint: Checkpoint, packed_too: bool) -> Checkpoint:
     stacks = set(stacks_in(checkpoint))
     entries: dict[str, Entry] = {}
     for name, entry in checkpoint.entries.items():
-        if name not in stacks or (entry.packed and not packed_too and name not in checkpoint.stacks):
+        if name not in stacks or (
+            entry.packed and not packed_too and name not in checkpoint.stacks
+        ):
             entries[name] = entry
             continue
         spec = jax.tree.map(lambda leaf: leaf.update(shape=leaf.shape[1:]), entry.spec)

@@ -97,8 +97,8 @@ def choose_weights(folder: str, names: Collection[str], config: Mapping[str, Any
     if has_adapter(names) and any(matches(name, _BASE_WEIGHTS) for name in base_names):
         raise GizquantError(
             f"{folder} has a PEFT adapter ({ADAPTER_CONFIG}) beside its model, and adapters are "
-            "not applied; merge it with PEFT's `merge_and_unload` first or, for the model without "
-            "it, name the weights' file or index"
+            "not applied unasked; name the weights' file or index, and to run with the adapter, "
+            "give its folder to --adapters"
         )
     if (chosen := config.get(CHOSEN_WEIGHTS)) not in (None, NOT_FOR_TRANSFORMERS):
         if not isinstance(chosen, str) or chosen not in names:

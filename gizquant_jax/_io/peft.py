@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gizquant_jax._io import atomic, reading, writing
+from gizquant_jax._io import atomic, model_folder, reading, writing
 from gizquant_jax._io.checkpoint import Checkpoint, Entry, read_config
 from gizquant_jax._io.file_names import ADAPTER_CONFIG
 from gizquant_jax._io.safetensors.methods.patterns import Patterns
@@ -89,7 +89,9 @@ def _number_for(config: Mapping[str, Any], key: str, patterns_key: str, path: st
     matching = (patterns[each] for each in patterns if _matches(rf"(.*\.)?({each})", path))
     value = next(matching, config.get(key, 8))
     if type(value) not in (int, float) or not math.isfinite(value):
-        raise GizquantError(f"{key} in {ADAPTER_CONFIG} is {value!r:.100}, not a number; correct it")
+        raise GizquantError(
+            f"{key} in {ADAPTER_CONFIG} is {value!r:.100}, not a number; correct it"
+        )
     return value
 
 
@@ -110,14 +112,18 @@ def _is_targeted(config: Mapping[str, Any], path: str) -> bool:
     return index in (layers if isinstance(layers, list) else [layers])
 
 
-def _factors(config: Mapping[str, Any], path: str, pair: Mapping[str, Entry], is_embedding: bool) -> Factors:
+def _factors(
+    config: Mapping[str, Any], path: str, pair: Mapping[str, Entry], is_embedding: bool
+) -> Factors:
     if not _is_targeted(config, path):
         raise GizquantError(
             f"{path!r} has an adapter that {ADAPTER_CONFIG} does not target, so PEFT would leave "
             "it out; make the two files agree"
         )
     if len(pair) < 2 or any(entry.packed or entry.spec.ndim != 2 for entry in pair.values()):
-        raise GizquantError(f"{path!r} needs a dense matrix each for lora_A and lora_B; save it again")
+        raise GizquantError(
+            f"{path!r} needs a dense matrix each for lora_A and lora_B; save it again"
+        )
     down, up = (np.asarray(pair[letter].read(), np.float32) for letter in "AB")
     rank = _number_for(config, "r", "rank_pattern", path)
     if not rank or (len(down), up.shape[1]) != (rank, rank):
@@ -126,7 +132,9 @@ def _factors(config: Mapping[str, Any], path: str, pair: Mapping[str, Entry], is
             "files agree"
         )
     alpha = _number_for(config, "lora_alpha", "alpha_pattern", path)
-    return Factors(down, up * (alpha / (rank**0.5 if config.get("use_rslora") else rank)), is_embedding)
+    return Factors(
+        down, up * (alpha / (rank**0.5 if config.get("use_rslora") else rank)), is_embedding
+    )
 
 
 def read(folder: Path) -> Adapter:
@@ -161,6 +169,8 @@ def write(
     folder: Path, factors: Mapping[str, Factors], settings: Mapping[str, Any], overwrite: bool
 ) -> None:
     """Zeros fill all layers up to one rank. The `settings` are further keys of the config."""
+    if folder.is_dir() and model_folder.model_files(folder):
+        raise GizquantError("it holds a model; give the adapter a folder of its own")
     rank = max(len(each.down) for each in factors.values())
     entries = {}
     for path, (down, up, is_embedding) in factors.items():
@@ -169,7 +179,6 @@ def write(
         entries[name.format("A")] = Entry.of(np.pad(down, [(0, more), (0, 0)]))
         entries[name.format("B")] = Entry.of(np.pad(up, [(0, 0), (0, more)]))
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": sorted(factors)}
-    with atomic.staged(folder, True, overwrite) as stage:
-        stage.mkdir(exist_ok=True)
+    with atomic.staged(folder, True, overwrite, whole_model=True) as stage:
         writing.write(stage / WEIGHTS, Checkpoint(entries, metadata={"format": "pt"}))
         (stage / ADAPTER_CONFIG).write_text(json.dumps({**config, **settings}, indent=2) + "\n")

@@ -60,7 +60,9 @@ def read_text(name: str) -> str:
     return text_file.read(path(name))
 
 
-adapters_option = click.option("--adapters", metavar="FOLDER", help="A LoRA adapter of PEFT's to apply.")
+adapters_option = click.option(
+    "--adapters", metavar="FOLDER", help="A LoRA adapter of PEFT's to apply."
+)
 tokenizer_option = click.option(
     "--tokenizer",
     type=source,

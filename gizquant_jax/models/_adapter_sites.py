@@ -40,7 +40,9 @@ def of_weights(weights: "Weights", part_of: Callable[[str], str] = str) -> Sites
         is_transposed = type(module).__name__ == "Conv1D"
         if is_embedding or is_transposed or isinstance(module, torch.nn.Linear):
             input_axis = 0 if is_embedding or is_transposed else 1
-            layers[path] = Layer(part_of(path), tuple(module.weight.shape), input_axis, is_embedding)
+            layers[path] = Layer(
+                part_of(path), tuple(module.weight.shape), input_axis, is_embedding
+            )
     parts = {name: part_of(name) for name in (*weights.shapes, *weights.ties)}
     return Sites(layers, parts, weights.ties)
 

@@ -136,6 +136,22 @@ def _runs_natively(blocks: Sequence[Params]) -> bool:
     return isinstance(backend, dispatch.Native) and all(is_served)
 
 
+class Snapshot(NamedTuple):
+    sequences: list[list[int]]
+    caches: list[Cache]
+    capacity: int
+
+
+@jax.jit
+def _copied(cache: Cache) -> Cache:
+    return jax.tree.map(jnp.copy, cache)
+
+
+def _copy_of(snapshot: Snapshot) -> Snapshot:
+    sequences, caches, capacity = snapshot
+    return Snapshot(list(map(list, sequences)), list(map(_copied, caches)), capacity)
+
+
 class CachedDecoder:
     """A batch of sequences that grow together."""
 
@@ -161,6 +177,14 @@ class CachedDecoder:
         """The tokens that the caches have."""
         self._caches: list[Cache] = [None] * len(self._blocks)
         self._capacity = 0
+
+    def snapshot(self) -> Snapshot:
+        """A copy to go back to. A packed cache or a recurrent state cannot just be cut short."""
+        return _copy_of(Snapshot(self.sequences, self._caches, self._capacity))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.clear()  # So that only two copies take memory at once.
+        self.sequences, self._caches, self._capacity = _copy_of(snapshot)
 
     def reserve(self, batch: int, positions: int) -> None:
         """Make room for sequences of this length."""

@@ -1,5 +1,7 @@
 """A chat that keeps its KV cache from turn to turn."""
 
+import itertools
+import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 from gizquant_jax._attention.pages import CacheFormat
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models._answers import Generation, generations_of
-from gizquant_jax.models._cached_decoder import PIECE_SIZES, CachedDecoder
+from gizquant_jax.models._cached_decoder import PIECE_SIZES, CachedDecoder, Snapshot
 from gizquant_jax.models._compiling import Activations
 from gizquant_jax.models._generation import rendered
 from gizquant_jax.models._generation_config import Choices
@@ -17,6 +19,10 @@ from gizquant_jax.models._sampling import Picked
 _PIECE_SIZES = PIECE_SIZES[1:]
 """Each is run once at the start, which for the largest would take long."""
 _MAX_TOKENS = 1024
+
+
+def _goes_on_from(tokens: list[int], start: list[int]) -> bool:
+    return len(tokens) > len(start) and tokens[: len(start)] == start
 
 
 class Conversation:
@@ -34,12 +40,8 @@ class Conversation:
         activations: Activations = None,
         cache: CacheFormat = "q8",
     ) -> None:
-        self._model, self._choices, self._options, self._seed = (
-            model,
-            choices,
-            template_options,
-            seed,
-        )
+        self._model, self._choices = model, choices
+        self._options, self._seed = template_options, seed
         self._context = min(context, model.decoder.context)
         self._max_tokens = min(choices.max_tokens or _MAX_TOKENS, self._context // 2)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
@@ -48,14 +50,20 @@ class Conversation:
         self._decoder = CachedDecoder(
             model.decoder, model.outer, model.params["blk"], activations, cache, _PIECE_SIZES
         )
+        self._rewrites_turns = False
+        """Whether the template was seen to give a turn otherwise than the model had it."""
+        self._kept: Snapshot | None = None
+        """If so, the cache as it was before the part that the template will change."""
+        self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Run each size of piece, both as a prompt's first and as a later one."""
         self._forget()
-        for length in (
-            1,
-            _PIECE_SIZES[0] + 1,
-            2 * _PIECE_SIZES[0],
-        ):  # As a first piece or a later one.
+        self._decoder.restore(self._decoder.snapshot())
+        no_ends = [-1] * len(self._model.tokenizer.ends)
+        for length in (1, _PIECE_SIZES[0] + 1, 2 * _PIECE_SIZES[0]):
             if length + 2 <= self._context:
-                list(self._picks([0] * length, 2, [-1] * len(model.tokenizer.ends)))
+                list(self._picks([0] * length, 2, no_ends))
                 self._forget()
 
     def _forget(self) -> None:
@@ -66,14 +74,14 @@ class Conversation:
     def _cached(self) -> list[int]:
         return self._decoder.sequences[0]
 
-    def _render(self, message: str) -> str:
-        messages = list(self._opening)
-        for question, answer in self._turns:
-            messages.append({"role": "user", "content": question})
-            messages.append({"role": "assistant", "content": answer.text})
-        return rendered(
-            self._model, [*messages, {"role": "user", "content": message}], self._options
-        )
+    def _render(self, *following: str) -> str:
+        """The turns so far, and then these messages, of the user and the assistant in turn."""
+        earlier = [text for question, answer in self._turns for text in (question, answer.text)]
+        messages = [
+            {"role": role, "content": text}
+            for role, text in zip(itertools.cycle(("user", "assistant")), [*earlier, *following])
+        ]
+        return rendered(self._model, [*self._opening, *messages], self._options)
 
     def _tokens(self, message: str) -> list[int]:
         """Those of the whole conversation. They start with the cached ones if their text allows."""
@@ -87,11 +95,33 @@ class Conversation:
                 return joined
         return tokens
 
-    def _picks(self, tokens: list[int], count: int, ends: Sequence[int]) -> Iterator[Picked]:
-        new_tokens, self._seed = tokens[len(self._cached) :], self._seed + 1
+    def _lasting_length(self, message: str, tokens: list[int]) -> int:
+        """How many of a turn's first tokens the template will still give in the next turn."""
+        later = self._model.tokenizer.encode(self._render(message, "Yes", "Why?"), begin=False)
+        are_equal = map(operator.eq, tokens[:-1], later)
+        return sum(itertools.takewhile(bool, are_equal))
+
+    def _rewind_for(self, tokens: list[int]) -> None:
+        """Leave in the cache only tokens that these go on from."""
+        if not _goes_on_from(tokens, self._cached):
+            self._rewrites_turns = True
+            self._forget()
+        kept = self._kept.sequences[0] if self._kept else []
+        if self._kept and len(kept) > len(self._cached) and _goes_on_from(tokens, kept):
+            self._decoder.restore(self._kept)
+
+    def _picks(
+        self, tokens: list[int], count: int, ends: Sequence[int], lasting: int = 0
+    ) -> Iterator[Picked]:
+        """The cache is also kept as it is after the first `lasting` tokens."""
+        self._seed += 1
         sampler = self._choices.sampler([tokens], self._model.vocabulary, self._seed)
         try:
-            yield from self._decoder.sample([new_tokens], sampler, count, ends)
+            if lasting > len(self._cached):
+                self._kept = None  # Its memory is needed for the next one.
+                self._decoder.read([tokens[len(self._cached) : lasting]])
+                self._kept = self._decoder.snapshot()
+            yield from self._decoder.sample([tokens[len(self._cached) :]], sampler, count, ends)
         except KeyboardInterrupt:  # Only some blocks may have the last token.
             self._forget()
             raise
@@ -114,12 +144,11 @@ class Conversation:
             warnings.warn(
                 f"the context is full, so the first {dropped} turns are forgotten", stacklevel=1
             )
-        checked_tokens(self._model.decoder, self._model.vocabulary, [tokens])
-        if (
-            tokens[:-1][: len(self._cached)] != self._cached
-        ):  # A template may rewrite earlier turns.
             self._forget()
-        picks = self._picks(tokens, self._max_tokens, self._model.tokenizer.ends)
+        checked_tokens(self._model.decoder, self._model.vocabulary, [tokens])
+        self._rewind_for(tokens)
+        lasting = self._lasting_length(message, tokens) if self._rewrites_turns else 0
+        picks = self._picks(tokens, self._max_tokens, self._model.tokenizer.ends, lasting)
         [generation] = generations_of(picks, self._model.tokenizer, [tokens], self._choices.stop)
         generation.prompt_tokens -= len(self._cached)
         self._turns.append((message, generation))

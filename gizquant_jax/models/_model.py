@@ -17,7 +17,15 @@ from gizquant_jax._io import atomic, peft, reading, writing
 from gizquant_jax._io.checkpoint import Entry
 from gizquant_jax._io.placement import placed
 from gizquant_jax.errors import GizquantError, error_context
-from gizquant_jax.models import _adapter_sites, _adapting, _chat, _orientation, _routes, _saving, _tokenizer
+from gizquant_jax.models import (
+    _adapter_sites,
+    _adapting,
+    _chat,
+    _orientation,
+    _routes,
+    _saving,
+    _tokenizer,
+)
 from gizquant_jax.models._compiling import Activations, compiled, of_head
 from gizquant_jax.models._config import Config, TransformersConfig
 from gizquant_jax.models._finite import check_finite

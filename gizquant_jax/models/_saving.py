@@ -16,7 +16,15 @@ from gizquant_jax import _trees
 from gizquant_jax._io import experts, file_names, writing
 from gizquant_jax._io.checkpoint import CONFIG, Checkpoint, Entry
 from gizquant_jax.errors import DenseWarning, GizquantError, error_context
-from gizquant_jax.models import _gguf_config, _gguf_export, _hf_export, _lora, _orientation, _routes, _tokenizer
+from gizquant_jax.models import (
+    _gguf_config,
+    _gguf_export,
+    _hf_export,
+    _lora,
+    _orientation,
+    _routes,
+    _tokenizer,
+)
 from gizquant_jax.models._config import Config
 from gizquant_jax.models._finite import check_finite
 from gizquant_jax.models._orientation import Parts

@@ -25,8 +25,14 @@ def gguf_values(checkpoint: Checkpoint) -> dict[str, Any]:
 class Settings:
     """The keys of a config.json or of a GGUF file. A null value counts as an absent one."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        """`prefix` goes before a key in messages."""
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        prefix: str = "",
+        spellings: Mapping[str, str] | None = None,
+    ) -> None:
+        """In messages, `prefix` goes before a key, which may have another of the `spellings`."""
+        self._spellings = spellings or {}
         self._values = values
         self._prefix = prefix
         self._read: set[str] = set()
@@ -68,7 +74,7 @@ class Settings:
         return [key for key in present if key not in self._read]
 
     def name_of(self, key: str) -> str:
-        return self._prefix + key
+        return self._prefix + self._spellings.get(key, key)
 
     def describe(self, key: str) -> str:
         return f"{self.name_of(key)} = {self._values.get(key)!r:.200}"

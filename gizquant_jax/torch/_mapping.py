@@ -128,7 +128,9 @@ class _Mapper:
     def _unstacking(self, source: _Source, shape: Shape) -> Recipe:
         """For a model that keeps a module for each expert."""
         targets = tuple(experts.member_name(source.key, index) for index in range(shape[0]))
-        self._check_shapes(source.name, dict.fromkeys(targets, torch.empty(shape[1:], device="meta")))
+        self._check_shapes(
+            source.name, dict.fromkeys(targets, torch.empty(shape[1:], device="meta"))
+        )
         dtype = dtype_of(self.slots[source.target])
         return Recipe((source.key,), targets, dtype, lambda stack: to_torch(jnp.unstack(*stack)))
 

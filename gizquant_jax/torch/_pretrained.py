@@ -28,7 +28,9 @@ def _mapped(
 
 def _is_idle_bias(checkpoint: Checkpoint, name: str) -> bool:
     """AutoGPTQ gives a bias of zeros to the layers that had none."""
-    has_weight = name.endswith(".bias") and name.removesuffix("bias") + "weight" in checkpoint.entries
+    has_weight = (
+        name.endswith(".bias") and name.removesuffix("bias") + "weight" in checkpoint.entries
+    )
     entry = checkpoint.entries.get(name)
     return has_weight and entry is not None and not entry.packed and not entry.read().any()
 

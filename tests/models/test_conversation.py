@@ -56,19 +56,12 @@ def test_a_turn_reads_only_what_is_new_and_compiles_nothing(folder, hides_answer
     # Random weights would pick bytes that are no text, and that no template could give back.
     words = [token for word in ("the", " and", " of") for token in model.tokenizer.encode(word)]
     head = model.params["output.weight"]
-    params = model.params | {
-        "output.weight": (0 * head)
-        .at[words, :]
-        .set(9 * head[words, :])
-        .at[words[0]]
-        .set(-9 * head[words[1]])
-    }
+    only_words = (0 * head).at[words, :].set(9 * head[words, :])
+    params = model.params | {"output.weight": only_words.at[words[0]].set(-9 * head[words[1]])}
     model = dataclasses.replace(model, params=params)
     options = {"hides_answers": hides_answers}
-    conversation, messages = (
-        conversation_with(model, system="a", template_options=options, cache="float32"),
-        [],
-    )
+    conversation = conversation_with(model, system="a", template_options=options, cache="float32")
+    messages = []
     for message in ("the", "of the " * 20, "Software"):
         messages += [{"role": "user", "content": message}]
         with jax.log_compiles():
@@ -81,7 +74,7 @@ def test_a_turn_reads_only_what_is_new_and_compiles_nothing(folder, hides_answer
         )
         assert text == "".join(afresh) != ""
         messages += [{"role": "assistant", "content": text}]
-    assert (answer.prompt_tokens < afresh.prompt_tokens / 2) != hides_answers
+    assert answer.prompt_tokens < afresh.prompt_tokens / 2
 
 
 def test_a_full_context_forgets_the_first_turns_aloud(folder):

@@ -108,7 +108,9 @@ def build(model_type, **settings):
     values = _shrunk(config_class)
     values.get("text_config", values).update(_SETTINGS.get(model_type, {}) | settings)
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(config_class(**values)).num_parameters()
+        size = transformers.AutoModelForCausalLM.from_config(
+            config_class(**values)
+        ).num_parameters()
     assert size < _MOST_WEIGHTS, f"it still has {size:,} weights"
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config_class(**values)).eval()

@@ -68,7 +68,12 @@ def _available_bytes(
     assert options.size is not None
     unchanged = [entry for name, entry in checkpoint.entries.items() if name not in plan.specs]
     unchanged_bytes = sum(entry.nbytes for entry in unchanged)
-    return options.size - fixed_bytes - unchanged_bytes - _header_bound(as_written(checkpoint, options), container)
+    return (
+        options.size
+        - fixed_bytes
+        - unchanged_bytes
+        - _header_bound(as_written(checkpoint, options), container)
+    )
 
 
 def _family_of(scheme: Format | None, options: Options) -> tuple[str, ...]:

@@ -113,7 +113,9 @@ class BlockCache(transformers.Cache):  # type: ignore[misc]
         )
         return mixed
 
-    def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
+    def has_previous_state(
+        self, layer_idx: int | None = None, state_idx: int | None = None
+    ) -> bool:
         """A state of zeros stands for none."""
         return not self.is_first_call
 

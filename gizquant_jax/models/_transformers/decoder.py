@@ -46,7 +46,9 @@ def _each_sequence(function: Callable[..., Any], *arguments: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[:, 0], results)
 
 
-def _each_token(step: Callable[..., Any], x: Array, span: Span, state: State) -> tuple[Array, State]:
+def _each_token(
+    step: Callable[..., Any], x: Array, span: Span, state: State
+) -> tuple[Array, State]:
     """Padding must not reach a recurrent state, and only single tokens can be kept from it."""
 
     def advance(state: State, token: tuple[Array, Array]) -> tuple[State, Array]:
@@ -111,7 +113,9 @@ class _Block:
 
     def _specs(self, batch: int, tokens: int) -> tuple[dict[str, Any], jax.ShapeDtypeStruct, Span]:
         shapes = self._stages.weights.shapes
-        params = {key: jax.ShapeDtypeStruct(shapes[key], jnp.float32) for key in self._keys.values()}
+        params = {
+            key: jax.ShapeDtypeStruct(shapes[key], jnp.float32) for key in self._keys.values()
+        }
         x = jax.ShapeDtypeStruct((batch, tokens, self._decoder.width), jnp.float32)
         return params, x, Span(*[jax.ShapeDtypeStruct((batch,), jnp.int32)] * 2)
 
@@ -133,12 +137,16 @@ class _Block:
         def run(arrays: dict[str, Array]) -> Array:
             span, offset = Span(arrays["starts"], arrays["counts"]), arrays["offset"]
             own = {key: arrays[key] for key in params}
-            y, state = self._step(caching, own, arrays["x"], span, None, _PROBED_TOKENS, offset=offset)
+            y, state = self._step(
+                caching, own, arrays["x"], span, None, _PROBED_TOKENS, offset=offset
+            )
             states.extend(state.values())
             return y
 
         offset = jax.ShapeDtypeStruct((), jnp.int32)
-        slicer = Slicer(run, params | {"x": x, "offset": offset, "starts": span.starts, "counts": span.counts})
+        slicer = Slicer(
+            run, params | {"x": x, "offset": offset, "starts": span.starts, "counts": span.counts}
+        )
         return caching._replace(
             needs_offset="offset" in slicer.between(None, slicer.results).arguments,
             is_recurrent=any(not isinstance(each, KVCache | Floats) for each in states),
@@ -189,7 +197,9 @@ class TransformersDecoder:
         }
 
     def _embed(self, params: Params, tokens: Array, span: Span | None = None) -> Array:
-        embed = functools.partial(self._stages.embed, self._of_stage(params, self._survey.embed_keys))
+        embed = functools.partial(
+            self._stages.embed, self._of_stage(params, self._survey.embed_keys)
+        )
         if span is None:
             return embed(tokens)
 
@@ -235,7 +245,9 @@ class TransformersDecoder:
         def make_masks(tokens: Array) -> None:
             with block_cache.serving(cache):
                 inputs = {"attention_mask": to_torch(jnp.ones_like(tokens))}
-                self._stages.embed({}, tokens, attention=block_cache.PACKED_ATTENTION, inputs=inputs)
+                self._stages.embed(
+                    {}, tokens, attention=block_cache.PACKED_ATTENTION, inputs=inputs
+                )
 
         jax.eval_shape(make_masks, jax.ShapeDtypeStruct((1, 2), jnp.int32))
         if cache.sees_later_tokens:

@@ -70,7 +70,11 @@ def calling(weights: Weights, params: Mapping[str, Array], attention: str) -> It
     module = weights.module
     with running(type(module).__name__):
         tensors = weights.tensors(params)
-        tensors |= {alias: to_torch(params[alias].astype(jnp.float32)) for alias in weights.ties if alias in params}
+        tensors |= {
+            alias: to_torch(params[alias].astype(jnp.float32))
+            for alias in weights.ties
+            if alias in params
+        }
         with bound(module, tensors), _attending_by(module, attention):
             for path, factors in _lora.factors_in(params).items():
                 layer = module.get_submodule(path)
@@ -122,13 +126,21 @@ class Stages:
         return self._run(params, tokens, 0, finish, **options).reshape(*tokens.shape, -1)
 
     def block(
-        self, index: int, params: Mapping[str, Array], x: Array, *, is_cached: bool = False, **options: Any
+        self,
+        index: int,
+        params: Mapping[str, Array],
+        x: Array,
+        *,
+        is_cached: bool = False,
+        **options: Any,
     ) -> Array:
         layer = self.layers[index]
 
         def finish(*args: Any, **kwargs: Any) -> None:
             stream, before = self._unflattened(x), _tensor_attributes(layer)
-            args, kwargs = ((stream, *args[1:]), kwargs) if args else ((), kwargs | {_STREAM: stream})
+            args, kwargs = (
+                ((stream, *args[1:]), kwargs) if args else ((), kwargs | {_STREAM: stream})
+            )
             output = first_of(type(layer).forward(layer, *args, **kwargs))
             if is_cached and _tensor_attributes(layer) != before:
                 raise GizquantError("its layers keep their state outside the cache")

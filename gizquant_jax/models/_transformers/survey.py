@@ -81,7 +81,9 @@ def _traced(weights: Weights) -> tuple[Slicer, Stages]:
                 for index, layer in enumerate(layers):
                     layer.forward = _recording(layer.forward, index, calls[path])
             logits = stages.logits_of(module, arrays[_TOKENS_KEY], {})
-        sizes = {path: sum(map(torch.numel, lists[path].parameters())) for path in lists if calls[path]}
+        sizes = {
+            path: sum(map(torch.numel, lists[path].parameters())) for path in lists if calls[path]
+        }
         if not sizes:
             raise _refusal(weights, "it has no list of layers")
         path = max(sizes, key=sizes.__getitem__)
@@ -130,7 +132,10 @@ def survey(weights: Weights) -> Survey:
         for key in recipe.keys
         if recipe.targets[0].startswith(f"{found.path}.")
     }
-    embed, head = slicer.between(None, inputs[0]), slicer.between(outputs[-1], slicer.results["logits"])
+    embed, head = (
+        slicer.between(None, inputs[0]),
+        slicer.between(outputs[-1], slicer.results["logits"]),
+    )
     _check_within(weights, embed, lambda key: key not in layer_of, "its embedding")
     _check_within(weights, head, lambda key: key not in (_TOKENS_KEY, *layer_of), "its head")
     first_of_kind: dict[Hashable, int] = {}
