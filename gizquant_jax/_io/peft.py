@@ -31,6 +31,11 @@ _WITHOUT_EFFECT = {
     # These count only together with an option that is refused.
     *("megatron_core", "qalora_group_size", "loftq_config"),
 }
+_TYPES: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("rank_pattern", "alpha_pattern"), (dict, "an object")),
+    **dict.fromkeys(("target_modules", "exclude_modules"), (str | list, "a text or a list")),
+    "modules_to_save": (list, "a list"),
+}
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 """The values of `init_lora_weights` that do not subtract the first adapter from the weights."""
 
@@ -75,9 +80,9 @@ def _check_options(config: Mapping[str, Any]) -> None:
     for key, value in config.items():
         if value and key not in _FOLLOWED | _WITHOUT_EFFECT:
             raise _refusal(config, key)
-    for key in ("rank_pattern", "alpha_pattern"):
-        if not isinstance(config.get(key) or {}, dict):
-            raise GizquantError(f"{key} in {ADAPTER_CONFIG} is not an object; correct it")
+    for key, (kinds, expected) in _TYPES.items():
+        if config.get(key) and not isinstance(config[key], kinds):
+            raise GizquantError(f"{key} in {ADAPTER_CONFIG} is not {expected}; correct it")
 
 
 def _matches(pattern: str, path: str) -> bool:

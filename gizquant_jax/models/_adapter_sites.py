@@ -50,7 +50,9 @@ def of_weights(weights: "Weights", part_of: Callable[[str], str] = str) -> Sites
 def of_model(config: Config | TransformersConfig, parts: Mapping[str, Any]) -> Sites:
     """`parts` is the flattened `Model.params`."""
     if isinstance(config, TransformersConfig):
-        return of_weights(config.weights, config.part_of)
+        sites = of_weights(config.weights, config.part_of)
+        ties = {name: tied for name, tied in sites.ties.items() if sites.parts[name] not in parts}
+        return sites._replace(ties=ties)
     shapes = {HEAD: parts[EMBEDDINGS].shape} | {part: parts[part].shape for part in parts}
     layers = {}
     for part, shape in shapes.items():

@@ -1,6 +1,7 @@
 """The records that describe a decoder: its family, and its sizes and settings."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -128,11 +129,5 @@ class TransformersConfig:
     vocabulary: int
     decoder: Decoder = dataclasses.field(repr=False)
     weights: "Weights" = dataclasses.field(repr=False)
-    layers_path: str = dataclasses.field(repr=False)
-    """Of the module's list of layers."""
-
-    def part_of(self, name: str, layer: int | None = None) -> str:
-        """One of transformers' names as it is in `Model.params`, which has the layers in "blk"."""
-        if name.startswith(f"{self.layers_path}."):
-            return "blk" + name.removeprefix(self.layers_path)
-        return name if layer is None else f"blk.{layer}.{name}"
+    part_of: Callable[[str], str] = dataclasses.field(repr=False)
+    """Gives transformers' name for a tensor or a module as it is in the flattened parameters."""

@@ -88,8 +88,10 @@ class Sampler:
             assert self.seen is not None
             lowered = jnp.where(scores < 0, scores * penalty, scores / penalty)
             scores = jnp.where(self.seen, lowered, scores)
-        below_best = scores - scores.max(axis=-1, keepdims=True)
-        tokens = _first(below_best == 0) if self.temperature is None else self._drawn(below_best)
+        # XLA may otherwise compute the scores anew for each use, and round them differently.
+        scores = lax.optimization_barrier(scores)
+        best = scores.max(axis=-1, keepdims=True)
+        tokens = _first(scores == best) if self.temperature is None else self._drawn(scores - best)
         of_tokens = jnp.take_along_axis(logits, tokens[:, None], axis=-1, mode="clip")[:, 0]
         log_total = jax.nn.logsumexp(logits, axis=-1)
         log_probabilities = jnp.where(jnp.isfinite(log_total), of_tokens - log_total, jnp.nan)

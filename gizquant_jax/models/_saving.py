@@ -31,7 +31,7 @@ from gizquant_jax.models._orientation import Parts
 from gizquant_jax.models._origin import Origin, formats_of
 from gizquant_jax.models._protocol import Params
 from gizquant_jax.models._special_tokens import has_gguf_tokenizer
-from gizquant_jax.models._tensor_names import EMBEDDINGS, HEAD, hf_name, roles_of
+from gizquant_jax.models._tensor_names import EMBEDDINGS, HEAD, are_equal, hf_name, roles_of
 
 _FLOAT16_ERROR = 2.0**-10
 """Twice what rounding to float16 costs a tensor, in norm, if its values are in float16's range."""
@@ -118,7 +118,10 @@ def _as_it_came(
         )
     if odd := sorted(parts.keys() ^ origin.names.keys()):
         raise GizquantError(f"{odd[0]!r} was added to the parameters, or removed; undo that")
-    entries = {name: parts[part] for part, name in origin.names.items()}
+    entries: dict[str, Entry] = {}
+    for part, name in origin.names.items():
+        if not are_equal(entries.setdefault(name, parts[part]), parts[part]):
+            raise GizquantError(f"{part!r} is tied to {name!r}, but differs; give both one value")
     if origin.ignored:
         warnings.warn(
             f"{len(origin.ignored)} tensors that transformers does not load are left out, such as "

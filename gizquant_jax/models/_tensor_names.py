@@ -114,7 +114,7 @@ def roles_of(checkpoint: Checkpoint) -> Roles[Config]:
     if config.tied and HEAD in names:
         # As in transformers, either tensor stands in for the other, and two that differ both stay.
         embeddings = names.setdefault(EMBEDDINGS, names[HEAD])
-        if _equal(checkpoint.entries[embeddings], checkpoint.entries[names[HEAD]]):
+        if are_equal(checkpoint.entries[embeddings], checkpoint.entries[names[HEAD]]):
             copies_of_embeddings = (names.pop(HEAD),)
         else:
             config = dataclasses.replace(config, tied=False)
@@ -166,7 +166,7 @@ def _hf_parts(config: Config, entry_names: Mapping[str, str]) -> dict[str, str]:
     return names
 
 
-def _equal(first: Entry, second: Entry) -> bool:
+def are_equal(first: Entry, second: Entry) -> bool:
     if first is second:
         return True
     structures = {jax.tree.structure(entry.spec) for entry in (first, second)}

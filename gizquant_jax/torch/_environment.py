@@ -32,6 +32,8 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+_DRAW = (torch.randn, torch.randint)
+"""Drawn on torch's CPU, their numbers would be constants of the compiled program."""
 _LOCK = threading.RLock()
 """A module has another call's tensors for as long as that call runs."""
 
@@ -125,6 +127,8 @@ class _Environment(torchax.tensor.Environment):
         leaves = _pytree.tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         is_operator = isinstance(func, torch._ops.OpOverload)
+        if func in _DRAW or (is_operator and torch.Tag.nondeterministic_seeded in func.tags):
+            self.get_and_rotate_prng_key()
         if is_operator or func is torch.Tensor.__getitem__:
             for tensor in filter(is_in_jax, tensors):
                 _aliases.check_current(tensor)

@@ -3,6 +3,7 @@
 Each takes and returns JAX's arrays, but for a `weight`, which stays a tensor.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,21 @@ def _add(x: Any, y: Any, *, alpha: Any = 1) -> Array:
 def _addmm(bias: Array, x: Array, matrix: Array, *, beta: float = 1, alpha: float = 1) -> Array:
     y = x @ matrix if alpha == 1 else alpha * (x @ matrix)
     return _add(y, bias, alpha=beta) if beta else y
+
+
+@_implements(aten.searchsorted.Tensor)
+def _searchsorted(
+    sorted_sequence: Array,
+    values: Array,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+) -> Array:
+    search = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
+    if sorted_sequence.ndim > 1:
+        search = jnp.vectorize(search, signature="(n),(m)->(m)")  # type: ignore[assignment]
+    return search(sorted_sequence, values)
 
 
 @_implements(torch.nn.functional.scaled_dot_product_attention)

@@ -49,7 +49,10 @@ _SIZE_OF |= {"original_max_position_embeddings": CONTEXT // 2}
 
 # What the rules above get wrong or leave out.
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
-_DENSE_GEMMA = {"hidden_size_per_layer_input": 0}
+SHARED_KEYS = {
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "num_kv_shared_layers": 1,
+}
 _SETTINGS = {
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -58,9 +61,9 @@ _SETTINGS = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_n_heads": 4},
-    "gemma3n_text": {"num_kv_shared_layers": 0},
-    "gemma4": _DENSE_GEMMA,
-    "gemma4_text": _DENSE_GEMMA,
+    "gemma3n_text": SHARED_KEYS | {"activation_sparsity_pattern": [0.9, 0.0, 0.0]},
+    "gemma4": SHARED_KEYS,
+    "gemma4_unified_text": SHARED_KEYS,
     "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
     **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 32}),
     **dict.fromkeys(("inkling2_text", "inkling2_loop_text"), {"unpadded_vocab_size": 316}),

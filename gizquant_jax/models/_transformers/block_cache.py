@@ -62,8 +62,8 @@ class BlockCache(transformers.Cache):  # type: ignore[misc]
         self.state: State = dict(state or {})
         self.offset = span.starts[0]
         """transformers knows only one for all sequences."""
-        self.sees_later_tokens = False
-        """Whether any mask that the model has asked for lets a token see the next."""
+        self.masks_are_causal: list[bool] = []
+        """For each mask that the model has asked for."""
         self.unattended: tuple[Any, Any] | None = None
         """The keys and values between `update` and our attention."""
         self._attentions = 0
@@ -195,8 +195,7 @@ def serving(cache: BlockCache) -> Iterator[None]:
 
 def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Mask:
     seen = _visible(mask_function, torch.arange(2))
-    if not is_in_jax(seen) and seen.expand(2, 2)[0, 1]:
-        _CURRENT.get().sees_later_tokens = True
+    _CURRENT.get().masks_are_causal.append(is_in_jax(seen) or not seen.expand(2, 2)[0, 1])
     return _Mask(mask_function, local_size)
 
 

@@ -1,7 +1,10 @@
 """The `Decoder` of a surveyed model."""
 
+import contextlib
 import functools
+import inspect
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -16,13 +19,18 @@ from gizquant_jax._tracing.dependencies import Slicer
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models import _lora
 from gizquant_jax.models._protocol import Params, Span, positions_of
-from gizquant_jax.models._transformers import block_cache
+from gizquant_jax.models._transformers import block_cache, calling
 from gizquant_jax.models._transformers.block_cache import BlockCache, Floats, State
 from gizquant_jax.models._transformers.survey import Survey
 from gizquant_jax.torch._environment import to_torch
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 _PROBED_TOKENS = 8
+_UNCACHEABLE = {
+    "create_position_ids_from_input_ids": "its positions depend on the tokens, as RoBERTa's do",
+    "attention_layers": "its local attention takes the cache's length for the sequence's",
+}
+"""Models that trace with a cache but would be wrong, by an attribute of one of their modules."""
 
 
 class _Caching(NamedTuple):
@@ -71,7 +79,7 @@ class _Block:
 
     def __init__(self, decoder: "TransformersDecoder", survey: Survey, index: int) -> None:
         self._decoder, self._stages, self._index = decoder, survey.stages, index
-        self._prefix = f"{survey.stages.path}.{index}."
+        self._prefix = survey.stages.prefix(index)
         self._keys = {
             key.removeprefix(self._prefix): key
             for key, layer in survey.layer_of.items()
@@ -108,7 +116,7 @@ class _Block:
         cache.offset = cache.offset if offset is None else offset
         with block_cache.serving(cache):
             options = self._decoder.options(caching, cache, x.shape[1])
-            x = self._stages.block(self._index, params, x, is_cached=True, **options)
+            x = self._stages.block(self._index, params, x, **options)
         return x, cache.updated()
 
     def _specs(self, batch: int, tokens: int) -> tuple[dict[str, Any], jax.ShapeDtypeStruct, Span]:
@@ -116,7 +124,7 @@ class _Block:
         params = {
             key: jax.ShapeDtypeStruct(shapes[key], jnp.float32) for key in self._keys.values()
         }
-        x = jax.ShapeDtypeStruct((batch, tokens, self._decoder.width), jnp.float32)
+        x = jax.ShapeDtypeStruct((batch, tokens, math.prod(self._stages.token_shape)), jnp.float32)
         return params, x, Span(*[jax.ShapeDtypeStruct((batch,), jnp.int32)] * 2)
 
     def _state_specs(
@@ -155,7 +163,10 @@ class _Block:
     @functools.cached_property
     def caching(self) -> _Caching:
         """The first way that works. The last one's error says the most about the model."""
-        errors = []
+        module, errors = self._stages.weights.module, []
+        for attribute, cause in _UNCACHEABLE.items():
+            if any(hasattr(each, attribute) for each in module.modules()):
+                raise self._decoder.cannot_generate(cause)
         for is_packed, needs_padding_mask in itertools.product((True, False), (False, True)):
             try:
                 return self._tried(_Caching(is_packed, needs_padding_mask))
@@ -176,9 +187,9 @@ def _grown(state: State, capacity: int) -> State:
 
 
 class TransformersDecoder:
-    def __init__(self, survey: Survey, context: int, width: int) -> None:
+    def __init__(self, survey: Survey, context: int) -> None:
         self._survey, self._stages = survey, survey.stages
-        self.context, self.width = context, width
+        self.context = context
         kinds = {index: _Block(self, survey, index) for index in set(survey.first_alike)}
         self._blocks = [kinds[index] for index in survey.first_alike]
         # Under `jit`, a stage's dead code never runs.
@@ -223,7 +234,7 @@ class TransformersDecoder:
 
     def options(self, caching: _Caching, cache: BlockCache, tokens: int) -> Mapping[str, Any]:
         """Those of a stage that runs with this cache."""
-        keywords = self._stages.keywords
+        keywords = inspect.signature(self._stages.weights.module.forward).parameters
         keyword = next((each for each in _CACHE_KEYWORDS if each in keywords), None)
         if keyword is None:
             raise GizquantError("its `forward` takes none of transformers' caches")
@@ -243,14 +254,14 @@ class TransformersDecoder:
         cache = BlockCache(span, None, _PROBED_TOKENS, "float32", is_packed=True)
 
         def make_masks(tokens: Array) -> None:
-            with block_cache.serving(cache):
-                inputs = {"attention_mask": to_torch(jnp.ones_like(tokens))}
-                self._stages.embed(
-                    {}, tokens, attention=block_cache.PACKED_ATTENTION, inputs=inputs
-                )
+            inputs = {"attention_mask": to_torch(jnp.ones_like(tokens))}
+            options: Any = {"attention": block_cache.PACKED_ATTENTION, "inputs": inputs}
+            # Without a cache, the call fails at its first attention, which is after the masks.
+            with block_cache.serving(cache), contextlib.suppress(GizquantError):
+                calling.run(self._stages.weights, {}, tokens, lambda: None, **options)
 
         jax.eval_shape(make_masks, jax.ShapeDtypeStruct((1, 2), jnp.int32))
-        if cache.sees_later_tokens:
+        if cache.masks_are_causal and not any(cache.masks_are_causal):
             raise GizquantError(
                 "its tokens see later ones, so it is no causal language model; open it with "
                 "`gq.torch.load`"

@@ -1,7 +1,7 @@
 """A checkpoint as a `TransformersDecoder`, and the part that each of its tensors plays there."""
 
 import functools
-import math
+import tomllib
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax.models._config import TransformersConfig
 from gizquant_jax.models._tensor_names import Roles
 from gizquant_jax.models._transformers.decoder import TransformersDecoder
+from gizquant_jax.models._transformers.stages import LayerStages
 from gizquant_jax.models._transformers.survey import Survey, survey
 from gizquant_jax.torch import _pretrained
 from gizquant_jax.torch._weights import Weights
 
-CHECKED = frozenset(Path(__file__).with_name("checked.txt").read_text().split())
+_LISTS = tomllib.loads(Path(__file__).with_name("checked.toml").read_text(encoding="utf-8"))
+CHECKED = frozenset(_LISTS["generate"] + _LISTS["evaluate"])
 """The model types that the tests have compared with transformers."""
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -48,23 +50,37 @@ def _fix_dynamic_frequencies(module: Any) -> None:
             each.rope_type = {key: name.replace("dynamic", "default") for key, name in kind.items()}
 
 
+def _head_name(found: Survey) -> str:
+    module = found.stages.weights.module
+    head = module.get_output_embeddings()
+    return next(f"{path}.weight" for path, each in module.named_modules() if each is head)
+
+
+def _part_of(found: Survey, name: str) -> str:
+    """A block's tensors and modules are named "blk.N.", and then as within their layer."""
+    if isinstance(found.stages, LayerStages) and name.startswith(f"{found.stages.path}."):
+        return "blk" + name.removeprefix(found.stages.path)
+    layer = found.layer_of.get(name, found.layer_of.get(f"{name}.weight"))
+    return name if layer is None else f"blk.{layer}.{name}"
+
+
 @functools.lru_cache(maxsize=4)
 def _described(weights: Weights) -> tuple[Survey, TransformersConfig]:
     module = weights.module
     _fix_dynamic_frequencies(module)
     found = survey(weights)
-    context, width = _context(module.config.get_text_config()), math.prod(found.stages.token_shape)
-    decoder = TransformersDecoder(found, context, width)
+    context = _context(module.config.get_text_config())
+    decoder = TransformersDecoder(found, context)
     decoder.check_is_causal()
     config = TransformersConfig(
         architecture=module.config.model_type,
         layers=len(decoder.blocks),
-        width=width,
+        width=found.width,
         context=context,
         vocabulary=min(found.vocabulary, module.get_input_embeddings().weight.shape[0]),
         decoder=decoder,
         weights=weights,
-        layers_path=found.stages.path,
+        part_of=functools.partial(_part_of, found),
     )
     return found, config
 
@@ -79,9 +95,11 @@ def roles_of(checkpoint: Checkpoint) -> Roles:
             "but is not among those whose results were checked; compare its logits with torch's",
             stacklevel=1,
         )
-    names = {}
-    for key, name in mapped.names.items():
-        names[config.part_of(key, found.layer_of.get(key))] = name
+    names = {config.part_of(key): name for key, name in mapped.names.items()}
+    # A head that shares its weight with a block has it once more, under its own name.
+    for alias, key in mapped.weights.ties.items():
+        if key in found.head_keys and key in found.layer_of and alias == _head_name(found):
+            names[alias] = mapped.names[key]
     used = {*found.layer_of, *found.embed_keys, *found.head_keys}
     return Roles(
         config,
