@@ -39,6 +39,8 @@ _LOCK = threading.RLock()
 
 # torchax's own `type_as` casts its tensor in place.
 torchax.tensor.Tensor.type_as = lambda tensor, other: tensor.to(other.dtype)
+# Importing torchax makes "jax" torch's accelerator. peft and others would then load tensors onto it.
+torchax.device_module.is_available = lambda: False
 
 
 def dtype_of(tensor: Any) -> np.dtype:
@@ -54,8 +56,11 @@ def copied(tensor: Any) -> Array:
         flat = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1)
         values = flat.view(torch.uint8).numpy().view(mappings.t2j_dtype(tensor.dtype))
         shape = tuple(tensor.shape)
+    narrowed = values.astype(dtype_of(tensor))
+    if values.dtype.kind in "iu" and (narrowed != values).any():
+        raise GizquantError("a tensor's integers need 64 bits; turn on `jax_enable_x64`")
     with jax.ensure_compile_time_eval():
-        return jax.device_put(values.reshape(shape).astype(dtype_of(tensor)))
+        return jax.device_put(narrowed.reshape(shape))
 
 
 def to_jax(tree: Any) -> Any:

@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from gizquant_jax._io import experts
 from gizquant_jax._io.checkpoint import Checkpoint
@@ -16,6 +17,9 @@ from gizquant_jax.errors import GizquantError
 from gizquant_jax.torch import _mapping, _skeleton
 from gizquant_jax.torch._function import ModuleFunction
 from gizquant_jax.torch._mapping import Mapped, Shape
+
+_LARGEST_INTEGER = 1 << 24
+"""A language model holds all its dense tensors as floats, which are exact up to here."""
 
 
 @functools.lru_cache(maxsize=4)
@@ -58,10 +62,16 @@ def mapped(checkpoint: Checkpoint, causal: bool) -> Mapped:
     slots = result.weights.module.state_dict()
     for recipe in result.weights.recipes:
         for name in map(result.names.__getitem__, recipe.keys):
-            dtype = checkpoint.entries[entry_names[name]].spec.dtype
+            entry = checkpoint.entries[entry_names[name]]
+            dtype = entry.spec.dtype
             is_float = jnp.issubdtype(dtype, jnp.floating)
             if slots[recipe.targets[0]].is_floating_point() and not is_float:
                 raise GizquantError(f"{name!r} is {dtype}; take the model's float weights")
+            if not is_float and np.abs(entry.read()).max(initial=0) > _LARGEST_INTEGER:
+                raise GizquantError(
+                    f"{name!r} has integers above {_LARGEST_INTEGER:,}, such as a hash's, which "
+                    "would overflow in JAX; this model cannot run"
+                )
     return dataclasses.replace(
         result,
         names={key: entry_names[name] for key, name in result.names.items()},

@@ -1,6 +1,7 @@
 """PEFT's adapters in both directions, beside peft itself."""
 
 import json
+import sys
 
 import jax
 import numpy as np
@@ -39,6 +40,12 @@ OPTIONS = {
 
 @pytest.fixture(scope="module")
 def tt():
+    with pytest.MonkeyPatch.context() as patch:
+        # peft remembers this answer. With gptqmodel, it would ask for more packages.
+        patch.setitem(sys.modules, "gptqmodel", None)
+        from peft.import_utils import is_gptqmodel_available
+
+        is_gptqmodel_available()
     from tests.support import tiny_transformers
 
     return tiny_transformers
@@ -133,10 +140,10 @@ def test_the_commands_apply_an_adapter_as_merging_would(llama, text, tmp_path):
     name, update = "model.layers.0.self_attn.q_proj.weight", gaussian(256, 2) @ gaussian(2, 256) / 2
     tiny.edit_tensors(merged, lambda tensors: tensors | {name: tensors[name] + update})
     options = "--against", merged, "--text", text, "--windows", 1, "--json"
-    assert json.loads(run("eval", llama, "--adapters", adapter, *options))["kl"] < 1e-6
-    assert json.loads(run("eval", llama, *options))["kl"] > 1e-3
+    assert json.loads(run("eval", llama, "--adapters", adapter, *options).stdout)["kl"] < 1e-6
+    assert json.loads(run("eval", llama, *options).stdout)["kl"] > 1e-3
     texts = [
-        run("generate", *model, "-p", "the Software is", "-n", 8).partition("prompt:")[0]
+        run("generate", *model, "-p", "the Software is", "-n", 8).stdout
         for model in ([llama, "--adapters", adapter], [merged], [llama])
     ]
     assert texts[0] == texts[1] != texts[2]

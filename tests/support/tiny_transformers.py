@@ -53,6 +53,9 @@ SHARED_KEYS = {
     "layer_types": ["sliding_attention", "full_attention", "full_attention"],
     "num_kv_shared_layers": 1,
 }
+# With few heads, the scores by which an indexer picks tokens would often tie at 0.
+_QWEN4 = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+_QWEN4 |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
 _SETTINGS = {
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -68,12 +71,22 @@ _SETTINGS = {
     **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 32}),
     **dict.fromkeys(("inkling2_text", "inkling2_loop_text"), {"unpadded_vocab_size": 316}),
     "kolibri1": {"num_experts": 4},
-    "kolibri1_1": {"num_experts": 4, "kv_source_layers": None, "index_layers": None},
+    "kolibri1_1": {
+        "num_experts": 4,
+        "kv_source_layers": None,
+        "index_layers": None,
+        "index_num_heads": 2,
+    },
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     "longcat_flash": {"head_dim": 16, "zero_expert_num": 2},
     "mamba2": {"num_heads": 8},
     "nemotron": {"num_key_value_heads": 2},
+    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text"), _QWEN4),
+    "dots3_note_text": {"n_routed_experts": 4, "swa_kv_lora_rank": 64, "swa_q_lora_rank": 64},
+    "xmod": {"default_language": "en_XX"},
+    "youtu": {"pad_token_id": None},  # transformers zeroes that row of the table as it loads.
+    "zamba": {"layers_block_type": ["hybrid", "linear_attention", "hybrid"]},
     "zaya": {"num_experts_per_tok": 1},
 }
 

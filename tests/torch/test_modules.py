@@ -154,6 +154,7 @@ def test_what_cannot_run_is_named(torch):
         (lambda x: x if x.sum() > 0 else -x, r"test_modules.py, line \d+.*depends on a tensor's"),
         (lambda x: x + torch.randn_like(x), "random numbers"),
         (lambda x: x + torch.randn(4), "random numbers"),
+        (lambda x: x * torch.tensor([1 << 40]), "need 64 bits"),
         (through_a_view, "another view of it in place"),
         (into_the_cpu, "made without a `device`"),
     ]:
