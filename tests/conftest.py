@@ -21,6 +21,7 @@ import hypothesis
 import jax
 import pytest
 
+from gizquant_jax.torch import _extra
 from tests.support import tiny
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
@@ -65,6 +66,13 @@ def _forget_programs():
     """Each compiled program holds memory maps, of which a process may only have so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _without_the_torch_extra(request, monkeypatch):
+    """Only the peers' tests may count on it, so the others behave alike with it and without."""
+    if not request.node.get_closest_marker("peers"):
+        monkeypatch.setattr(_extra, "missing", lambda packages=("torch",): list(packages))
 
 
 @pytest.fixture(scope="session")

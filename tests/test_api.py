@@ -26,7 +26,9 @@ LAYERS = [
     "_ops",
     "_attention _tracing _io rowblocks formats",
     "_transforms onnx",
-    "models training",
+    "torch",
+    "models",
+    "training",
     "_params_trees",
     "_convert _save_load",
     "cli",
@@ -138,7 +140,7 @@ def test_imports_point_one_way():
 
 def test_the_layout_shows_what_is_private():
     unmarked = {name.split(".")[0] for name in modules() if not name.startswith("_")}
-    assert unmarked - set(gq.__all__) == {"cli", "errors", "pallas"}
+    assert unmarked - set(gq.__all__) == {"cli", "errors", "pallas", "torch"}
 
 
 def test_every_package_is_installed():

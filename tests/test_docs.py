@@ -22,9 +22,7 @@ NUMBER = re.compile(r"\d+(?:\.\d+)?(?:e[-+]\d+)?")
 
 CLAIMS = {
     "README.md": {
-        "# q4, float32[768, 3072], 4.125 bits a weight": (
-            "'q4, float32[768, 3072], 4.125 bits a weight' in repr(q)"
-        ),
+        "# q4, bfloat16[576, 1536]": "'q4, bfloat16[576, 1536]' in repr(q)",
         "# It loads again without a template": (
             "(gq.fuse(apply)(gq.load('model.safetensors'), x) == y).all()"
         ),
@@ -42,6 +40,14 @@ CLAIMS = {
             "tree.keys() == gq.load('model.safetensors', nested=True).keys() == params.keys()"
         ),
     },
+    "pytorch.md": {
+        "# Any torch.nn.Module": "distance(y, module(torch.tensor(x)).detach().numpy()) < 0.15",
+        "# Packed weights stay packed": "logits.shape[:2] == (1, 3)",
+        "# Any Keras model": (
+            "any(isinstance(w, gq.Quantized) for w in packed.values())"
+            "and 0 < distance(y, model(inputs)) < 0.15"
+        ),
+    },
     "trellis.md": {
         "turns on error feedback": (
             "distance(y, x @ w.T) < distance(x @ gq.encode(w, 't4').T, x @ w.T)"
@@ -56,20 +62,22 @@ def blocks(page, language):
 
 
 def commands(page):
-    lines = "".join(blocks(page, "sh")).splitlines()
+    lines = "".join(blocks(page, "sh")).replace(" &&\n", "\n").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("gizquant ")]
 
 
 def pages_with_code():
     for page in PAGES:
         if blocks(page, "python") or commands(page):
-            mark = pytest.mark.peers if commands(page) else pytest.mark.slow
+            needs_peers = commands(page) or "gq.torch" in "".join(blocks(page, "python"))
+            mark = pytest.mark.peers if needs_peers else pytest.mark.slow
             yield pytest.param(page, id=page.name, marks=mark)
 
 
 @pytest.mark.parametrize("page", list(pages_with_code()))
 def test_a_page_s_code_runs(page, gpt2, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
     shutil.copy(text, "sample.txt")
     if page.name != "README.md":  # A small model under the same name keeps this quick.
         shutil.copytree(gpt2, "openai-community/gpt2")
@@ -90,10 +98,10 @@ def docstrings_with_examples():
             lambda owner, part: getattr(owner, part, None), name.split("."), gq
         )
         if callable(value) and ">>> " in (value.__doc__ or ""):
-            yield pytest.param(value.__doc__, id=name)
+            mark = pytest.mark.peers if name.startswith("torch.") else pytest.mark.slow
+            yield pytest.param(value.__doc__, id=name, marks=mark)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("docstring", list(docstrings_with_examples()))
 def test_a_docstring_s_example_holds(docstring, gpt2, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,4 +1,4 @@
-"""Language models, built in or from transformers, which reach packed weights only through `fuse`."""
+"""Language models, built in or transformers', which reach packed weights only through `fuse`."""
 
 from gizquant_jax.models._answers import Generation
 from gizquant_jax.models._evaluation import Scores, evaluate

@@ -95,7 +95,8 @@ def generate(  # type: ignore[misc]
 ) -> Generation | list[Generation]:
     """The text that follows a prompt, piece by piece, up to any of the model's end tokens.
 
-    A setting that is left as None follows the model's generation_config.json, as in transformers.
+    A setting that is left as None follows the model's generation_config.json, as in transformers,
+    or a GGUF's sampling keys.
 
     Args:
         model: As `load` gives it.
@@ -113,7 +114,7 @@ def generate(  # type: ignore[misc]
         stop: The answer ends before the first of these strings.
         cache: The format of the KV cache: "q8", "q4", "bfloat16" or "float32".
         template_options: The chat template's own variables, such as `{"enable_thinking": False}`.
-        generation_config: Whether to follow that file.
+        generation_config: Whether to follow those.
 
     Returns:
         An iterator of strings, or for a batch a list of them.

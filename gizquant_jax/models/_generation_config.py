@@ -88,8 +88,8 @@ def _refuse_unfollowed(settings: Settings, neutral_values: dict[str, Any]) -> No
     for key, neutral in neutral_values.items():
         if settings.get(key) not in (None, neutral, []):
             raise GizquantError(
-                f"{settings.describe(key)} is not supported; remove it, or ignore the model's settings with "
-                "--no-generation-config or `generation_config=False`"
+                f"{settings.describe(key)} is not supported; remove it, or ignore the model's "
+                "settings with --no-generation-config or `generation_config=False`"
             )
 
 

@@ -102,7 +102,7 @@ def _config(parts: Parts, origin: Origin) -> Config:
 
 
 def _with_dtype(values: dict[str, Any], entries: Mapping[str, Entry]) -> dict[str, Any]:
-    """transformers rounds every tensor to the config's dtype, which would undo a small fine-tune."""
+    """transformers rounds every tensor to the config's dtype, which can undo a small fine-tune."""
     dtypes = {entry.spec.dtype.name for entry in entries.values() if not entry.packed}
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     return values | dict.fromkeys({"dtype", "torch_dtype"} & values.keys() or ["dtype"], dtype)

@@ -39,7 +39,7 @@ _LOCK = threading.RLock()
 
 # torchax's own `type_as` casts its tensor in place.
 torchax.tensor.Tensor.type_as = lambda tensor, other: tensor.to(other.dtype)
-# Importing torchax makes "jax" torch's accelerator. peft and others would then load tensors onto it.
+# Importing torchax makes "jax" torch's accelerator. peft would then load tensors onto it.
 torchax.device_module.is_available = lambda: False
 
 
@@ -169,7 +169,7 @@ def environment() -> Any:
 
 def _place_of(error: BaseException) -> str:
     """The innermost line of the module's own code."""
-    libraries = [Path(package.__file__).parent for package in (jax, torch, torchax)]
+    libraries = [Path(str(package.__file__)).parent for package in (jax, torch, torchax)]
     libraries.append(Path(__file__).parents[1])
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)

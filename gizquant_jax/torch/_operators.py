@@ -92,7 +92,7 @@ def _attention(
     scores = jnp.matmul(query, key.mT, preferred_element_type=jnp.float32)
     scores *= query.shape[-1] ** -0.5 if scale is None else scale
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     if attn_mask is not None and attn_mask.dtype == bool:
         scores = jnp.where(attn_mask, scores, -jnp.inf)
     elif attn_mask is not None:

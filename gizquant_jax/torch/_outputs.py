@@ -18,7 +18,7 @@ def _record_type(name: str, fields: tuple[str, ...]) -> type:
     def item(record: tuple[Any, ...], key: Any) -> Any:
         return getattr(record, key) if isinstance(key, str) else tuple.__getitem__(record, key)
 
-    return type(name, (collections.namedtuple(name, fields),), {"__getitem__": item})  # type: ignore[misc]
+    return type(name, (collections.namedtuple(name, fields),), {"__getitem__": item})
 
 
 def as_pytree(output: Any) -> Any:

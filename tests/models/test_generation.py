@@ -9,6 +9,7 @@ import shutil
 import subprocess
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -17,9 +18,19 @@ from gizquant_jax import models
 from gizquant_jax.models import _chat
 from gizquant_jax.models._cached_decoder import CachedDecoder, Runner, State, step
 from gizquant_jax.models._chat import ChatTemplate
+from gizquant_jax.models._generation_config import choices_of
 from gizquant_jax.models._sampling import Sampler
 from tests.support import tiny
-from tests.support.helpers import COMMAND, NEEDS_NATIVE, ROOT, distance, refusal, run, sampled
+from tests.support.helpers import (
+    COMMAND,
+    NEEDS_NATIVE,
+    ROOT,
+    distance,
+    gaussian,
+    refusal,
+    run,
+    sampled,
+)
 
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
@@ -174,6 +185,43 @@ def test_generation_config_decides_what_the_caller_leaves_open(gpt2, tmp_path):
         path.write_text(json.dumps({"do_sample": True, key: value}))
         with pytest.raises(gq.GizquantError, match=f"generation_config.json's {key} = "):
             tokens(folder)
+
+
+def test_a_gguf_s_sampling_keys_decide_likewise(gpt2, tmp_path):
+    def choices(chosen=(), **keys):
+        keys = {f"general.sampling.{key}": ([], value) for key, value in keys.items()}
+        origin = dataclasses.replace(model.origin, gguf_keys=model.origin.gguf_keys | keys)
+        return choices_of(dataclasses.replace(model, origin=origin), True, **dict(chosen))
+
+    models.load(gpt2).save(tmp_path / "m.gguf")
+    model = models.load(tmp_path / "m.gguf")
+    assert choices().temperature == 0
+    assert choices(temp=0.5, top_p=0.75, penalty_repeat=2.0, penalty_last_n=-1)[:5] == (
+        0.5,
+        0,
+        0.75,
+        0,
+        2,
+    )
+    assert choices({"temperature": 0, "repetition_penalty": 3}, temp=1.0, penalty_repeat=2.0)[
+        :5
+    ] == (0, 0, 1, 0, 3)
+    for keys, message in [
+        ({"temp": -1.0}, "general.sampling.temp = "),
+        ({"temp": 1.0, "mirostat": 2}, "general.sampling.mirostat = "),
+        ({"penalty_repeat": 2.0}, "general.sampling.penalty_last_n = 64"),
+    ]:
+        with pytest.raises(gq.GizquantError, match=message):
+            choices(**keys)
+
+
+def test_the_likeliest_token_is_found_among_logits_that_the_same_program_caps():
+    def pick(x):
+        return Sampler.of().pick(30 * jnp.tanh(x / 30))[0].tokens
+
+    x = gaussian(64, 320)
+    optimized = jax.jit(pick, compiler_options={"xla_backend_optimization_level": 3})
+    assert optimized(x).tolist() == x.argmax(axis=-1).tolist()
 
 
 @pytest.mark.slow

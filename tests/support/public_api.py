@@ -36,7 +36,7 @@ def described(name, value):
 
 
 def public_names(module=gq, prefix=""):
-    for name in module.__all__:
+    for name in dir(gq) if module is gq else module.__all__:
         value = getattr(module, name)
         if isinstance(value, types.ModuleType):
             yield from public_names(value, f"{name}.")

@@ -68,8 +68,8 @@ _SETTINGS = {
     "gemma4": SHARED_KEYS,
     "gemma4_unified_text": SHARED_KEYS,
     "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
-    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 32}),
-    **dict.fromkeys(("inkling2_text", "inkling2_loop_text"), {"unpadded_vocab_size": 316}),
+    **{name: {"head_dim": 32} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    **{name: {"unpadded_vocab_size": 316} for name in ("inkling2_text", "inkling2_loop_text")},
     "kolibri1": {"num_experts": 4},
     "kolibri1_1": {
         "num_experts": 4,

@@ -55,7 +55,7 @@ def test_a_module_is_calibrated_packed_saved_and_trained(torch, tmp_path):
     rounded = {name: torch.tensor(np.asarray(w)) for name, w in gq.dequantize(packed).items()}
     module.load_state_dict(rounded)
     assert distance(jax.jit(gq.fuse(apply, strict=True))(packed, x), in_torch(module, x)) < 1e-5
-    with pytest.raises(gq.GizquantError, match="is packed; call `gq.fuse"):
+    with pytest.raises(gq.GizquantError, match=r"is packed; call `gq.fuse"):
         apply(packed, x)
 
     def loss(adapters):

@@ -50,7 +50,7 @@ def _visible(function: Callable[..., Any], positions: Any) -> Any:
     return function(zero, zero, positions[:, None], positions[None])
 
 
-class BlockCache(transformers.Cache):  # type: ignore[misc]
+class BlockCache(transformers.Cache):
     """It serves one call of one block. Without a `state`, it makes the one that the block needs."""
 
     def __init__(
@@ -185,7 +185,7 @@ _CURRENT: contextvars.ContextVar[BlockCache] = contextvars.ContextVar("cache")
 
 @contextlib.contextmanager
 def serving(cache: BlockCache) -> Iterator[None]:
-    """Within it, our masks and our attention belong to this cache. transformers passes them none."""
+    """Within it, our masks and attention belong to this cache. transformers passes them none."""
     token = _CURRENT.set(cache)
     try:
         yield

@@ -125,7 +125,8 @@ class _Block:
             key: jax.ShapeDtypeStruct(shapes[key], jnp.float32) for key in self._keys.values()
         }
         x = jax.ShapeDtypeStruct((batch, tokens, math.prod(self._stages.token_shape)), jnp.float32)
-        return params, x, Span(*[jax.ShapeDtypeStruct((batch,), jnp.int32)] * 2)
+        of_sequences = jax.ShapeDtypeStruct((batch,), jnp.int32)
+        return params, x, Span(of_sequences, of_sequences)
 
     def _state_specs(
         self, caching: _Caching, batch: int, tokens: int, capacity: int, format: CacheFormat
@@ -140,7 +141,7 @@ class _Block:
     def _tried(self, caching: _Caching) -> _Caching:
         """Raises an error if the block cannot be traced in this way."""
         params, x, span = self._specs(1, 2)
-        states = []
+        states: list[Any] = []
 
         def run(arrays: dict[str, Array]) -> Array:
             span, offset = Span(arrays["starts"], arrays["counts"]), arrays["offset"]

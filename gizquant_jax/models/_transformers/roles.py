@@ -31,7 +31,7 @@ def _rope_sections(config: Any) -> list[dict[str, Any]]:
 
 
 def _context(config: Any) -> int:
-    """LongRoPE changes the angles of all tokens once there are more than it was first trained on."""
+    """LongRoPE changes the angles of all tokens once they pass its original context."""
     limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
     context = next((limit for limit in limits if limit and limit > 0), _CONTEXT_WITHOUT_LIMIT)
     for rope in _rope_sections(config):
