@@ -20,7 +20,7 @@ from gizquant_jax._convert.blockwise.quick import QuickHessians
 from gizquant_jax._convert.notes import Note
 from gizquant_jax._convert.options import Options
 from gizquant_jax._convert.plan import ConversionPlan
-from gizquant_jax._convert.prepare import as_written, prepare
+from gizquant_jax._convert.prepare import as_written, prepare, runs_through_transformers
 from gizquant_jax._convert.progress import Progress
 from gizquant_jax._convert.recode import Result
 from gizquant_jax._convert.report import Report
@@ -106,11 +106,13 @@ def _plan(
     container = writing.container_of(output)
     with _naming(source):
         checkpoint, aliases = prepare(checkpoint, output, options, progress)
-        plan = planning.make(checkpoint, container, options, aliases)
+        # The names of a model that is not built in may mislead, so its code is asked too.
+        traced = quick.traced(checkpoint) if runs_through_transformers(checkpoint, options) else {}
+        plan = planning.make(checkpoint, container, options, aliases, traced)
         needs_model = options.calibrates_quickly and plan.packed_specs
         if needs_model and (obstacle := quick.obstacle(checkpoint, plan.packed_specs)):
             options = dataclasses.replace(options, plain=True)
-            plan = planning.make(checkpoint, container, options, aliases)
+            plan = planning.make(checkpoint, container, options, aliases, traced)
             plan = dataclasses.replace(plan, notes=[obstacle, *plan.notes])
     checkpoint = _without(checkpoint, plan.left_out)
     planned = {name: planning.abstract_entry(spec) for name, spec in plan.specs.items()}

@@ -1,4 +1,4 @@
-"""Deciding, from names and shapes alone, what each tensor becomes."""
+"""Deciding, without reading any of them, what each tensor becomes."""
 
 import dataclasses
 import math
@@ -27,10 +27,14 @@ from gizquant_jax._io.checkpoint import Checkpoint, Container, Entry, Spec, sect
 from gizquant_jax._io.compressed_tensors import for_vllm
 from gizquant_jax._io.onnx.formats import is_onnx_format
 from gizquant_jax._io.writing import COMPRESSED_TENSORS
+from gizquant_jax._transforms.find_linears import Linear
 from gizquant_jax.errors import GizquantError, error_context
 
 DEFAULT_FORMATS = {"safetensors": "q4", "gguf": "k4", "onnx": "int4", COMPRESSED_TENSORS: "int4"}
 _FLOAT32_BITS = 32
+
+Traced = Mapping[str, Linear | None]
+"""How a model was seen to multiply by some tensors. That rules over what their names suggest."""
 
 KEPT_ON_REQUEST = "kept as asked"
 _DENSE_ON_REQUEST = "dense as asked"
@@ -139,7 +143,9 @@ class _Planner:
         container: Container,
         options: Options,
         aliases: Mapping[str, str],
+        traced: Traced,
     ) -> None:
+        self.traced = traced
         self.checkpoint = checkpoint
         self.container = container
         self.embeddings = options.embeddings
@@ -162,6 +168,11 @@ class _Planner:
         self.conventional_axes = conventions.input_axes(checkpoint)
         if not self.is_for_vllm:  # Its loaders take no packed stacks.
             self.conventional_axes |= _expert_axes(checkpoint)
+            self.conventional_axes |= {
+                name: linear.input_axes
+                for name, linear in traced.items()
+                if linear and len(linear.input_axes) == 1 and not checkpoint.entries[name].packed
+            }
         shapes = {
             spelling: tuple(checkpoint.entries[name].spec.shape)
             for spelling, name in tensor_of.items()
@@ -257,6 +268,11 @@ class _Planner:
             return f"{kind}, without --embeddings" if self.embeddings is None else kind
         if kind is not Kind.LINEAR:
             return kind
+        if name in self.traced and not entry.packed:
+            if (linear := self.traced[name]) is None:
+                return "the model does not multiply by it"
+            if linear.is_router:
+                return Kind.ROUTER
         return None if graph is None or entry.packed else "not the weight of a MatMul or Gemm"
 
     def _make_dense(self, name: str, target: Dense) -> _Decision:
@@ -319,10 +335,14 @@ class _Planner:
 
 
 def make(
-    checkpoint: Checkpoint, container: Container, options: Options, aliases: Mapping[str, str]
+    checkpoint: Checkpoint,
+    container: Container,
+    options: Options,
+    aliases: Mapping[str, str],
+    traced: Traced | None = None,
 ) -> ConversionPlan:
     """Plan a conversion. `aliases` maps further names, which patterns may use, to the tensors'."""
-    planner = _Planner(checkpoint, container, options, aliases)
+    planner = _Planner(checkpoint, container, options, aliases, traced or {})
     decisions = {name: planner.decide(name) for name in checkpoint.entries}
     planner.check_all_used(options, decisions)
 

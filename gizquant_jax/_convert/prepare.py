@@ -25,7 +25,7 @@ def prepare(
     return checkpoint, {old: new for old, new in aliases.items() if new in checkpoint.entries}
 
 
-def _runs_through_transformers(checkpoint: Checkpoint, options: Options) -> bool:
+def runs_through_transformers(checkpoint: Checkpoint, options: Options) -> bool:
     """Whether this conversion will run the model, and by transformers' code."""
     from gizquant_jax.models import _routes
 
@@ -39,7 +39,7 @@ def _runs_through_transformers(checkpoint: Checkpoint, options: Options) -> bool
 def _with_stacked_experts(
     checkpoint: Checkpoint, output: Path, options: Options, progress: Progress
 ) -> tuple[Checkpoint, dict[str, str]]:
-    of_any_model = _runs_through_transformers(checkpoint, options)
+    of_any_model = runs_through_transformers(checkpoint, options)
     members = experts.members_of_stacks(checkpoint, of_any_model)
     needs_stacks = options.calibrate or options.budgeted or writing.container_of(output) == "gguf"
     stack_names = {name: stack for stack, names in members.items() for name in names}

@@ -101,7 +101,7 @@ class DiskModel:
     def finders(self) -> Sequence[Finder]:
         """What each block multiplies by. No tensor is read for this."""
         finders = []
-        x = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+        x = jax.ShapeDtypeStruct((2, 2), jnp.int32)  # A size of 1 would hide a broadcast.
         for index, (_, function) in enumerate(self._steps):
             params = {
                 part: jax.ShapeDtypeStruct(self.checkpoint.entries[name].spec.shape, jnp.float32)
@@ -187,6 +187,14 @@ class DiskModel:
         if linear is None or linear.is_router or isinstance(tensor, Quantized):
             return tensor
         return linear.encode(tensor, _SAMPLING_FORMAT) if tensor.size >= _FEWEST_PACKED else tensor
+
+    @property
+    def traced(self) -> dict[str, Linear | None]:
+        """How each tensor within the blocks is multiplied, by its name. None if it is not."""
+        names = (
+            name for index in range(1, self.head_index) for name in self.names_at(index).values()
+        )
+        return {name: self._linears.get(name) for name in names}
 
     @functools.cached_property
     def _linears(self) -> dict[str, Linear]:

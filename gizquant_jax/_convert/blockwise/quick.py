@@ -23,6 +23,7 @@ from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax._transforms.block_shrinkage import shrunk_blocks
 from gizquant_jax._transforms.calibrate import Sums, hessian_owners, run_measured
+from gizquant_jax._transforms.find_linears import Linear
 from gizquant_jax._transforms.taps import Block
 from gizquant_jax.errors import GizquantError
 
@@ -86,6 +87,14 @@ def _measured(
         if head := files.get(model.names_at(model.head_index)[part]):
             files |= dict.fromkeys(model.roles.copies_of_embeddings, head)
     return QuickHessians(files)
+
+
+def traced(checkpoint: Checkpoint) -> dict[str, Linear | None]:
+    """`DiskModel.traced`, or nothing if the model cannot be run."""
+    try:
+        return DiskModel.of(checkpoint, Progress(quiet=True)).traced
+    except Exception:  # Whichever pass needs the model will meet the same error, and report it.
+        return {}
 
 
 def obstacle(checkpoint: Checkpoint, specs: Mapping[str, Quantized]) -> str | None:

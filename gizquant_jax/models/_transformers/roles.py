@@ -30,11 +30,14 @@ def _rope_sections(config: Any) -> list[dict[str, Any]]:
     return [parameters, *(each for each in parameters.values() if isinstance(each, dict))]
 
 
-def _context(config: Any) -> int:
-    """LongRoPE changes the angles of all tokens once they pass its original context."""
+def _context(module: Any) -> int:
+    config = module.config.get_text_config()
     limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
     context = next((limit for limit in limits if limit and limit > 0), _CONTEXT_WITHOUT_LIMIT)
+    if any(hasattr(each, "create_position_ids_from_input_ids") for each in module.modules()):
+        context -= config.pad_token_id + 1  # RoBERTa's first position follows that token's.
     for rope in _rope_sections(config):
+        # LongRoPE changes the angles of all tokens once they pass its original context.
         if rope.get("rope_type") == "longrope":
             context = min(context, rope["original_max_position_embeddings"])
     return context
@@ -69,7 +72,7 @@ def _described(weights: Weights) -> tuple[Survey, TransformersConfig]:
     module = weights.module
     _fix_dynamic_frequencies(module)
     found = survey(weights)
-    context = _context(module.config.get_text_config())
+    context = _context(module)
     decoder = TransformersDecoder(found, context)
     decoder.check_is_causal()
     config = TransformersConfig(
