@@ -68,7 +68,7 @@ def check_names(output: Path, checkpoint: Checkpoint, source: Checkpoint) -> Non
     """Refuse a model's tensors that would not open with the description that they are given."""
     if not describes_model(source) or not any(map(_is_embeddings, checkpoint.entries)):
         return
-    has_gguf_names = _GGUF_EMBEDDINGS in checkpoint.entries
+    has_gguf_names = any(name.startswith((_GGUF_EMBEDDINGS, "blk.")) for name in checkpoint.entries)
     if has_gguf_names != bool(manifest.gguf_architecture(source)):
         namer = "GGUF" if has_gguf_names else "transformers"
         cause = f"the tensors are named as in {namer}, unlike those of the config or keys"

@@ -45,6 +45,8 @@ class _Source:
     pattern: str | None
     """The pattern by which a converter takes it."""
     is_stack: bool
+    is_transposed: bool = False
+    """Whether the module has its last two axes the other way round."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +84,17 @@ class _Mapper:
                 key = f"{prefix}.{key}" if target.startswith(f"{prefix}.") else key
             key = experts.stack_name(key) if is_stack else key
             return _Source(name, key, target, pattern, is_stack)
-        return None
+        return self._imported_stack(name)
+
+    def _imported_stack(self, name: str) -> _Source | None:
+        """An importer gives gpt-oss's `down_proj` as a `down_proj.weight` with its inputs last."""
+        target = name.removesuffix(".weight")
+        if target not in self.slots or self.slots[target].ndim != 3:
+            return None
+        owner = self.module.get_submodule(target.rpartition(".")[0])
+        if not hasattr(owner, "is_transposed"):
+            return None
+        return _Source(name, name, target, None, False, is_transposed=owner.is_transposed)
 
     def recipe(self, sources: Sequence[_Source], shapes: Mapping[str, Shape]) -> Recipe:
         """For all the tensors that one converter takes at once, or for a single one."""
@@ -101,7 +113,7 @@ class _Mapper:
         def converted(tensors: Sequence[Any]) -> dict[str, Any]:
             if not operations:
                 [tensor] = tensors
-                return {target: tensor}
+                return {target: tensor.transpose(-1, -2) if first.is_transposed else tensor}
             fresh: Any = copy.deepcopy(converter)
             fresh.operations = operations
             for source, tensor in zip(sources, tensors, strict=True):

@@ -58,6 +58,31 @@ def test_merged_experts_stay_packed(tt, container, tmp_path):
     assert distance(output.logits, tt.logits(tt.from_pretrained(tmp_path / "dense"), TOKENS)) < 1e-4
 
 
+def test_gpt_oss_runs_in_mxfp4_as_it_is_published(tt, tmp_path):
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model, rng, stored = (
+        tt.build("gpt_oss", num_hidden_layers=1, layer_types=None),
+        np.random.default_rng(0),
+        {},
+    )
+    for name, stack in model.state_dict().items():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            shape = len(stack), stack.shape[2], stack.shape[1] // 32
+            blocks = stored[f"{name}_blocks"] = rng.integers(0, 256, (*shape, 16), np.uint8)
+            scales = stored[f"{name}_scales"] = rng.integers(120, 123, shape, np.uint8)
+            stack.copy_(convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales)))
+    tiny.edit_tensors(
+        tt.save(model, tmp_path),
+        lambda tensors: stored | {k: v for k, v in tensors.items() if not k.endswith("_proj")},
+    )
+    tiny.update_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    params, output = packed_result(tmp_path, input_ids=TOKENS)
+    assert params["model.layers.0.mlp.experts.down_proj.weight"].format == "mxfp4"
+    assert distance(output.logits, tt.logits(model, TOKENS)) < 1e-4
+
+
 @pytest.mark.parametrize(
     "edit, message",
     [

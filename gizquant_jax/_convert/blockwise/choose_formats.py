@@ -114,9 +114,9 @@ def choose(
 
     `tokens()` gives the windows, which may take long. It is not called for a hopeless budget.
     """
-    # Text says nothing of a weight that it does not pass through, so that keeps its format.
-    used_names = model.used_names
-    plan = dataclasses.replace(plan, budgetable=[n for n in plan.budgetable if n in used_names])
+    # Any other, such as an image encoder's, would seem to cost nothing. So it keeps its format.
+    measurable = model.measurable_names
+    plan = dataclasses.replace(plan, budgetable=[n for n in plan.budgetable if n in measurable])
     default_specs = {
         name: spec for name in plan.budgetable if _trees.is_packed(spec := plan.specs[name])
     }

@@ -92,10 +92,10 @@ class DiskModel:
         return {part: name for part, name in names.items() if part not in self.roles.idle_parts}
 
     @property
-    def used_names(self) -> set[str]:
-        """Those of all the tensors that text passes through."""
-        names = {name for index in range(self.head_index) for name in self.names_at(index).values()}
-        return names | set(self.roles.copies_of_embeddings)
+    def measurable_names(self) -> set[str]:
+        """The tensors whose sensitivity text can tell: the tables, and the blocks' matrices."""
+        outer = self._names_in(None).values()
+        return {*outer, *self._linears, *self.roles.copies_of_embeddings}
 
     @functools.cached_property
     def finders(self) -> Sequence[Finder]:
