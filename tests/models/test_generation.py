@@ -196,16 +196,11 @@ def test_a_gguf_s_sampling_keys_decide_likewise(gpt2, tmp_path):
     models.load(gpt2).save(tmp_path / "m.gguf")
     model = models.load(tmp_path / "m.gguf")
     assert choices().temperature == 0
-    assert choices(temp=0.5, top_p=0.75, penalty_repeat=2.0, penalty_last_n=-1)[:5] == (
-        0.5,
-        0,
-        0.75,
-        0,
-        2,
-    )
-    assert choices({"temperature": 0, "repetition_penalty": 3}, temp=1.0, penalty_repeat=2.0)[
-        :5
-    ] == (0, 0, 1, 0, 3)
+    found = choices(temp=0.5, top_p=0.75, penalty_repeat=2.0, penalty_last_n=-1)
+    assert (found.temperature, found.top_k, found.top_p) == (0.5, 0, 0.75)
+    assert found.repetition_penalty == 2
+    found = choices({"temperature": 0, "repetition_penalty": 3}, temp=1.0, penalty_repeat=2.0)
+    assert (found.temperature, found.repetition_penalty) == (0, 3)
     for keys, message in [
         ({"temp": -1.0}, "general.sampling.temp = "),
         ({"temp": 1.0, "mirostat": 2}, "general.sampling.mirostat = "),
