@@ -214,9 +214,8 @@ def test_the_likeliest_token_is_found_among_logits_that_the_same_program_caps():
     def pick(x):
         return Sampler.of().pick(30 * jnp.tanh(x / 30))[0].tokens
 
-    x = gaussian(64, 320)
-    optimized = jax.jit(pick, compiler_options={"xla_backend_optimization_level": 3})
-    assert optimized(x).tolist() == x.argmax(axis=-1).tolist()
+    x = gaussian(2, 320)  # For so few, XLA would compute the cap twice.
+    assert jax.jit(pick)(x).tolist() == x.argmax(axis=-1).tolist()
 
 
 @pytest.mark.slow

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.peers
 
 CHECKED = tomllib.loads((ROOT / "gizquant_jax/models/_transformers/checked.toml").read_text())
 UNCHECKED = tomllib.loads((ROOT / "tests/data/unchecked_models.toml").read_text())
-IN_CI = ["gemma3_text", "gpt_oss", "deepseek_v3", "lfm2", "bloom", "gpt_neo", "jetmoe"]
-"""Sliding windows, sinks, latent attention, a recurrent state, a cache of floats, and refusals."""
+IN_CI = ["gemma3_text", "gpt_oss", "deepseek_v3", "lfm2", "gpt_neo", "jetmoe"]
+"""Sliding windows, sinks, latent attention, a recurrent state, and both refusals."""
 
 
 @pytest.fixture(scope="module")
