@@ -53,7 +53,7 @@ def test_a_converted_model_gives_transformers_results_or_is_refused(tt, model_ty
     if model_type in CHECKED["generate"]:
         tt.check_greedy_tokens(model, reference)
     else:
-        with pytest.raises(gq.GizquantError, match=f"'{model_type}' .* no cache to generate with"):
+        with pytest.raises(gq.GizquantError, match=f"'{model_type}(_text)?' .* has no cache"):
             models.generate(model, "the")
 
 
