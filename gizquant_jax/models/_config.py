@@ -1,11 +1,17 @@
 """The records that describe a decoder: its family, and its sizes and settings."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gizquant_jax.errors import GizquantError
+from gizquant_jax.models._protocol import Decoder
 from gizquant_jax.models._rope import UNSCALED, Scaling, frequencies
+
+if TYPE_CHECKING:
+    from gizquant_jax.torch._weights import Weights
 
 IN_PAIRS = "_in_pairs.weight"
 """Ends the name of a trellis weight for queries or keys whose rows had to stay in GGUF's order."""
@@ -109,3 +115,19 @@ class Config:
     def frequencies(self) -> np.ndarray:
         """The angle per position of each rotary pair."""
         return frequencies(self.rope_base, self.head_size) / np.array(self.rope_scaling.divisors)
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformersConfig:
+    """In place of a `Config`, for a model that runs through transformers' code."""
+
+    architecture: str
+    """Its `model_type`."""
+    layers: int
+    width: int
+    context: int
+    vocabulary: int
+    decoder: Decoder = dataclasses.field(repr=False)
+    weights: "Weights" = dataclasses.field(repr=False)
+    part_of: Callable[[str], str] = dataclasses.field(repr=False)
+    """Gives transformers' name for a tensor or a module as it is in the flattened parameters."""

@@ -9,6 +9,14 @@ from gizquant_jax.errors import GizquantError
 _LARGEST_FLOAT = 3e38
 
 
+class NotBuiltInError(GizquantError):
+    """A setting that the built-in decoders lack, and that transformers' own code may have."""
+
+    def __init__(self, setting: str) -> None:
+        self.cause = f"{setting} is not supported by the built-in GPT-2 and Llama-family decoders"
+        super().__init__(f"{self.cause}; use `gizquant_jax.fuse` with your own model code")
+
+
 def gguf_values(checkpoint: Checkpoint) -> dict[str, Any]:
     """A checkpoint's GGUF keys, without their types."""
     return {key: value for key, (_, value) in checkpoint.gguf_keys.items()}
@@ -17,8 +25,14 @@ def gguf_values(checkpoint: Checkpoint) -> dict[str, Any]:
 class Settings:
     """The keys of a config.json or of a GGUF file. A null value counts as an absent one."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        """`prefix` goes before a key in messages."""
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        prefix: str = "",
+        spellings: Mapping[str, str] | None = None,
+    ) -> None:
+        """In messages, `prefix` goes before a key, which may have another of the `spellings`."""
+        self._spellings = spellings or {}
         self._values = values
         self._prefix = prefix
         self._read: set[str] = set()
@@ -60,7 +74,7 @@ class Settings:
         return [key for key in present if key not in self._read]
 
     def name_of(self, key: str) -> str:
-        return self._prefix + key
+        return self._prefix + self._spellings.get(key, key)
 
     def describe(self, key: str) -> str:
         return f"{self.name_of(key)} = {self._values.get(key)!r:.200}"
@@ -71,7 +85,4 @@ class Settings:
         return GizquantError(f"{self.describe(key)} is not {expected}; correct it")
 
     def unsupported(self, key: str) -> GizquantError:
-        return GizquantError(
-            f"{self.describe(key)} is not supported by the built-in GPT-2 and Llama-family "
-            "decoders; use `gizquant_jax.fuse` with your own model code"
-        )
+        return NotBuiltInError(self.describe(key))
