@@ -1,19 +1,24 @@
 """Turning one tensor into what was planned for it, and measuring the loss."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from gizquant_jax import _trees
 from gizquant_jax._convert import finite
+from gizquant_jax._core.matrix_view import View
 from gizquant_jax._formats.quantized import Quantized
+from gizquant_jax._formats.unpacked import take_rows
 from gizquant_jax._io.checkpoint import Entry, Spec
 from gizquant_jax._io.placement import placed
 from gizquant_jax._ops import api as ops
 from gizquant_jax.errors import GizquantError, error_context
+
+_WEIGHTS_AT_ONCE = 1 << 25
 
 
 class Result(NamedTuple):
@@ -41,9 +46,36 @@ def _scaled_sums(source: Array, recoded: Array | Quantized) -> tuple[Array, Arra
     return jnp.square(difference / unit).sum(), jnp.square(source / unit).sum(), unit
 
 
+@jax.jit(static_argnums=3)
+def _scaled_sums_of_rows(
+    source: Array, q: Quantized, first: int, count: int
+) -> tuple[Array, Array, Array]:
+    taken = take_rows(q, first + jnp.arange(count), View((count, q.shape[1]), (1,)))
+    return _scaled_sums(lax.dynamic_slice_in_dim(source, first, count), taken)
+
+
+def _sums_of_parts(source: Array, recoded: Array | Quantized) -> Iterator[tuple[Array, ...]]:
+    """A large table goes a few rows at a time, since the sums take twice its memory in float32."""
+    is_table = (
+        isinstance(recoded, Quantized)
+        and (recoded.ndim, recoded.input_axes) == (2, (1,))
+        and not recoded.scheme.decoding.two_sided
+    )
+    if not is_table or source.size <= _WEIGHTS_AT_ONCE:
+        yield _scaled_sums(source, recoded)
+        return
+    rows = max(_WEIGHTS_AT_ONCE // source.shape[1], 1)
+    for first in range(0, len(source), rows):
+        yield _scaled_sums_of_rows(source, recoded, first, min(rows, len(source) - first))
+
+
 def measure(source: Array, recoded: Array | Quantized) -> Result:
-    error, energy, unit = map(float, _scaled_sums(source, recoded))
-    return Result(jax.device_get(recoded), error * unit**2, energy * unit**2)
+    error = energy = 0.0
+    for sums in _sums_of_parts(source, recoded):
+        scaled_error, scaled_energy, unit = map(float, sums)
+        error += scaled_error * unit**2
+        energy += scaled_energy * unit**2
+    return Result(jax.device_get(recoded), error, energy)
 
 
 def pack(name: str, weight: Array, spec: Quantized, **statistics: Any) -> Quantized:

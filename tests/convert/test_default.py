@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import tokenizers
 
 import gizquant_jax as gq
 from gizquant_jax import models
+from gizquant_jax._convert import recode
 from gizquant_jax._convert.blockwise import built_in_text, quick
 from gizquant_jax._convert.blockwise.disk_model import DiskModel
 from gizquant_jax._convert.progress import Progress
@@ -243,3 +245,21 @@ def test_a_budget_counts_the_tables_and_is_calibrated(tmp_path):
         for name in ("default", "plain")
     )
     assert default < 0.8 * plain
+
+
+def test_the_head_leaves_memory_with_its_model(llama):
+    model = DiskModel.of(reading.read(llama), Progress(quiet=True))
+    head = weakref.ref(model.block_at(model.head_index).params["output.weight"])
+    assert head() is not None
+    del model
+    assert head() is None
+
+
+def test_a_table_measured_in_parts_has_the_error_of_the_whole(monkeypatch):
+    w = np.random.default_rng(0).standard_normal((100, 128), np.float32)
+    w *= np.geomspace(1, 30, 100, dtype=np.float32)[:, None]
+    q = gq.encode(w, "q4")
+    monkeypatch.setattr(recode, "_WEIGHTS_AT_ONCE", 40 * 128)
+    result = recode.measure(w, q)
+    assert result.error == pytest.approx(np.square(gq.decode(q) - w).sum(), rel=1e-4)
+    assert result.energy == pytest.approx(np.square(w).sum(), rel=1e-4)

@@ -56,7 +56,8 @@ class DiskModel:
         ]
         self._steps = [(None, decoder.embed), *sublayers, (None, decoder.head)]
         self.head_index = len(self._steps) - 1
-        self._params = functools.lru_cache(maxsize=1)(self._read_params)
+        # Caching a method would make a cycle, and keep the head in memory after the last pass.
+        self._latest: dict[int | None, dict[str, Array]] = {}
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, progress: Progress) -> "DiskModel":
@@ -81,7 +82,10 @@ class DiskModel:
 
     def block_at(self, index: int) -> Block:
         layer, function = self._steps[index]
-        return Block.of(function, self._params(layer))
+        if layer not in self._latest:
+            self._latest.clear()
+            self._latest[layer] = self._read_params(layer)
+        return Block.of(function, self._latest[layer])
 
     def names_at(self, index: int) -> dict[str, str]:
         """The checkpoint's name for each part of that block's parameters."""
