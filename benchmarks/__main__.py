@@ -8,6 +8,7 @@ PARTS = {
     "generate": "SmolLM2's tokens a second beside llama.cpp, and the time to the first token",
     "cache": "KL with each KV cache, beside llama.cpp's",
     "memory": "peak memory and time of the commands for SmolLM2-1.7B, and for a random 8B model",
+    "pytorch": "SmolLM2 through transformers' own code, beside the built-in decoder",
     "scaling": "memory, time and downloads at a usual size and at ten times it",
     "embeddings": "all-MiniLM-L6-v2 in ONNX, beside onnxruntime's quantizer",
     "quality": "KL against bits for gpt2 and SmolLM2, beside the peers, with a plot",
@@ -33,7 +34,7 @@ parser.add_argument("--calibration", type=Path, help="quality, training: the tex
 parser.add_argument(
     "--keep",
     type=Path,
-    help="generate, cache, memory: a folder for converted models, which later runs reuse",
+    help="generate, cache, memory, pytorch: a folder for converted models, which later runs reuse",
 )
 arguments = parser.parse_intermixed_args()
 if arguments.part != "gpu":

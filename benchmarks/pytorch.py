@@ -1,14 +1,9 @@
-"""A language model through transformers' code, beside the built-in decoder: speed and memory.
+"""A language model through transformers' code, beside the built-in decoder: speed and memory."""
 
-Run it as `python -m benchmarks.pytorch [FOLDER]`. The folder keeps converted models for later runs.
-"""
-
-import argparse
 import dataclasses
 import statistics
 import sys
 import time
-from pathlib import Path
 from unittest import mock
 
 from benchmarks.common import LARGE_SMOL, SMOL, converted, peak_memory, verdict, work_folder
@@ -62,15 +57,9 @@ def measure_memory(folder):
     print(f"{folder.name}: peak {peak:.2f} GB for {size:.2f} GB, {verdict(peak - size, most=1)}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("keep", nargs="?", type=Path, metavar="FOLDER")
-    with work_folder(parser.parse_args()) as folder:
+def main(arguments):
+    with work_folder(arguments) as folder:
         small = converted(SMOL, folder / "135M")
         compare_speeds(small)
         measure_memory(small)
         measure_memory(converted(LARGE_SMOL, folder / "1.7B-plain", "--plain"))
-
-
-if __name__ == "__main__":
-    main()

@@ -74,7 +74,7 @@ tokenizer_option = click.option(
 activations_option = click.option(
     "--activations",
     type=click.Choice(["int8", "float"], case_sensitive=False),
-    help="What packed weights multiply. [default: int8 for q2 to q6 on a CPU]",
+    help="What packed weights multiply. [default: on a CPU, int8 where it costs little]",
 )
 
 cache_format = click.Choice(["q8", "q4", "bfloat16", "float32"], case_sensitive=False)

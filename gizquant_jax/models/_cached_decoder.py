@@ -43,6 +43,7 @@ class Runner(NamedTuple):
 
     decoder: Decoder
     activations: Activations
+    head_activations: Activations
     choice: dispatch.Choice
     """Never read. A trace reads the backend from the environment, so another needs a new one."""
     on_cpu: bool
@@ -55,7 +56,7 @@ class Runner(NamedTuple):
         return compiled(chained(self.decoder.blocks[layer]), self.activations)
 
     def pick(self, outer: Params, sampler: Sampler, x: Array) -> tuple[Picked, Sampler]:
-        return sampler.pick(compiled(self.decoder.head, of_head(self.activations))(outer, x))
+        return sampler.pick(compiled(self.decoder.head, self.head_activations)(outer, x))
 
 
 class State(NamedTuple):
@@ -165,7 +166,8 @@ class CachedDecoder:
         piece_sizes: Sequence[int] = PIECE_SIZES,
     ) -> None:
         on_cpu = Chip.default().platform == "cpu"
-        self._runner = Runner(decoder, activations, dispatch.choose(None), on_cpu)
+        of_outer = of_head(activations, outer)
+        self._runner = Runner(decoder, activations, of_outer, dispatch.choose(None), on_cpu)
         self._outer, self._blocks = outer, blocks
         self._cache_format, self._piece_sizes = cache_format, piece_sizes
         # XLA's CPU would take minutes to compile its own forms of all the products in one program.

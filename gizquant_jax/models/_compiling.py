@@ -1,7 +1,7 @@
 """Compiling a decoder's functions of dense weights for the weights that a model really has."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
@@ -12,7 +12,9 @@ from gizquant_jax import _trees
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Chip
 from gizquant_jax._backends.native import library
-from gizquant_jax._formats.activations import has_int8_codebook
+from gizquant_jax._backends.native.linear import suits_int8
+from gizquant_jax._formats.activations import has_int8_codebook, keeps_codebook_in_int8
+from gizquant_jax._formats.input_map import without_input_map
 from gizquant_jax._formats.quantized import Quantized
 from gizquant_jax._ops import api as ops
 from gizquant_jax._tracing import trace
@@ -34,9 +36,15 @@ def rounding_of(activations: Activations) -> Literal["int8"] | None:
     return rounding
 
 
-def of_head(activations: Activations) -> Activations:
-    """A few of the head's inputs are huge, and nothing after it evens out its errors."""
-    return activations or "float"
+def of_head(activations: Activations, outer: Mapping[str, Any]) -> Activations:
+    """A few of the head's inputs are huge, and they magnify any rounding of its codebook.
+
+    Of the `outer` weights, only a calibrated head has a codebook that needs none.
+    """
+    if activations is not None:
+        return activations
+    weights = [q for q in outer.values() if _trees.is_packed(q) and has_int8_codebook(q.scheme)]
+    return None if not weights or any(map(keeps_codebook_in_int8, weights)) else "float"
 
 
 class _DecoderFuser(Fuser):
@@ -49,9 +57,7 @@ class _DecoderFuser(Fuser):
     def activations_for(self, q: Quantized) -> Literal["int8"] | None:
         if not self.chooses_activations:
             return self.activations
-        # Without a rotation, one outlier among 128 inputs makes all the others coarse.
-        product = ops.matmul_op(q)
-        is_cheap = has_int8_codebook(product.scheme) and ops.runs_natively(product)
+        is_cheap = ops.runs_natively(ops.matmul_op(q)) and suits_int8(without_input_map(q))
         return "int8" if is_cheap and library.load().has_int8_products else None
 
     def multiply(self, product: Product) -> Array:

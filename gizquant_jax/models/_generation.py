@@ -108,7 +108,7 @@ def generate(  # type: ignore[misc]
         top_p: Draw only from the likeliest tokens whose probabilities add up to this.
         chat: Take a text as a user's message, in the model's own chat template.
         activations: "int8" rounds the inputs of packed products, as in `linear`, and "float" does
-            not. By default, they are rounded on a CPU for q2 to q6, but not in the head.
+            not. By default, they are rounded on a CPU, wherever that is faster and costs little.
         top_k: Draw only from this many of the likeliest tokens. 0 sets no limit.
         repetition_penalty: Above 1, it lowers the logits of the tokens that have occurred.
         stop: The answer ends before the first of these strings.

@@ -214,7 +214,7 @@ class Model:
             if isinstance(blocks, _BlocksOnDisk):
                 x.block_until_ready()  # So that this block is freed before the next is read.
             del block
-        return compiled(self.decoder.head, of_head(activations))(self.outer, x)
+        return compiled(self.decoder.head, of_head(activations, self.outer))(self.outer, x)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,9 +15,12 @@ import pytest
 
 import gizquant_jax as gq
 from gizquant_jax import models
+from gizquant_jax._backends.native.linear import suits_int8
+from gizquant_jax._core.matrix_view import View
 from gizquant_jax.models import _chat
 from gizquant_jax.models._cached_decoder import CachedDecoder, Runner, State, step
 from gizquant_jax.models._chat import ChatTemplate
+from gizquant_jax.models._compiling import of_head
 from gizquant_jax.models._generation_config import choices_of
 from gizquant_jax.models._sampling import Sampler
 from tests.support import tiny
@@ -221,7 +224,7 @@ def test_the_likeliest_token_is_found_among_logits_that_the_same_program_caps():
 @pytest.mark.slow
 def test_an_accelerator_s_step_is_one_program_in_bfloat16(llama):
     model = models.load(llama)
-    runner, zero = Runner(model.decoder, None, "xla", on_cpu=False), np.zeros(1, np.int32)
+    runner, zero = Runner(model.decoder, None, None, "xla", on_cpu=False), np.zeros(1, np.int32)
     caches = [model.decoder.cache(layer, 1, 128, "q8") for layer in range(model.config.layers)]
     state = State(caches, Sampler.of(), zero + 5, zero, np.zeros(1, bool))
     program = jax.jit(functools.partial(step, runner))
@@ -272,6 +275,24 @@ def test_int8_activations_change_the_model_but_not_the_original(gpt2, text, tmp_
     assert 0 == kl(tmp_path / "q4", "--activations", "float") < kl(tmp_path / "q4") < 1e-2
     # INT8 would be no faster for these levels.
     assert 0 == kl(tmp_path / "nf4") < kl(tmp_path / "nf4", "--activations", "int8") < 1e-2
+
+
+def test_a_head_takes_int8_activations_unless_they_would_round_its_codebook():
+    w = gaussian(16, 128)
+    plain, calibrated = gq.encode(w, "q6"), gq.encode(w, "q6", hessian=np.eye(128)[None])
+    assert of_head(None, {"head": plain}) == "float"
+    assert of_head("int8", {"head": plain}) == "int8"
+    assert of_head(None, {"embeddings": plain, "head": calibrated}) is None
+    assert of_head("float", {"head": calibrated}) == "float"
+
+
+@pytest.mark.parametrize(
+    ("format", "suits"),
+    [("k4", True), ("q8_0", True), ("int4:block_size=128", False), ("f8", False)],
+)
+def test_unrotated_formats_take_int8_activations_only_in_short_groups(format, suits):
+    q = gq.formats.parse_format(format).abstract(View((16, 256), (1,)), "float32")
+    assert suits_int8(q) == suits
 
 
 def test_a_template_is_found_wherever_models_keep_it(chat_model, tmp_path):
