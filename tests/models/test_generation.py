@@ -144,7 +144,7 @@ def test_without_the_native_library_a_token_goes_block_by_block(gpt2, monkeypatc
     model = endless(models.load(gpt2))
     wanted = finished(models.generate(model, "the", max_tokens=8, temperature=5))
     monkeypatch.setenv("GIZQUANT_IMPLEMENTATION", "xla")
-    monkeypatch.delattr(CachedDecoder, "_steps")
+    monkeypatch.delattr(CachedDecoder, "_next_picks")
     found = finished(models.generate(model, "the", max_tokens=8, temperature=5))
     assert found.tokens == wanted.tokens
 
