@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from gizquant_jax._io.checkpoint import Checkpoint
+from gizquant_jax.errors import GizquantError
 from gizquant_jax.models._config import TransformersConfig
 from gizquant_jax.models._tensor_names import Roles
 from gizquant_jax.models._transformers.decoder import TransformersDecoder
@@ -90,6 +91,11 @@ def _described(weights: Weights) -> tuple[Survey, TransformersConfig]:
 
 def roles_of(checkpoint: Checkpoint) -> Roles:
     """Any experts must be stacked."""
+    if checkpoint.config.get("model_type") == "xlnet":  # It builds its masks where no check looks.
+        raise GizquantError(
+            "model_type = 'xlnet' lets tokens see later ones, so it is no causal language model; "
+            "open it with `gq.torch.load`"
+        )
     mapped = _pretrained.mapped(checkpoint, causal=True)
     found, config = _described(mapped.weights)
     if (model_type := checkpoint.config["model_type"]) not in CHECKED:
