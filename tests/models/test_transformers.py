@@ -110,11 +110,11 @@ def test_a_model_that_is_not_causal_is_refused(tt, tmp_path):
         models.load(folder)
 
 
-def test_an_unchecked_model_warns(tt, tmp_path, monkeypatch):
+def test_an_unchecked_model_is_refused(tt, tmp_path, monkeypatch):
     from gizquant_jax.models._transformers import roles
 
     monkeypatch.setattr(roles, "CHECKED", frozenset())
-    with pytest.warns(UserWarning, match="'olmo2' .* not among those whose results were checked"):
+    with pytest.raises(gq.GizquantError, match=r"'olmo2' .* whose results were checked"):
         models.load(tt.write(tmp_path, "olmo2", num_hidden_layers=1))
 
 

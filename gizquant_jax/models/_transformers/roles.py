@@ -2,11 +2,8 @@
 
 import functools
 import tomllib
-import warnings
 from pathlib import Path
 from typing import Any
-
-import transformers
 
 from gizquant_jax._io.checkpoint import Checkpoint
 from gizquant_jax.errors import GizquantError
@@ -91,18 +88,12 @@ def _described(weights: Weights) -> tuple[Survey, TransformersConfig]:
 
 def roles_of(checkpoint: Checkpoint) -> Roles:
     """Any experts must be stacked."""
-    if checkpoint.config.get("model_type") == "xlnet":  # It builds its masks where no check looks.
-        raise GizquantError(
-            "model_type = 'xlnet' lets tokens see later ones, so it is no causal language model; "
-            "open it with `gq.torch.load`"
-        )
     mapped = _pretrained.mapped(checkpoint, causal=True)
     found, config = _described(mapped.weights)
     if (model_type := checkpoint.config["model_type"]) not in CHECKED:
-        warnings.warn(
-            f"model_type = {model_type!r} runs through transformers {transformers.__version__}, "
-            "but is not among those whose results were checked; compare its logits with torch's",
-            stacklevel=1,
+        raise GizquantError(
+            f"model_type = {model_type!r} is no causal language model whose results were checked; "
+            "open it with `gq.torch.load`, and compare its logits with torch's"
         )
     names = {config.part_of(key): name for key, name in mapped.names.items()}
     # A head that shares its weight with a block has it once more, under its own name.
