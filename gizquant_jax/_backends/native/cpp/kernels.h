@@ -17,9 +17,8 @@ struct Kernels {
   const char* name;
 
   void (*prepare_token)(const Product&, const Rotation&, Rounding, int64_t token, float* row);
-  // The product for a *tile* of rows, whose `first_row` is a multiple of `kTileMultiple`.
-  void (*multiply_tile)(const Kernels&, const Product&, int64_t first_row, int64_t rows,
-                        const Scratch&);
+  // The tile's `first_row` is a multiple of `kTileMultiple`.
+  void (*multiply_tile)(const Kernels&, const Product&, const Tile&, const Scratch&);
   void (*encode_rows)(const Encoding&, int64_t first_row, int64_t rows);
   void (*search_ring)(const Search&, int bits);
   void (*multiply_strands)(const TrellisProduct&, const StrandRange&);
@@ -31,8 +30,8 @@ struct Kernels {
   // They add to `panel.sums`, and are null where the instructions are lacking.
   void (*gemm_int8)(const Panel&, const void* decoded) = nullptr;
   void (*gemm_bfloat16)(const Panel&, const void* decoded) = nullptr;
-  void (*gemv_int8)(const Panel&, const uint32_t* next_codes, const void* inputs) = nullptr;
-  void (*gemv_grouped_int8)(const Panel&, const void* prefetcher, const void* inputs) = nullptr;
+  void (*gemv_int8)(const Panel&, const void* next_chunk) = nullptr;
+  void (*gemv_grouped_int8)(const Panel&, const void* next_chunk) = nullptr;
 };
 
 // The rows of any instruction set's panel divide this.

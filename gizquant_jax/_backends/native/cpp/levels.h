@@ -21,6 +21,10 @@ enum class LevelKind {
 // all lie among 16 magnitudes: this many of the largest, and then, wrapping around, the smallest.
 constexpr int kExceptionsAtTop = 4;
 
+// Levels are *small* if the numbers that INT8 products multiply by lie from -64 to 63. This makes
+// them unsigned.
+constexpr int kSmallLevelsBias = 64;
+
 struct Levels {
   int bits;
   LevelKind kind;
@@ -31,7 +35,7 @@ struct Levels {
 
   // `fill_tables` sets the rest.
 
-  bool are_small;  // Whether the numbers that INT8 products multiply by lie from -64 to 63.
+  bool are_small;
   float gain = 1;  // What a level of 1 stands for, if the table was rounded to INT8.
   alignas(64) float table[256];
   // Tables for byte shuffles. Up to 4 bits, `byte_tables[n]` has byte n of each float32 level.

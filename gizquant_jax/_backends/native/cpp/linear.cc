@@ -1,4 +1,4 @@
-// `x @ weight.T` for stacks of packed weights: choosing a route, and sharing out the rows.
+// `x @ weight.T` for stacks of packed weights: choosing a route, and running it.
 //
 // A call may have several *parts*: weights of one format that all multiply the same `x`.
 
@@ -10,6 +10,7 @@
 #include "aligned.h"
 #include "kernels.h"
 #include "parallel.h"
+#include "tiling.h"
 #include "token_groups.h"
 
 namespace gizquant {
@@ -17,9 +18,6 @@ namespace {
 
 // A block of this many tokens, and the sums of a tile, stay together in a 512 KiB cache.
 constexpr int64_t kMostTokensAtOnce = 256;
-constexpr int64_t kMostSumsInTile = 32 << 10;
-// A tile of few rows reads memory in short stretches, and one of many is hard to share evenly.
-constexpr int64_t kFewestRowsInTile = 1024, kMostRowsInTile = 2048;
 // Preparing fewer inputs than this takes less time than handing them to another thread.
 constexpr int64_t kInputsForOneThread = 1 << 12;
 
@@ -29,8 +27,10 @@ struct Part {
 };
 
 std::vector<Part> parts_of(const Call& call) {
+  const int64_t count = call.number("parts");
   std::vector<Part> parts;
-  for (int64_t part = 0, count = call.number("parts"); part < count; ++part) {
+  parts.reserve(std::clamp<int64_t>(count, 0, 16));
+  for (int64_t part = 0; part < count; ++part) {
     parts.push_back({WeightStack{call, part}, call.array("y", part)});
   }
   return parts;
@@ -142,35 +142,6 @@ class Piece {
   ActivationBuffers buffers_;
 };
 
-// The rows of one product that a thread takes at a time.
-struct Tile {
-  const Piece* piece;
-  int64_t part, first_row, rows;
-};
-
-// Shared tiles shrink towards the end, so that the workers finish together even if one starts late.
-std::vector<Tile> tiles_of(const std::vector<Piece>& pieces, const std::vector<Part>& parts,
-                           int64_t work, int64_t workers) {
-  std::vector<Tile> tiles;
-  int64_t left = work;  // In rows times tokens.
-  for (const Piece& piece : pieces) {
-    const int64_t tokens = piece.tokens();
-    const int64_t tallest = std::min(kMostSumsInTile / tokens, kMostRowsInTile);
-    const int64_t shortest = ceil_div(std::min(ceil_div(work, workers), kFewestRowsInTile), tokens);
-    for (size_t part = 0; part < parts.size(); ++part) {
-      for (int64_t first = 0, end = parts[part].y.width; first < end; first += tiles.back().rows) {
-        const int64_t height = std::clamp(left / tokens / (2 * workers - 1), shortest, tallest);
-        const bool takes_rest = end - first < height + shortest / 4;
-        const int64_t rows =
-            std::min(takes_rest ? end : round_up(height, kTileMultiple), end - first);
-        tiles.push_back({&piece, static_cast<int64_t>(part), first, rows});
-        left -= rows * tokens;
-      }
-    }
-  }
-  return tiles;
-}
-
 // The memory of one worker.
 class Workspace {
  public:
@@ -208,17 +179,22 @@ void multiply(const Kernels& kernels, int64_t threads, const Arguments& argument
   for (const Piece& piece : pieces) {
     for (int64_t token = 0; token < piece.tokens(); ++token) tokens.emplace_back(&piece, token);
   }
-  int64_t work = 0, sums = 0;
-  for (const Part& part : arguments.parts) work += part.y.width * tokens.size();
-  const int64_t columns = arguments.x.width, workers = workers_for(work * columns, threads);
-  const std::vector<Tile> tiles = tiles_of(pieces, arguments.parts, work, workers);
-  for (const Tile& tile : tiles) {
-    sums = std::max(sums, round_up(tile.rows, kTileMultiple) * tile.piece->tokens());
+  std::vector<Product> products;
+  products.reserve(pieces.size() * arguments.parts.size());
+  const int64_t columns = arguments.x.width;
+  int64_t multiplications = 0;
+  for (const Piece& piece : pieces) {
+    for (size_t part = 0; part < arguments.parts.size(); ++part) {
+      products.push_back(piece.product(part));
+      multiplications += products.back().weight.rows * columns * piece.tokens();
+    }
   }
+  const int64_t workers = workers_for(multiplications, threads);
+  const Tiling tiling(products, workers);
   std::vector<Workspace> workspaces;
   workspaces.reserve(workers);
   for (int64_t worker = 0; worker < workers; ++worker) {
-    workspaces.emplace_back(pieces[0].product(0).weight, sums);
+    workspaces.emplace_back(products[0].weight, tiling.most_sums());
   }
 
   const Rotation rotation{arguments.rotation, arguments.rotation_size,
@@ -234,12 +210,12 @@ void multiply(const Kernels& kernels, int64_t threads, const Arguments& argument
       kernels.prepare_token(piece->product(0), rotation, arguments.rounding, token, row);
     }
   });
-  parallel_for(workers, tiles.size(), [&](int64_t task, int64_t worker) {
-    const Tile& tile = tiles[task];
-    const Product product = tile.piece->product(tile.part);
-    kernels.multiply_tile(kernels, product, tile.first_row, tile.rows,
-                          workspaces[worker].scratch(product));
+  const Task* tasks = tiling.tasks().data();
+  parallel_for(workers, tiling.tasks().size(), [&](int64_t task, int64_t worker) {
+    const auto& [product, tile] = tasks[task];
+    kernels.multiply_tile(kernels, *product, tile, workspaces[worker].scratch(*product));
   });
+  tiling.add_slices();
 }
 
 }  // namespace

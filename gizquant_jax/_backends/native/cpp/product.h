@@ -29,10 +29,9 @@ constexpr bool is_int8(Route route) {
 // Only w3 to w6 have multipliers, so the GEMV that applies them is compiled for no other width.
 constexpr bool gemv_takes_multipliers(int bits) { return bits >= 3 && bits <= 6; }
 
-// Whether the levels are those of GGUF's common types: codes of 4 to 6 bits, plus a constant.
+// Whether `gemv_grouped_int8.h` sums products with these levels in 16 bits.
 inline bool has_narrow_codes(const Levels& levels) {
-  const bool is_common = levels.bits == 4 || levels.bits == 5 || (levels.bits == 6 && levels.flip);
-  return levels.kind == LevelKind::kIntegers && is_common;
+  return levels.kind == LevelKind::kIntegers && levels.bits >= 2 && levels.bits <= 6;
 }
 
 // The levels for which `gemv_grouped_int8.h` is compiled.
@@ -100,9 +99,15 @@ struct Product {
   float* y;  // [tokens, rows]
 };
 
+// The part of a product that one thread takes at a time: some rows of some blocks.
+struct Tile {
+  int64_t first_row, rows, first_block, end_block;
+  float* y;  // [tokens, all rows]: where the sums over those blocks go.
+};
+
 // A *chunk* is at most this many rows of one block. Its factors are converted to float32 together.
 constexpr int kChunkRows = 2048;
-// Only the INT8 GEMV gains from such long chunks. The other routes have more to keep in the cache.
+// Only the INT8 GEMVs gain from such long chunks. The other routes have more to keep in the cache.
 constexpr int kShortChunkRows = 256;
 constexpr int kWidenedStride = kShortChunkRows + 16;
 // The distance between two segments of a chunk's factors. The extra cache line keeps them from all

@@ -114,18 +114,14 @@ struct Int8Weights {
   GIZQUANT_INLINE explicit Int8Weights(Words quads)
       : weights(raw(quads)), magnitudes(_mm256_abs_epi8(weights)) {}
 
+  GIZQUANT_INLINE Halves pairs(Words inputs) const {
+    return as<Halves>(_mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(raw(inputs), weights)));
+  }
+
   GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
-    __m256i pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(raw(inputs), weights));
-    return sums + as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    return add_halves(sums, pairs(inputs));
   }
 };
-
-// A GEMV computes `|x| * (w * sign(x))` instead, since one `|x|` serves every row.
-GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, Words magnitudes) {
-  __m256i pairs =
-      _mm256_maddubs_epi16(raw(magnitudes), _mm256_sign_epi8(raw(weights), raw(inputs)));
-  return as<Ints>(add_int16_products(as<Words>(sums), as<Words>(pairs), splat(0x10001u)));
-}
 
 GIZQUANT_INLINE Halves pair_products(Words codes, Words inputs) {
   return as<Halves>(_mm256_maddubs_epi16(raw(codes), raw(inputs)));
@@ -139,6 +135,8 @@ GIZQUANT_INLINE Ints add_halves(Ints sums, Halves halves) {
 
 #include "../simd/all.h"
 #include "../simd/gemm_int8.h"
+#include "../simd/word_sweeps.h"
+
 #include "../simd/gemv_grouped_int8.h"
 #include "../simd/gemv_int8.h"
 

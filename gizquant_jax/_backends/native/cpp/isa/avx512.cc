@@ -109,16 +109,15 @@ struct Int8Weights {
   GIZQUANT_INLINE explicit Int8Weights(Words quads)
       : magnitudes(_mm512_abs_epi8(raw(quads))), negative(_mm512_movepi8_mask(raw(quads))) {}
 
-  GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
+  GIZQUANT_INLINE Halves pairs(Words inputs) const {
     __m512i flipped = _mm512_mask_sub_epi8(raw(inputs), negative, raw(Words{}), raw(inputs));
-    __m512i pairs = _mm512_maddubs_epi16(magnitudes, flipped);
-    return sums + as<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+    return as<Halves>(_mm512_maddubs_epi16(magnitudes, flipped));
+  }
+
+  GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
+    return add_halves(sums, pairs(inputs));
   }
 };
-
-GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, Words) {
-  return Int8Weights(weights).add(sums, inputs);
-}
 
 GIZQUANT_INLINE Halves pair_products(Words codes, Words inputs) {
   return as<Halves>(_mm512_maddubs_epi16(raw(codes), raw(inputs)));
@@ -132,6 +131,8 @@ GIZQUANT_INLINE Ints add_halves(Ints sums, Halves halves) {
 
 #include "../simd/all.h"
 #include "../simd/gemm_int8.h"
+#include "../simd/word_sweeps.h"
+
 #include "../simd/gemv_grouped_int8.h"
 #include "../simd/gemv_int8.h"
 
@@ -140,6 +141,10 @@ END_AVX512
 
 BEGIN_AVX512("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni")
 namespace gizquant::avx512::vnni {
+
+GIZQUANT_INLINE Ints add_unsigned_products(Ints sums, Words codes, Words inputs) {
+  return as<Ints>(_mm512_dpbusd_epi32(raw(sums), raw(codes), raw(inputs)));
+}
 
 // `dpbusd` too takes unsigned bytes, but its sums have 32 bits, so a bias can make the weights so.
 struct Int8Weights {
@@ -156,6 +161,8 @@ struct Int8Weights {
 using SmallInt8Weights = Int8Weights;
 
 #include "../simd/gemm_int8.h"
+#include "../simd/word_sweeps.h"
+
 #include "../simd/gemv_int8.h"
 
 }  // namespace gizquant::avx512::vnni

@@ -78,34 +78,40 @@ GIZQUANT_INLINE Words add_int16_products(Words sums, Words a, Words b) {
   return as<Words>(vmlal_high_s16(with_low, left, right));
 }
 
-// No input is -128, so a sum of two products fits in 16 bits.
-struct Int8Weights {
-  static constexpr int kTokens = 4, kBias = 0;
-  int8x16_t weights;
-
-  GIZQUANT_INLINE explicit Int8Weights(Words quads) : weights(as<int8x16_t>(quads)) {}
-
-  GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
-    int16x8_t low = vmull_s8(vget_low_s8(weights), vget_low_s8(as<int8x16_t>(inputs)));
-    int16x8_t high = vmull_high_s8(weights, as<int8x16_t>(inputs));
-    return vpadalq_s16(sums, vpaddq_s16(low, high));
-  }
-};
-
-GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, Words) {
-  return Int8Weights(weights).add(sums, inputs);
-}
-
+// No input is -128, so this takes signed codes too.
 GIZQUANT_INLINE Halves pair_products(Words codes, Words inputs) {
   const int8x16_t left = as<int8x16_t>(codes), right = as<int8x16_t>(inputs);
   const int16x8_t low = vmull_s8(vget_low_s8(left), vget_low_s8(right));
   return as<Halves>(vpaddq_s16(low, vmull_high_s8(left, right)));
 }
 
+GIZQUANT_INLINE Ints add_halves(Ints sums, Halves halves) {
+  return vpadalq_s16(sums, as<int16x8_t>(halves));
+}
+
+GIZQUANT_INLINE Ints add_unsigned_products(Ints sums, Words codes, Words inputs) {
+  return add_halves(sums, pair_products(codes, inputs));
+}
+
+struct Int8Weights {
+  static constexpr int kTokens = 4, kBias = 0;
+  Words weights;
+
+  GIZQUANT_INLINE explicit Int8Weights(Words quads) : weights(quads) {}
+
+  GIZQUANT_INLINE Halves pairs(Words inputs) const { return pair_products(weights, inputs); }
+
+  GIZQUANT_INLINE Ints add(Ints sums, Words inputs) const {
+    return add_halves(sums, pairs(inputs));
+  }
+};
+
 using SmallInt8Weights = Int8Weights;
 
 #include "../simd/all.h"
 #include "../simd/gemm_int8.h"
+#include "../simd/word_sweeps.h"
+
 #include "../simd/gemv_grouped_int8.h"
 #include "../simd/gemv_int8.h"
 
@@ -143,6 +149,10 @@ GIZQUANT_INLINE Ints sdot(Ints sums, int8x16_t a, int8x16_t b) {
 
 #endif
 
+GIZQUANT_INLINE Ints add_unsigned_products(Ints sums, Words codes, Words inputs) {
+  return sdot(sums, as<int8x16_t>(codes), as<int8x16_t>(inputs));
+}
+
 struct Int8Weights {
   static constexpr int kTokens = 4, kBias = 0;
   int8x16_t weights;
@@ -157,6 +167,9 @@ struct Int8Weights {
 using SmallInt8Weights = Int8Weights;
 
 #include "../simd/gemm_int8.h"
+#include "../simd/word_sweeps.h"
+
+#include "../simd/gemv_int8.h"
 
 }  // namespace gizquant::neon::dot_product
 
@@ -169,6 +182,7 @@ void gizquant::add_neon_kernels(std::vector<Kernels>& found) {
   if (!neon::dot_product::is_supported()) return;
   kernels.name = "neon_dotprod";
   kernels.gemm_int8 = neon::dot_product::gemm_int8;
+  kernels.gemv_int8 = neon::dot_product::gemv_int8<>;
   found.push_back(kernels);
 }
 

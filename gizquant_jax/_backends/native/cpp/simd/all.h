@@ -25,6 +25,6 @@
 // clang-format on
 
 // This is constant, so that a CPU without these instructions runs none of them to read it.
-constexpr Kernels kKernels{kName,          prepare_token, multiply_tile<>,
+constexpr Kernels kKernels{kName,          prepare_token, multiply_tile,
                            encode_rows,    search_ring,   multiply_strands,
                            multiply_dense, attend,        kTables == Tables::kShuffled};

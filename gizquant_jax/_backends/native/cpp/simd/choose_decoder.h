@@ -75,8 +75,6 @@ void choose_decoder(const Weight& weight, Route route, DecodeKernels& kernels) {
         kernels.decode_to_int8 = decode_to_int8<MirroredInt8Table<kBits>, false>;
       }
     }
-    if (route == Route::kGemvInt8) kernels.broadcast = broadcast_quads;
-    if (route == Route::kGemvGroupedInt8) kernels.broadcast = broadcast_half_quads<>;
   }
   // Where one permutation looks a level up, that is cheaper than the mantissas.
   constexpr bool kPermutes = kBits <= 4 && kTables == Tables::kPermuted;

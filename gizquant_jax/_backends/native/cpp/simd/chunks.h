@@ -1,4 +1,4 @@
-// Walking over a tile of rows: block by block, and within a block in chunks of rows.
+// Walking over a tile: block by block, and within a block in chunks of rows.
 
 // At most `kChunkRows` rows of one block. The chunk after a tile's last has no rows.
 struct Chunk {
@@ -9,17 +9,17 @@ struct Chunk {
 class TileChunks {
  public:
   // The chunks are evened out, so that the work on each can hide the fetching of the next.
-  GIZQUANT_INLINE TileChunks(const Weight& weight, int64_t first_row, int64_t rows, int most_rows)
-      : first_row_(first_row),
-        end_row_(first_row + rows),
-        blocks_(weight.columns / kBlock),
-        step_(round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileMultiple)) {}
+  GIZQUANT_INLINE TileChunks(const Tile& tile, int most_rows)
+      : tile_(tile),
+        end_row_(tile.first_row + tile.rows),
+        step_(round_up(ceil_div(tile.rows, ceil_div(tile.rows, most_rows)), kTileMultiple)) {}
 
-  GIZQUANT_INLINE Chunk first() const { return at(0, first_row_); }
+  GIZQUANT_INLINE Chunk first() const { return at(tile_.first_block, tile_.first_row); }
 
   GIZQUANT_INLINE Chunk after(const Chunk& chunk) const {
     if (chunk.first_row + step_ < end_row_) return at(chunk.block, chunk.first_row + step_);
-    return chunk.block + 1 < blocks_ ? at(chunk.block + 1, first_row_) : Chunk{0, first_row_, 0};
+    if (chunk.block + 1 < tile_.end_block) return at(chunk.block + 1, tile_.first_row);
+    return {chunk.block, tile_.first_row, 0};
   }
 
  private:
@@ -27,7 +27,8 @@ class TileChunks {
     return {block, row, static_cast<int>(std::min(step_, end_row_ - row))};
   }
 
-  int64_t first_row_, end_row_, blocks_, step_;
+  const Tile& tile_;
+  int64_t end_row_, step_;
 };
 
 GIZQUANT_INLINE const uint32_t* codes_of(const Weight& weight, const Chunk& chunk) {

@@ -7,6 +7,7 @@
 //   arrange(word)             a reordering of each vector of words as it is loaded
 //   decode(slabs, run)        the levels of quad `4 * run + word`, where `word` is that of `slabs`
 //   decode_int8(slabs, run)   the same as int8 numbers, in the decoders that INT8 products use
+//   add_bias(bias)            makes all those numbers greater by `bias`
 
 struct Quad {
   Floats levels[4];
@@ -20,6 +21,8 @@ class Slabs {
       : first_(panel.codes + word * panel.word_stride + row_of(panel, vector)),
         stride_(4 * panel.word_stride) {}
 
+  GIZQUANT_INLINE Slabs(const uint32_t* first, int64_t stride) : first_(first), stride_(stride) {}
+
   GIZQUANT_INLINE const uint32_t* address(int slab) const { return first_ + slab * stride_; }
   GIZQUANT_INLINE Words operator[](int slab) const {
     return D::arrange(load<Words>(address(slab)));
@@ -29,6 +32,10 @@ class Slabs {
   const uint32_t* first_;
   int64_t stride_;
 };
+
+// The runs in the order 0, 4, 1, 5 and so on, in which a 4-bit plane's slabs are used up one by
+// one.
+constexpr int run_by_slab(int step) { return step / 2 + 4 * (step % 2); }
 
 // The `kWidth` bits that a run has in each byte of a slab, moved to start at bit `place`.
 template <int kWidth>
@@ -247,6 +254,8 @@ struct SmallInt8Table : Decoder<kBits> {
   GIZQUANT_INLINE explicit SmallInt8Table(const Levels& levels)
       : table(load_table(levels.int8_table)) {}
 
+  GIZQUANT_INLINE void add_bias(uint8_t bias) { table += bias; }
+
   GIZQUANT_INLINE Words decode_int8(const Slabs<SmallInt8Table>& slabs, int run) const {
     return as<Words>(shuffle(table, as<Bytes>(codes_of(slabs, run))));
   }
@@ -258,6 +267,8 @@ struct Integers : Decoder<kBits> {
 
   GIZQUANT_INLINE explicit Integers(const Levels& levels)
       : flip(splat(levels.flip * kEveryByte)), lowest(splat((levels.lowest & 0xFF) * kEveryByte)) {}
+
+  GIZQUANT_INLINE void add_bias(uint8_t bias) { lowest = as<Words>(as<Bytes>(lowest) + bias); }
 
   GIZQUANT_INLINE Words decode_int8(const Slabs<Integers>& slabs, int run) const {
     return as<Words>(as<Bytes>(codes_of(slabs, run) ^ flip) + as<Bytes>(lowest));
@@ -279,18 +290,30 @@ struct MirroredInt8Table : Decoder<kBits> {
   GIZQUANT_INLINE explicit MirroredInt8Table(const Levels& levels)
       : tables{load_table(levels.int8_table), load_table(levels.int8_table + 16)} {}
 
-  GIZQUANT_INLINE Words decode_int8(const Slabs<MirroredInt8Table>& slabs, int run) const {
-    constexpr int kWidth = kBits - 4;
+  GIZQUANT_INLINE Bytes magnitudes(const Slabs<MirroredInt8Table>& slabs, int run) const {
     const Bytes index = as<Bytes>(plane_of<4>(slabs, run));
-    // A byte's top bit is all that selects, so the upper plane needs no mask.
-    const Words upper = slabs[4 + run % kWidth];
-    const int place = run / kWidth * kWidth;
-    Bytes magnitudes = shuffle(tables[0], index);
-    if constexpr (kBits == 6) {
-      magnitudes = as<Signed>(upper << (7 - place)) < 0 ? shuffle(tables[1], index) : magnitudes;
-    }
-    const Bytes negative = as<Bytes>(as<Signed>(upper << (8 - kWidth - place)) < 0);
-    return as<Words>((magnitudes ^ negative) - negative);
+    if constexpr (kBits == 5) return shuffle(tables[0], index);
+    return bit_on_top(slabs, run, 4) < 0 ? shuffle(tables[1], index) : shuffle(tables[0], index);
+  }
+
+  // Bytes that are negative where the levels are.
+  static GIZQUANT_INLINE Signed signs(const Slabs<MirroredInt8Table>& slabs, int run) {
+    return bit_on_top(slabs, run, kBits - 1);
+  }
+
+  GIZQUANT_INLINE Words decode_int8(const Slabs<MirroredInt8Table>& slabs, int run) const {
+    const Bytes negative = as<Bytes>(signs(slabs, run) < 0);
+    return as<Words>((magnitudes(slabs, run) ^ negative) - negative);
+  }
+
+ private:
+  // One of a code's upper bits, at the top of its byte. That is all that selects, so the rest needs
+  // no mask.
+  static GIZQUANT_INLINE Signed bit_on_top(const Slabs<MirroredInt8Table>& slabs, int run,
+                                           int bit) {
+    constexpr int kWidth = kBits - 4;
+    const int place = run / kWidth * kWidth + bit - 4;
+    return as<Signed>(slabs[4 + run % kWidth] << (7 - place));
   }
 };
 

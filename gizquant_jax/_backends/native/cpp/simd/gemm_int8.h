@@ -5,6 +5,7 @@
 //   kBias              added to each weight, if the instructions need them unsigned
 //   Int8Weights(quads)
 //   add(sums, inputs)  `sums` plus the four products in each lane
+//   pairs(inputs)      each two products summed into an int16, except in an extension
 //
 // `SmallInt8Weights` is the same for weights from -64 to 63, for which x86 needs fewer
 // instructions.

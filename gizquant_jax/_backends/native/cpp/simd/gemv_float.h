@@ -54,35 +54,6 @@ void broadcast_for_mantissas(const Levels& levels, const Activations& x, Broadca
   }
 }
 
-// For the INT8 GEMV: the token's quads, and then their magnitudes.
-inline void broadcast_quads(const Levels&, const Activations& x, BroadcastInputs& inputs) {
-  for (int quad = 0; quad < kQuads; ++quad) {
-    const Bytes numbers = as<Bytes>(splat(x.words[quad]));
-    inputs[quad] = as<Floats>(numbers);
-    inputs[kQuads + quad] = as<Floats>(numbers < 128 ? numbers : -numbers);
-  }
-}
-
-// Each word's even bytes, and then its odd ones.
-template <class Vector>
-GIZQUANT_INLINE Vector with_groups_apart(Vector words) {
-  alignas(16) static constexpr uint8_t kOrder[] = {0, 2,  1, 3,  4,  6,  5,  7,
-                                                   8, 10, 9, 11, 12, 14, 13, 15};
-  return as<Words>(shuffle(as<Bytes>(words), load_table(kOrder)));
-}
-
-// For the grouped INT8 GEMV: the token's quads with only their even bytes, with only their odd
-// ones, and `with_groups_apart`.
-template <class = void>
-void broadcast_half_quads(const Levels&, const Activations& x, BroadcastInputs& inputs) {
-  for (int quad = 0; quad < kQuads; ++quad) {
-    const Words numbers = splat(x.words[quad]);
-    inputs[quad] = as<Floats>(numbers & 0x00FF00FF);
-    inputs[kQuads + quad] = as<Floats>(numbers & 0xFF00FF00);
-    inputs[2 * kQuads + quad] = as<Floats>(with_groups_apart(numbers));
-  }
-}
-
 // Whether a level has a multiplier, and how their product then becomes an INT8 number.
 enum class Multipliers { kNone, kRounded, kRoundedAndClamped };
 

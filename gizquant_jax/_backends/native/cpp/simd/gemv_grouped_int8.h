@@ -1,127 +1,193 @@
-// The GEMV in INT8, for weights that have a scale for each 16, 32 or 64 inputs. Its passes are
-// those of `gemv_float.h`. It uses the `Int8Weights` of the namespace that includes it.
+// The GEMV in INT8, for weights that have a scale for each 16, 32 or 64 inputs. `word_sweeps.h`
+// describes a summer.
 //
-// A quad's even bytes belong to one group, and its odd bytes to another. A *stretch* is the eight
-// quads of two runs, which have 16 inputs of each. Its `add` takes the two quads of one word, and
-// keeps the groups apart.
+// A quad's even bytes are inputs from the first half of the block, and its odd bytes from the
+// second. Codes and inputs are therefore rearranged, so that a product of pairs sums each half of
+// the block in its own half of a word. A *stretch* is the 16 or 32 inputs, in each half of the
+// block, whose products are summed together.
 
-struct StretchSums {
-  Ints even, odd;
-  Halves both;  // Those that are still in 16 bits: each word's low half is even.
-
-  GIZQUANT_INLINE void widen() {
-    even += as<Ints>(as<Words>(both) << 16) >> 16;
-    odd += as<Ints>(both) >> 16;
-    both = Halves{};
-  }
-};
-
-// For codes that are their levels less a constant. Each group gets its own half of a word, where
-// products are summed in 16 bits for as long as they fit.
-template <int kCodeBits, bool kFlips>
-struct NarrowStretch : Decoder<kCodeBits> {
-  static constexpr int kBits = kCodeBits;
-  static constexpr int kTopWidth = kBits & -kBits, kTopStart = kBits - kTopWidth;
-  static constexpr uint32_t kSignBits = 0xFFFFFFFF / ((1 << kTopWidth) - 1) << (kTopWidth - 1);
-  const int32_t lacking;  // What a weight lacks of its level.
-
-  GIZQUANT_INLINE explicit NarrowStretch(const Levels& levels) : lacking(levels.lowest) {}
-
-  static GIZQUANT_INLINE Words arrange(Words word) { return with_groups_apart(word); }
-
-  GIZQUANT_INLINE void add(const Panel& panel, int vector, int word, int first_run,
-                           const Floats* inputs, StretchSums& sums) const {
-    const Slabs<NarrowStretch> slabs(panel, vector, word);
-    GIZQUANT_UNROLL
-    for (int run = first_run; run < first_run + 2; ++run) {
-      // The top plane's sign bits are flipped a whole word at a time.
-      const Words top = slabs[kTopStart + run % kTopWidth] ^ (kFlips ? kSignBits : 0);
-      Words codes = field_of<kTopWidth>(top, run, kTopStart);
-      if constexpr (kBits > 4) codes |= plane_of<4>(slabs, run);
-      sums.both += pair_products(codes, as<Words>(inputs[2 * kQuads + 4 * run + word]));
-    }
-    if constexpr (kBits > 4) sums.widen();
-  }
-};
-
-// For any int8 levels. A quad is multiplied twice, each time with zeros for the other group.
-template <int kCodeBits>
-struct WideStretch {
-  static constexpr int kBits = kCodeBits, lacking = -Int8Weights::kBias;
-  const Int8Decoder<kBits> decoder;
-
-  GIZQUANT_INLINE explicit WideStretch(const Levels& levels) : decoder(levels) {}
-
-  GIZQUANT_INLINE void add(const Panel& panel, int vector, int word, int first_run,
-                           const Floats* inputs, StretchSums& sums) const {
-    const Slabs<Int8Decoder<kBits>> slabs(panel, vector, word);
-    GIZQUANT_UNROLL
-    for (int run = first_run; run < first_run + 2; ++run) {
-      const Int8Weights weights(decoder.decode_int8(slabs, run));
-      sums.even = weights.add(sums.even, as<Words>(inputs[4 * run + word]));
-      sums.odd = weights.add(sums.odd, as<Words>(inputs[kQuads + 4 * run + word]));
-    }
-  }
-};
-
-template <class Stretch, int kSweep = 0>
-void sweep_stretches(const Panel& chunk, GemvPrefetcher ahead, const Floats* inputs) {
-  const Stretch stretch(*chunk.levels);
-  const FactorPlaces scales(chunk.scales);
-  Floats input_scales[kBlock / 16];
-  Ints starts[kBlock / 16] = {};
-  for (int index = 0; index < kBlock / 16; ++index) {
-    const int segment = 16 * index >> chunk.scales.segment_bits;
-    input_scales[index] = splat(chunk.x.scales[segment]);
-    if (segment << chunk.scales.segment_bits == 16 * index) {
-      starts[index] += stretch.lacking * chunk.x.integer_sums[segment];
-    }
-  }
-  for (Panel panel = chunk; panel.rows_left > 0; advance(panel)) {
-    GIZQUANT_UNROLL
-    for (int pass = kSweep; pass < kSweep + GemvPrefetcher::kPassesInSweep; ++pass) {
-      ahead.for_pass(panel, kPanelRows, Stretch::kBits, pass);
-      StretchSums partial[kPanelVectors][2] = {};
-      GIZQUANT_KEEP_LOOP
-      for (int word = 0; word < 4; ++word) {
-        ahead.for_word(panel, Stretch::kBits, word);
-        GIZQUANT_UNROLL
-        for (int step = 0; step < 2 * kPanelVectors; ++step) {
-          const int vector = step / 2, upper = step % 2;
-          stretch.add(panel, vector, word, 2 * pass + 4 * upper, inputs, partial[vector][upper]);
-        }
-      }
-      GIZQUANT_UNROLL
-      for (int vector = 0; vector < kPanelVectors; ++vector) {
-        Floats total = load<Floats>(panel.sums + vector * kLanes);
-        GIZQUANT_UNROLL
-        for (int part = 0; part < 4; ++part) {
-          const int upper = part / 2, half = part % 2, input = first_input(pass, upper, half);
-          StretchSums& sums = partial[vector][upper];
-          sums.widen();
-          const Floats sum = to_floats((half ? sums.odd : sums.even) + starts[input / 16]);
-          const Floats scale = scales.load_for(panel, input, vector);
-          total = multiply_add(sum * input_scales[input / 16], scale, total);
-        }
-        store(panel.sums + vector * kLanes, total);
-      }
-    }
-  }
-  if constexpr (kSweep + 1 < GemvPrefetcher::kSweeps) {
-    sweep_stretches<Stretch, kSweep + 1>(chunk, ahead, inputs);
-  }
+// Each word's even bytes, and then its odd ones.
+GIZQUANT_INLINE Words with_halves_apart(Words words) {
+  alignas(16) static constexpr uint8_t kOrder[] = {0, 2,  1, 3,  4,  6,  5,  7,
+                                                   8, 10, 9, 11, 12, 14, 13, 15};
+  return as<Words>(shuffle(as<Bytes>(words), load_table(kOrder)));
 }
 
-// It takes the levels that `has_grouped_gemv` accepts.
-inline void gemv_grouped_int8(const Panel& panel, const void* prefetcher, const void* inputs) {
-  const Levels& levels = *panel.levels;
-  auto sweep = levels.bits == 8 ? sweep_stretches<WideStretch<8>> : sweep_stretches<WideStretch<4>>;
-  if (has_narrow_codes(levels)) {
-    if (levels.bits == 4 && !levels.flip) sweep = sweep_stretches<NarrowStretch<4, false>>;
-    if (levels.bits == 4 && levels.flip) sweep = sweep_stretches<NarrowStretch<4, true>>;
-    if (levels.bits == 5 && !levels.flip) sweep = sweep_stretches<NarrowStretch<5, false>>;
-    if (levels.bits == 5 && levels.flip) sweep = sweep_stretches<NarrowStretch<5, true>>;
-    if (levels.bits == 6) sweep = sweep_stretches<NarrowStretch<6, true>>;
+GIZQUANT_INLINE Ints low_halves(Halves pairs) { return as<Ints>(as<Words>(pairs) << 16) >> 16; }
+GIZQUANT_INLINE Ints high_halves(Halves pairs) { return as<Ints>(pairs) >> 16; }
+
+// What the summers of groups share. A stretch has `kInputs` inputs in each half of the block.
+template <int kInputs>
+struct StretchSummer {
+  static constexpr int kStretches = kBlock / 2 / kInputs, kRunsInStretch = 8 / kStretches;
+
+  Words inputs[8];  // The quad of each run.
+  // These are by half of the block, and then by stretch.
+  Floats input_scales[2][kStretches];
+  const float* scales[2][kStretches];
+
+  GIZQUANT_INLINE StretchSummer(const Panel& chunk, int word) {
+    GIZQUANT_UNROLL
+    for (int run = 0; run < 8; ++run) inputs[run] = quad_of(chunk, run, word);
+    GIZQUANT_UNROLL
+    for (int index = 0; index < 2 * kStretches; ++index) {
+      const int half = index / kStretches, stretch = index % kStretches, input = index * kInputs;
+      input_scales[half][stretch] = splat(chunk.x.scales[input >> chunk.scales.segment_bits]);
+      scales[half][stretch] = chunk.scales.of_input(input);
+    }
   }
-  sweep(panel, *static_cast<const GemvPrefetcher*>(prefetcher), static_cast<const Floats*>(inputs));
+
+  static GIZQUANT_INLINE Words quad_of(const Panel& chunk, int run, int word) {
+    return with_halves_apart(splat(chunk.x.words[4 * run + word]));
+  }
+
+  GIZQUANT_INLINE Floats scale(int half, int stretch, int row) const {
+    return load<Floats>(scales[half][stretch] + row);
+  }
+};
+
+// Codes that are their levels less a constant.
+template <int kBits>
+struct UnsignedCodes : Decoder<kBits> {
+  // The narrowest plane has a code's top bit, which is the only one that `flip` may change.
+  static constexpr int kTopWidth = kBits & -kBits, kTopStart = kBits - kTopWidth;
+  Words flip;
+
+  GIZQUANT_INLINE explicit UnsignedCodes(const Levels& levels)
+      : flip(splat((levels.flip >> kTopStart) * (0xFFFFFFFF / ((1u << kTopWidth) - 1)))) {}
+
+  static GIZQUANT_INLINE Words arrange(Words word) { return with_halves_apart(word); }
+
+  GIZQUANT_INLINE Words decode(const Slabs<UnsignedCodes>& slabs, int run) const {
+    Words codes = field_of<kTopWidth>(slabs[kTopStart + run % kTopWidth] ^ flip, run, kTopStart);
+    if constexpr (kTopWidth < 4) codes |= plane_of<4>(slabs, run);
+    if constexpr (kTopWidth < 2) codes |= plane_of<2>(slabs, run);
+    return codes;
+  }
+};
+
+// For integers of up to 6 bits, whose sums stay in 16 bits. They may wrap around on the way, but
+// they end as the sums of `code - kMiddle` times the inputs, which fit.
+template <int kBits, int kInputs>
+struct NarrowSummer : StretchSummer<kInputs> {
+  using D = UnsignedCodes<kBits>;
+  using Base = StretchSummer<kInputs>;
+  using Base::kRunsInStretch;
+  using Base::kStretches;
+  static constexpr int kMiddle = 1 << (kBits - 1);
+  static constexpr int kWordsInSums = kMiddle * 127 * kInputs <= INT16_MAX ? 4 : 2;
+  static_assert(kMiddle * 127 * kInputs * kWordsInSums / 4 <= INT16_MAX);
+
+  struct Sums {
+    Halves of_stretch[kStretches];
+  };
+
+  D decoder;
+  Sums initial_sums;
+  Floats middle_products[2][kStretches];  // The middle code's level times the inputs of a sum.
+
+  GIZQUANT_INLINE NarrowSummer(const Panel& chunk, int word)
+      : Base(chunk, word), decoder(*chunk.levels) {
+    const int first_word = word / kWordsInSums * kWordsInSums;
+    const float middle_level = static_cast<float>(kMiddle + chunk.levels->lowest);
+    GIZQUANT_UNROLL
+    for (int stretch = 0; stretch < kStretches; ++stretch) {
+      Halves inputs = {};
+      for (int quad = 0; quad < kRunsInStretch * kWordsInSums; ++quad) {
+        const int run = stretch * kRunsInStretch + quad / kWordsInSums;
+        inputs += pair_products(splat(kEveryByte),
+                                Base::quad_of(chunk, run, first_word + quad % kWordsInSums));
+      }
+      initial_sums.of_stretch[stretch] = -(inputs * uint16_t{kMiddle});
+      middle_products[0][stretch] =
+          to_floats(low_halves(inputs)) * middle_level * this->input_scales[0][stretch];
+      middle_products[1][stretch] =
+          to_floats(high_halves(inputs)) * middle_level * this->input_scales[1][stretch];
+    }
+  }
+
+  GIZQUANT_INLINE void add(const Slabs<D>& slabs, Sums& sums) const {
+    GIZQUANT_UNROLL
+    for (int step = 0; step < 8; ++step) {
+      const int run = run_by_slab(step);
+      sums.of_stretch[run / kRunsInStretch] +=
+          pair_products(decoder.decode(slabs, run), this->inputs[run]);
+    }
+  }
+
+  GIZQUANT_INLINE Floats finish(const Sums& sums, int row, Floats total) const {
+    GIZQUANT_UNROLL
+    for (int index = 0; index < 2 * kStretches; ++index) {
+      const int stretch = index / 2, half = index % 2;
+      const Halves both = sums.of_stretch[stretch];
+      const Floats product =
+          multiply_add(to_floats(half ? high_halves(both) : low_halves(both)),
+                       this->input_scales[half][stretch], middle_products[half][stretch]);
+      total = multiply_add(product, this->scale(half, stretch, row), total);
+    }
+    return total;
+  }
+};
+
+// For any int8 levels, whose products are summed in 32 bits.
+template <int kBits, int kInputs>
+struct WideSummer : StretchSummer<kInputs> {
+  using D = Int8Decoder<kBits>;
+  using Base = StretchSummer<kInputs>;
+  using Base::kRunsInStretch;
+  using Base::kStretches;
+  static constexpr int kWordsInSums = 4;
+
+  // The first half's sum is the difference of these, which are cheaper to add to.
+  struct Sums {
+    Ints of_both_halves[kStretches], of_second_half[kStretches];
+  };
+
+  D decoder;
+  Sums initial_sums = {};
+
+  GIZQUANT_INLINE WideSummer(const Panel& chunk, int word)
+      : Base(chunk, word), decoder(*chunk.levels) {}
+
+  GIZQUANT_INLINE void add(const Slabs<D>& slabs, Sums& sums) const {
+    GIZQUANT_UNROLL
+    for (int step = 0; step < 8; ++step) {
+      const int run = run_by_slab(step), stretch = run / kRunsInStretch;
+      const Int8Weights weights(with_halves_apart(decoder.decode_int8(slabs, run)));
+      const Halves pairs = weights.pairs(this->inputs[run]);
+      sums.of_both_halves[stretch] = add_halves(sums.of_both_halves[stretch], pairs);
+      sums.of_second_half[stretch] += high_halves(pairs);
+    }
+  }
+
+  GIZQUANT_INLINE Floats finish(const Sums& sums, int row, Floats total) const {
+    GIZQUANT_UNROLL
+    for (int index = 0; index < 2 * kStretches; ++index) {
+      const int stretch = index / 2, half = index % 2;
+      const Ints second = sums.of_second_half[stretch];
+      const Floats sum = to_floats(half ? second : sums.of_both_halves[stretch] - second);
+      total = multiply_add(sum * this->input_scales[half][stretch], this->scale(half, stretch, row),
+                           total);
+    }
+    return total;
+  }
+};
+
+// It takes the levels that `has_grouped_gemv` accepts.
+inline void gemv_grouped_int8(const Panel& chunk, const void* next_chunk) {
+  const NextChunk& next = *static_cast<const NextChunk*>(next_chunk);
+  const int bits = chunk.levels->bits;
+  const bool has_long_groups = chunk.scales.segment_bits > 4;
+  if (has_narrow_codes(*chunk.levels)) {
+    if (bits == 2) return sweep_words<NarrowSummer<2, 16>>(chunk, next);
+    if (bits == 3) return sweep_words<NarrowSummer<3, 16>>(chunk, next);
+    if (bits == 4 && has_long_groups) return sweep_words<NarrowSummer<4, 32>>(chunk, next);
+    if (bits == 4) return sweep_words<NarrowSummer<4, 16>>(chunk, next);
+    if (bits == 5) return sweep_words<NarrowSummer<5, 16>>(chunk, next);
+    return sweep_words<NarrowSummer<6, 16>>(chunk, next);
+  }
+  if (bits == 4 && has_long_groups) return sweep_words<WideSummer<4, 32>>(chunk, next);
+  if (bits == 4) return sweep_words<WideSummer<4, 16>>(chunk, next);
+  if (has_long_groups) return sweep_words<WideSummer<8, 32>>(chunk, next);
+  sweep_words<WideSummer<8, 16>>(chunk, next);
 }

@@ -16,6 +16,12 @@ GIZQUANT_INLINE void prefetch_panel(uintptr_t address) {
   }
 }
 
+// Fetches one line of each slab, into the first-level cache.
+GIZQUANT_INLINE void prefetch_slabs(const uint32_t* first, int64_t slab_stride, int slabs) {
+  GIZQUANT_UNROLL
+  for (int slab = 0; slab < slabs; ++slab) __builtin_prefetch(first + slab * slab_stride);
+}
+
 // Asks for one line from each page of a tile's block. A TLB miss can take longer than
 // `GemvPrefetcher` looks ahead.
 inline void touch_pages(const Weight& weight, int64_t block, int64_t first_row, int64_t rows) {
@@ -75,6 +81,17 @@ class FactorPrefetcher {
   int count_ = 0;
 };
 
+// The rows whose codes fill a line of one word.
+constexpr int kRowsInLine = kCacheLine / sizeof(uint32_t);
+// How far an INT8 GEMV fetches ahead of its loads.
+constexpr int kRowsAheadOfSweep = 128;
+
+// What an INT8 GEMV fetches while it works on the chunk before.
+struct NextChunk {
+  const uint32_t* codes;
+  FactorPrefetcher factors;
+};
+
 // Fetches the codes of a chunk a few lines at a time, in the order of their addresses.
 class Prefetcher {
  public:
@@ -107,7 +124,7 @@ class Prefetcher {
   uintptr_t word_, word_stride_, bytes_in_word_, byte_ = 0;
 };
 
-// What a GEMV fetches as it goes. It calls `for_pass` for each of a panel's two
+// What a float GEMV fetches as it goes. It calls `for_pass` for each of a panel's two
 // passes, and `for_word` for each word of a pass.
 class GemvPrefetcher {
  public:

@@ -1,4 +1,4 @@
-// The product for a tile: the rows that one thread takes at a time.
+// The product for one tile.
 
 struct Float32Step {
   static constexpr int kSteps = kBlock;
@@ -45,46 +45,75 @@ inline Activations block_of(const Product& product, int64_t block) {
   return x;
 }
 
+// The first panel of a chunk, whose factors are in the scratch.
+GIZQUANT_INLINE Panel first_panel_of(const Product& product, const Tile& tile, const Chunk& chunk,
+                                     const Scratch& scratch) {
+  const Weight& weight = product.weight;
+  return {codes_of(weight, chunk),
+          weight.rows,
+          0,
+          chunk.rows,
+          &weight.levels,
+          scaling_of(weight),
+          scratch.scales,
+          scratch.offsets,
+          scratch.multipliers,
+          block_of(product, chunk.block),
+          scratch.sums + (chunk.first_row - tile.first_row) * product.x.tokens};
+}
+
+// Adds the tile to the scratch's sums, by one of the INT8 GEMVs.
+inline void add_by_sweeps(const Kernels& kernels, const Product& product, const Tile& tile,
+                          const Scratch& scratch) {
+  const Weight& weight = product.weight;
+  const auto gemv =
+      product.route == Route::kGemvInt8 ? kernels.gemv_int8 : kernels.gemv_grouped_int8;
+  const TileChunks chunks(tile, kChunkRows);
+  const Chunk first = chunks.first();
+  FactorPrefetcher(weight, first).fetch(0, first.rows);
+  for (int row = 0; row < std::min(first.rows, kRowsAheadOfSweep); row += kRowsInLine) {
+    prefetch_slabs(codes_of(weight, first) + row, 4 * weight.rows, weight.levels.bits);
+  }
+  for (Chunk chunk = first; chunk.rows; chunk = chunks.after(chunk)) {
+    read_factors(weight, chunk, scratch);
+    const Chunk after = chunks.after(chunk);
+    const NextChunk next{codes_of(weight, after), FactorPrefetcher(weight, after)};
+    const Panel first_panel = first_panel_of(product, tile, chunk, scratch);
+    gemv(first_panel, &next);
+    if (product.x.sums) add_offsets(first_panel);
+  }
+}
+
+// The same by any other route.
 template <Tables kKind = kTables>
-void multiply_tile(const Kernels& kernels, const Product& product, int64_t first_row, int64_t rows,
+void add_by_panels(const Kernels& kernels, const Product& product, const Tile& tile,
                    const Scratch& scratch) {
   const Weight& weight = product.weight;
   const Route route = product.route;
-  const int64_t tokens = product.x.tokens;
   DecodeKernels decode;
   choose_decoder(weight, route, decode);
-  std::fill_n(scratch.sums, round_up(rows, kPanelRows) * tokens, 0.0f);
 
   BroadcastInputs inputs;
   [[maybe_unused]] W4Gemv<kKind> w4;
+  if constexpr (kKind == Tables::kShuffled) {
+    if (route == Route::kGemvW4) w4.make_tables(weight.levels);
+  }
   alignas(kCacheLine) uint32_t widened_codes[kQuads * kWidenedStride];
-  const bool is_int8_gemv = route == Route::kGemvInt8;
-  const TileChunks chunks(weight, first_row, rows, is_int8_gemv ? kChunkRows : kShortChunkRows);
-  const bool follows_loads =
-      is_int8_gemv || (is_gemv(route) && GemvPrefetcher::kFollowsLoads && route != Route::kGemvW4);
-  const bool all_rows = rows == weight.rows;
+  const TileChunks chunks(tile, kShortChunkRows);
+  const bool follows_loads = route == Route::kGemvFloat32 && GemvPrefetcher::kFollowsLoads;
+  const bool all_rows = tile.rows == weight.rows;
   FactorPrefetcher(weight, chunks.first()).fetch(0, chunks.first().rows);
-  if (all_rows && !follows_loads)
-    Prefetcher(weight, 0, 0).fetch(static_cast<int>(rows), weight.levels.bits);
+  if (all_rows && !follows_loads) {
+    Prefetcher(weight, tile.first_block, 0).fetch(static_cast<int>(tile.rows), weight.levels.bits);
+  }
   for (Chunk chunk = chunks.first(); chunk.rows; chunk = chunks.after(chunk)) {
     const Chunk next = chunks.after(chunk);
     Prefetcher ahead =
         all_rows ? Prefetcher(weight, chunk.block + 1, chunk.first_row) : Prefetcher(weight, next);
     read_factors(weight, chunk, scratch);
     const FactorPrefetcher next_factors(weight, next);
-    if (!follows_loads || is_int8_gemv) next_factors.fetch(0, next.rows);
-    const GemvPrefetcher gemv_ahead(ahead, next_factors, codes_of(weight, next), chunk.rows);
-    Panel first_panel{codes_of(weight, chunk),
-                      weight.rows,
-                      0,
-                      chunk.rows,
-                      &weight.levels,
-                      scaling_of(weight),
-                      scratch.scales,
-                      scratch.offsets,
-                      scratch.multipliers,
-                      block_of(product, chunk.block),
-                      scratch.sums + (chunk.first_row - first_row) * tokens};
+    if (!follows_loads) next_factors.fetch(0, next.rows);
+    Panel first_panel = first_panel_of(product, tile, chunk, scratch);
     if (decode.widen_codes) {
       // This prefetcher would follow the loads of the widened codes, and not of the weight's.
       if (follows_loads) ahead.fetch(chunk.rows, weight.levels.bits);
@@ -92,25 +121,17 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
       first_panel.codes = widened_codes;
       first_panel.word_stride = kWidenedStride;
     }
-    const bool new_block = chunk.first_row == first_row;
-    if (follows_loads && new_block && !is_int8_gemv) {
-      touch_pages(weight, chunk.block + 1, first_row, rows);
-    }
+    const bool new_block = chunk.first_row == tile.first_row;
+    if (follows_loads && new_block) touch_pages(weight, chunk.block + 1, tile.first_row, tile.rows);
     if (route == Route::kGemvW4) {
       if constexpr (kKind == Tables::kShuffled) {
-        if (new_block && chunk.block == 0) w4.make_tables(weight.levels);
         if (new_block) w4.start_block(first_panel.x);
         w4.run(weight, chunk, first_panel, ahead);
       }
-    } else if (is_gemv(route)) {
+    } else if (route == Route::kGemvFloat32) {
       if (new_block) decode.broadcast(weight.levels, first_panel.x, inputs);
-      if (route == Route::kGemvInt8) {
-        kernels.gemv_int8(first_panel, codes_of(weight, next), inputs);
-      } else if (route == Route::kGemvGroupedInt8) {
-        kernels.gemv_grouped_int8(first_panel, &gemv_ahead, inputs);
-      } else {
-        decode.gemv_float32(first_panel, gemv_ahead, inputs);
-      }
+      const GemvPrefetcher gemv_ahead(ahead, next_factors, codes_of(weight, next), chunk.rows);
+      decode.gemv_float32(first_panel, gemv_ahead, inputs);
     } else {
       for (Panel panel = first_panel; panel.rows_left > 0; advance(panel)) {
         ahead.fetch(kPanelRows, weight.levels.bits);
@@ -119,14 +140,29 @@ void multiply_tile(const Kernels& kernels, const Product& product, int64_t first
     }
     if (product.x.sums) add_offsets(first_panel);
   }
+}
 
+inline void multiply_tile(const Kernels& kernels, const Product& product, const Tile& tile,
+                          const Scratch& scratch) {
+  const Weight& weight = product.weight;
+  const int64_t tokens = product.x.tokens, rows = tile.rows;
+  std::fill_n(scratch.sums, round_up(rows, kPanelRows) * tokens, 0.0f);
+  if (is_gemv(product.route) && is_int8(product.route)) {
+    add_by_sweeps(kernels, product, tile, scratch);
+  } else {
+    add_by_panels(kernels, product, tile, scratch);
+  }
+
+  const float* row_scales = weight.row_scales ? weight.row_scales + tile.first_row : nullptr;
+  const float gain = weight.levels.gain;
   for (int64_t token = 0; token < tokens; ++token) {
-    float* y = product.y + token * weight.rows + first_row;
+    float* y = tile.y + token * weight.rows + tile.first_row;
+    const float restoring_factor = product.x.restoring_factors[token];
     for (int64_t row = 0; row < rows; row += kLanes) {
       int64_t place = (row / kPanelRows * tokens + token) * kPanelRows + row % kPanelRows;
-      Floats result = load<Floats>(scratch.sums + place) * weight.levels.gain;
-      if (weight.row_scales) result *= load<Floats>(weight.row_scales + first_row + row);
-      store(y + row, result * product.x.restoring_factors[token]);
+      Floats result = load<Floats>(scratch.sums + place) * gain;
+      if (row_scales) result *= load<Floats>(row_scales + row);
+      store(y + row, result * restoring_factor);
     }
   }
 }

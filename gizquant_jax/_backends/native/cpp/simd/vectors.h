@@ -49,11 +49,12 @@ GIZQUANT_INLINE Bytes shuffle_or_zero(Bytes table, Bytes indices);
 // Bytes from `a` and `b` in turn, out of their low or their high 8 bytes.
 GIZQUANT_INLINE Bytes zip_low_bytes(Bytes a, Bytes b);
 GIZQUANT_INLINE Bytes zip_high_bytes(Bytes a, Bytes b);
-// `sums` plus the four products of int8 numbers in each lane. `magnitudes` are those of `inputs`,
-// and no weight is -128.
-GIZQUANT_INLINE Ints add_int8_products(Ints sums, Words weights, Words inputs, Words magnitudes);
 // Each two unsigned codes below 128 times their int8 inputs, summed into an int16.
 GIZQUANT_INLINE Halves pair_products(Words codes, Words inputs);
+// `sums` plus both int16 halves of each word.
+GIZQUANT_INLINE Ints add_halves(Ints sums, Halves halves);
+// `sums` plus the four products of such codes and inputs in each lane.
+GIZQUANT_INLINE Ints add_unsigned_products(Ints sums, Words codes, Words inputs);
 // `Int8Weights` adds the products of weights that multiply many tokens, as `gemm_int8.h` describes.
 struct Int8Weights;
 
