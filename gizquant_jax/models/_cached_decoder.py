@@ -8,25 +8,31 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from gizquant_jax import _trees
 from gizquant_jax._attention.pages import CacheFormat
 from gizquant_jax._backends import dispatch
 from gizquant_jax._backends.dispatch import Chip
 from gizquant_jax._ops import api as ops
-from gizquant_jax.models._compiling import Activations, compiled, of_head
-from gizquant_jax.models._protocol import Cache, Decoder, Params, Span, chained
+from gizquant_jax.models._compiling import Activations, of_head
+from gizquant_jax.models._protocol import Cache, Decoder, Params, Span
 from gizquant_jax.models._sampling import Picked, Sampler
+from gizquant_jax.models._token_loop import (
+    MOST_TOKENS_IN_A_CALL,
+    WIDE_VECTORS,
+    Runner,
+    State,
+    token_loop,
+)
 
 # Each size of piece and of cache is compiled by itself, so there are few of them.
 PIECE_SIZES = (256, 64, 16)
 _SHORTEST_CACHE = 1024
 
-# Handing a model's thousand arrays to a program takes as long as a small model's token. So one call
+# Handing a model's thousand arrays to a program takes much of a small model's token. So one call
 # makes as many tokens as still let the text flow.
 _SECONDS_IN_A_CALL = 0.15
-_MOST_TOKENS_IN_A_CALL = 32
 
 
 def _pieces(tokens: int, sizes: Sequence[int]) -> Iterator[int]:
@@ -38,84 +44,10 @@ def _pieces(tokens: int, sizes: Sequence[int]) -> Iterator[int]:
             tokens -= size
 
 
-class Runner(NamedTuple):
-    """A decoder's functions as generation runs them. It is a key of compiled programs."""
-
-    decoder: Decoder
-    activations: Activations
-    head_activations: Activations
-    choice: dispatch.Choice
-    """Never read. A trace reads the backend from the environment, so another needs a new one."""
-    on_cpu: bool
-
-    def embed(self, outer: Params, tokens: Array, span: Span) -> Array:
-        x = compiled(self.decoder.embed)(outer, tokens, span)
-        return x if self.on_cpu else x.astype(jnp.bfloat16)
-
-    def block(self, layer: int) -> Callable[..., tuple[Array, Cache]]:
-        return compiled(chained(self.decoder.blocks[layer]), self.activations)
-
-    def pick(self, outer: Params, sampler: Sampler, x: Array) -> tuple[Picked, Sampler]:
-        return sampler.pick(compiled(self.decoder.head, self.head_activations)(outer, x))
-
-
-class State(NamedTuple):
-    """What passes from one token to the next."""
-
-    caches: list[Cache]
-    sampler: Sampler
-    tokens: Array
-    """`[batch]`: the latest, which the caches do not have yet."""
-    positions: Array
-    """Theirs."""
-    has_ended: Array
-    """Whether a sequence has had an end token before those."""
-
-
-def step(
-    runner: Runner, outer: Params, blocks: Sequence[Params], state: State
-) -> tuple[State, Picked]:
-    """One token through the whole model."""
-    span = Span(state.positions, jnp.ones_like(state.positions))
-    x, caches = runner.embed(outer, state.tokens[:, None], span), list(state.caches)
-    for layer, params in enumerate(blocks):
-        x, caches[layer] = runner.block(layer)(params, x, span, caches[layer])
-    picked, sampler = runner.pick(outer, state.sampler, x[:, 0])
-    return State(caches, sampler, picked.tokens, state.positions + 1, state.has_ended), picked
-
-
-def _loop(
-    runner: Runner, outer: Params, blocks: Sequence[Params], state: State, most: Array, ends: Array
-) -> tuple[State, Array, Picked]:
-    """Up to `most` steps, until all sequences have ended. Returns their number, and their picks."""
-
-    def has_ended(state: State) -> Array:
-        return state.has_ended | (state.tokens[:, None] == ends[None]).any(axis=1)
-
-    def goes_on(carry: tuple[State, Array, Picked]) -> Array:
-        state, count, _ = carry
-        return (count < most) & ~has_ended(state).all()
-
-    def advance(carry: tuple[State, Array, Picked]) -> tuple[State, Array, Picked]:
-        state, count, picks = carry
-        state, picked = step(runner, outer, blocks, state._replace(has_ended=has_ended(state)))
-        return (
-            state,
-            count + 1,
-            jax.tree.map(lambda all, one: all.at[count].set(one), picks, picked),
-        )
-
-    shape = _MOST_TOKENS_IN_A_CALL, len(state.tokens)
-    picks = Picked(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
-    return lax.while_loop(goes_on, advance, (state, jnp.int32(0), picks))
-
-
 @functools.cache
-def _outermost(function: Callable[..., Any], on_cpu: bool, **options: Any) -> Callable[..., Any]:
+def _outermost(block: Callable[..., Any], on_cpu: bool) -> Callable[..., Any]:
     """`jit` with options for XLA, which only a `jit` that no other encloses may have."""
-    # By default XLA leaves half of a CPU's widest registers unused.
-    for_cpu = {"xla_cpu_prefer_vector_width": 512}
-    return jax.jit(function, compiler_options=for_cpu if on_cpu else None, **options)
+    return jax.jit(block, donate_argnums=3, compiler_options=WIDE_VECTORS if on_cpu else None)
 
 
 _embed = jax.jit(Runner.embed, static_argnums=0)
@@ -222,7 +154,7 @@ class CachedDecoder:
             span = jax.device_put(Span(starts, np.clip(counts - offset, 0, size)))
             x = _embed(runner, self._outer, padded[:, offset : offset + size], span)
             for layer, params in enumerate(self._blocks):
-                block = _outermost(runner.block(layer), runner.on_cpu, donate_argnums=3)
+                block = _outermost(runner.block(layer), runner.on_cpu)
                 x, self._caches[layer] = block(params, x, span, self._caches[layer])
             last = np.zeros(x.shape[::2], x.dtype) if last is None else last
             # Waiting keeps the pieces of a long prompt from all taking memory at once.
@@ -260,10 +192,15 @@ class CachedDecoder:
                 picked, sampler = _pick(self._runner, self._outer, sampler, x)
                 picks = [jax.device_get(picked)]
             in_time = int(len(picks) * _SECONDS_IN_A_CALL / (time.perf_counter() - start))
-            at_once, count = min(max(in_time, 1), _MOST_TOKENS_IN_A_CALL), count - len(picks)
+            at_once, count = min(max(in_time, 1), MOST_TOKENS_IN_A_CALL), count - len(picks)
             for latest in picks:
                 has_ended = has_ended | np.isin(latest.tokens, ends)
                 yield latest
+
+    @functools.cached_property
+    def _loop(self) -> Callable[..., tuple[State, Array, Picked]]:
+        has_packed_blocks = any(_trees.is_packed(q) for each in self._blocks for q in each.values())
+        return token_loop(self._runner, self._outer, self._blocks, has_packed_blocks)
 
     def _next_picks(
         self, sampler: Sampler, tokens: Array, has_ended: np.ndarray, most: int, ends: Sequence[int]
@@ -273,8 +210,7 @@ class CachedDecoder:
         self.reserve(len(tokens), int(lengths.max()) + 1)
         limits = np.int32(min(most, self._capacity - lengths.max())), np.array(ends, np.int32)
         state = State(self._caches, sampler, *jax.device_put((tokens, lengths, has_ended)))
-        loop = _outermost(_loop, self._runner.on_cpu, static_argnums=0, donate_argnums=3)
-        state, *outputs = loop(self._runner, self._outer, self._blocks, state, *limits)
+        state, *outputs = self._loop(state, *limits)
         self._caches, (made, picks) = state.caches, jax.device_get(outputs)
         for row, sequence in enumerate(self.sequences):
             sequence += [int(tokens[row]), *picks.tokens[: made - 1, row].tolist()]

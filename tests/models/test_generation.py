@@ -18,11 +18,12 @@ from gizquant_jax import models
 from gizquant_jax._backends.native.linear import suits_int8
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax.models import _chat
-from gizquant_jax.models._cached_decoder import CachedDecoder, Runner, State, step
+from gizquant_jax.models._cached_decoder import CachedDecoder
 from gizquant_jax.models._chat import ChatTemplate
 from gizquant_jax.models._compiling import of_head
 from gizquant_jax.models._generation_config import choices_of
 from gizquant_jax.models._sampling import Sampler
+from gizquant_jax.models._token_loop import Runner, State, step
 from tests.support import tiny
 from tests.support.helpers import (
     COMMAND,

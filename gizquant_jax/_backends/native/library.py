@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import Array
 
 from gizquant_jax._backends.native import sources
@@ -54,14 +53,10 @@ class Call(NamedTuple):
     def run(self, instruction_set: str | None = None) -> list[Array]:
         """The results in their order, by default from the fastest instruction set."""
         operands, results = named_arrays(self.operands), named_arrays(self.results)
-        # XLA passes arrays by position, so an attribute gives the first position of each name.
+        # XLA passes arrays by position, so an option gives the first position of each name.
         operand_at, result_at = _first_positions(operands), _first_positions(results)
         positions = operand_at | {name: len(operands) + at for name, at in result_at.items()}
-        attributes: dict[str, Any] = {
-            name: value if isinstance(value, str) else np.int64(value)
-            for name, value in {**positions, **self.options, "handler": self.handler}.items()
-        }
-        attributes["instruction_set"] = instruction_set or load().instruction_sets[-1]
+        options = self.options_text(instruction_set or load().instruction_sets[-1], **positions)
         handler = jax.ffi.ffi_call(
             f"gizquant_{self.handler}",
             [result for _, result in results],
@@ -69,7 +64,15 @@ class Call(NamedTuple):
                 operand_at[name]: at for name, at in result_at.items() if name in operand_at
             },
         )
-        return list(handler(*(operand for _, operand in operands), **attributes))
+        return list(handler(*(operand for _, operand in operands), options=options))
+
+    def options_text(self, instruction_set: str, **more: int) -> str:
+        """As `cpp/options.h` reads them."""
+        chosen = {"handler": self.handler, "instruction_set": instruction_set}
+        return " ".join(
+            f"{name}={value if isinstance(value, str) else int(value)}"
+            for name, value in {**chosen, **more, **self.options}.items()
+        )
 
 
 def named_arrays(arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:

@@ -91,7 +91,7 @@ def test_a_user_s_levels_get_the_decoder_that_their_values_allow(bits, levels, k
     program = jax.jit(jax.shard_map(both, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())).lower(
         x, q
     )
-    assert f'level_kind = "{kind}"' in program.as_text()
+    assert f"level_kind={kind} " in program.as_text()
     for y in program.compile()(x, q):
         assert distance(y, x @ (values[codes] * scales).T) < 2e-6
 

@@ -23,8 +23,7 @@ T read() {
 
 class ReadCall : public Call {
  public:
-  ReadCall() {
-    for (int count = read<int>(); count > 0; --count) std::cin >> options_[read<std::string>()];
+  explicit ReadCall(std::string_view options) : Call(options) {
     for (int count = read<int>(); count > 0; --count) {
       Matrices& array = arrays_[read<std::string>()].emplace_back();
       array.dtype = static_cast<DType>(read<int>());
@@ -43,23 +42,20 @@ class ReadCall : public Call {
     const auto found = arrays_.find(std::string(name));
     return found == arrays_.end() ? Matrices{} : found->second.at(index);
   }
-  int64_t number(std::string_view name) const override { return std::stoll(text(name).data()); }
-  std::string_view text(std::string_view name) const override {
-    return options_.at(std::string(name));
-  }
 
   void write_results() const {
     for (const auto& bytes : results_) std::cout.write(bytes.data(), bytes.size());
   }
 
  private:
-  std::map<std::string, std::string> options_;
   std::map<std::string, std::vector<Matrices>> arrays_;
   std::vector<std::vector<char>> operands_, results_;
 };
 
 void answer_call() {
-  const ReadCall call;
+  std::string options;
+  std::getline(std::cin, options);
+  const ReadCall call(options);
   answer(3, call);
   call.write_results();
 }

@@ -56,7 +56,7 @@ def instruction_sets(command):
 
 
 def _request(call, instruction_set):
-    """A line of options, and a line for each array. An operand's bytes follow its line."""
+    """The options, the number of arrays, and a line for each array, then any operand's bytes."""
 
     def line(*words):
         return " ".join(map(str, words)).encode() + b"\n"
@@ -71,12 +71,8 @@ def _request(call, instruction_set):
 
     # A result with an operand's name is that operand.
     arrays = named_arrays(call.operands | call.results | call.operands)
-    named = call.options | {"handler": call.handler, "instruction_set": instruction_set}
-    options = [
-        f"{name} {value if isinstance(value, str) else int(value)}" for name, value in named.items()
-    ]
     records = [record(name, array) for name, array in arrays]
-    return b"".join([line(len(options), *options, len(arrays)), *records])
+    return b"".join([line(call.options_text(instruction_set)), line(len(arrays)), *records])
 
 
 def run(command, instruction_set, calls):

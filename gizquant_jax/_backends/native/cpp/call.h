@@ -5,16 +5,16 @@
 #include <string_view>
 
 #include "matrices.h"
+#include "options.h"
 
 namespace gizquant {
 
-class Call {
+class Call : public Options {
  public:
+  using Options::Options;
+
   // An operand or a result, or one of a list of them. It is empty if the caller left it out.
   Matrices array(std::string_view name, int64_t index = 0) const;
-  // These throw if the caller left the option out.
-  virtual int64_t number(std::string_view name) const = 0;
-  virtual std::string_view text(std::string_view name) const = 0;
 
   // An option that spells a member of `Enum`. `spellings` are in the order of its members.
   template <class Enum>

@@ -34,81 +34,19 @@ Matrices matrices(const ffi::AnyBuffer& buffer) {
   return {buffer.untyped_data(), static_cast<DType>(type - kTypes), count, height[0], height[1]};
 }
 
-// A call's attributes, in a hash table. A handler asks for about forty names, and XLA's own
-// dictionary would take a fifth of a small product's time to find them.
-class Attributes {
- public:
-  explicit Attributes(const XLA_FFI_Attrs* raw) : raw_(raw) {
-    require(raw->size < kSlots, "a call has too many attributes");
-    for (int index = 0; index < raw->size; ++index) {
-      slots_[slot_of(view_of(raw->names[index]))] = static_cast<uint8_t>(index + 1);
-    }
-  }
-
-  bool contains(std::string_view name) const { return slots_[slot_of(name)]; }
-
-  int64_t number(std::string_view name) const {
-    const auto* scalar = static_cast<XLA_FFI_Scalar*>(find(name, XLA_FFI_AttrType_SCALAR));
-    require(scalar->dtype == XLA_FFI_DataType_S64, "an attribute's number is no int64");
-    return *static_cast<const int64_t*>(scalar->value);
-  }
-
-  std::string_view text(std::string_view name) const {
-    return view_of(static_cast<XLA_FFI_ByteSpan*>(find(name, XLA_FFI_AttrType_STRING)));
-  }
-
- private:
-  static constexpr int kSlots = 128;
-
-  static std::string_view view_of(const XLA_FFI_ByteSpan* span) { return {span->ptr, span->len}; }
-
-  // The slot that has this name, or else the empty one where it belongs.
-  size_t slot_of(std::string_view name) const {
-    size_t slot = name.empty() ? 0 : 31 * name.size() + 7 * name.front() + name.back();
-    while (slots_[slot %= kSlots] && view_of(raw_->names[slots_[slot] - 1]) != name) ++slot;
-    return slot;
-  }
-
-  void* find(std::string_view name, XLA_FFI_AttrType type) const {
-    const int index = slots_[slot_of(name)] - 1;
-    if (index >= 0 && raw_->types[index] == type) return raw_->attrs[index];
-    throw std::invalid_argument(std::string(name) + " is missing, or of another type");
-  }
-
-  const XLA_FFI_Attrs* raw_;
-  uint8_t slots_[kSlots] = {};  // One more than an attribute's index, or 0.
-};
-
-}  // namespace
-}  // namespace gizquant
-
-template <>
-struct xla::ffi::AttrDecoding<const XLA_FFI_Attrs*> {
-  using Type = const XLA_FFI_Attrs*;
-  static std::optional<Type> Decode(XLA_FFI_AttrType, void* attributes, DiagnosticEngine&) {
-    return static_cast<Type>(attributes);
-  }
-};
-
-namespace gizquant {
-namespace {
-
-// XLA's operands and results have only positions. So each comes with an attribute of its name,
-// whose value is its position among the operands and then the results. A list starts there.
+// XLA's operands and results have only positions. So each comes with an option of its name, whose
+// value is its position among the operands and then the results. A list starts there.
 class XlaCall : public Call {
  public:
-  XlaCall(ffi::RemainingArgs operands, ffi::RemainingRets results, const XLA_FFI_Attrs* attributes)
-      : operands_(operands), results_(results), attributes_(attributes) {}
+  XlaCall(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view options)
+      : Call(options), operands_(operands), results_(results) {}
 
   Matrices find_array(std::string_view name, int64_t index) const override {
-    if (!attributes_.contains(name)) return {};
+    if (!contains(name)) return {};
     const size_t position = number(name) + index, operands = operands_.size();
     if (position < operands) return matrices(value_of(operands_.get<ffi::AnyBuffer>(position)));
     return matrices(*value_of(results_.get<ffi::AnyBuffer>(position - operands)));
   }
-
-  int64_t number(std::string_view name) const override { return attributes_.number(name); }
-  std::string_view text(std::string_view name) const override { return attributes_.text(name); }
 
  private:
   template <class T>
@@ -119,14 +57,13 @@ class XlaCall : public Call {
 
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;
-  Attributes attributes_;
 };
 
 ffi::Error handle(ffi::ThreadPool xla_pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  const XLA_FFI_Attrs* attributes) {
+                  std::string_view options) {
   try {
     const int64_t threads = std::clamp<int64_t>(xla_pool.num_threads(), 1, thread_limit);
-    answer(threads, XlaCall(operands, results, attributes));
+    answer(threads, XlaCall(operands, results, options));
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("gizquant: ") + error.what());
@@ -135,12 +72,10 @@ ffi::Error handle(ffi::ThreadPool xla_pool, ffi::RemainingArgs operands, ffi::Re
   }
 }
 
-XLA_FFI_DEFINE_HANDLER(bound_handle, handle,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::ThreadPool>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attrs<const XLA_FFI_Attrs*>());
+XLA_FFI_DEFINE_HANDLER(
+    bound_handle, handle,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<std::string_view>(
+        "options"));
 
 }  // namespace
 

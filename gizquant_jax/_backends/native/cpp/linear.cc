@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <vector>
 
 #include "activations.h"
@@ -142,35 +143,25 @@ class Piece {
   ActivationBuffers buffers_;
 };
 
-// The memory of one worker.
-class Workspace {
- public:
-  Workspace(const Weight& weight, int64_t sums)
-      : row_(allocate<float>(weight.columns)),
-        sums_(allocate<float>(sums)),
-        scales_(allocate<float>(weight.scales.segments() * kFactorStride)),
-        offsets_(for_scale_array(weight.offset_array())),
-        multipliers_(for_scale_array(weight.multipliers)) {}
-
-  float* row() const { return row_.get(); }
-
-  Scratch scratch(const Product& product) const {
-    const Weight& weight = product.weight;
-    float* multipliers = product.route == Route::kGemvW4 ? nullptr : multipliers_.get();
-    return {sums_.get(),
-            {scales_.get(), weight.scales.segment_bits},
-            {offsets_.get(), weight.offset_array().segment_bits},
-            {multipliers, weight.multipliers.segment_bits}};
-  }
-
- private:
-  static Aligned<float> for_scale_array(const ScaleArray& scale_array) {
-    return scale_array.present() ? allocate<float>(scale_array.segments() * kFactorStride)
-                                 : nullptr;
-  }
-
-  Aligned<float> row_, sums_, scales_, offsets_, multipliers_;
+// The memory that a thread multiplies tiles in. It lasts as long as the thread, so that it stays in
+// that core's cache. Only the pages that a format needs are ever touched.
+struct alignas(kCacheLine) Workspace {
+  float sums[kMostSumsInTile];
+  float scales[kBlock * kFactorStride], offsets[kBlock * kFactorStride];
+  float multipliers[kBlock * kFactorStride];
 };
+
+Scratch scratch_for(const Product& product) {
+  thread_local const std::unique_ptr<Workspace> kWorkspace(new Workspace);
+  Workspace& workspace = *kWorkspace;
+  const Weight& weight = product.weight;
+  const bool has_offsets = weight.offset_array().present();
+  const bool reads_multipliers = weight.multipliers.present() && product.route != Route::kGemvW4;
+  return {workspace.sums,
+          {workspace.scales, weight.scales.segment_bits},
+          {has_offsets ? workspace.offsets : nullptr, weight.offset_array().segment_bits},
+          {reads_multipliers ? workspace.multipliers : nullptr, weight.multipliers.segment_bits}};
+}
 
 // The threads share the rows of all parts and of all pieces, such as a token's several experts.
 void multiply(const Kernels& kernels, int64_t threads, const Arguments& arguments,
@@ -191,29 +182,25 @@ void multiply(const Kernels& kernels, int64_t threads, const Arguments& argument
   }
   const int64_t workers = workers_for(multiplications, threads);
   const Tiling tiling(products, workers);
-  std::vector<Workspace> workspaces;
-  workspaces.reserve(workers);
-  for (int64_t worker = 0; worker < workers; ++worker) {
-    workspaces.emplace_back(products[0].weight, tiling.most_sums());
-  }
 
   const Rotation rotation{arguments.rotation, arguments.rotation_size,
                           static_cast<const float*>(arguments.signs.data)};
   // Neighbouring tokens share cache lines of the activations, so one thread takes a run of them.
   const int64_t count = tokens.size(),
                 run = std::max(kInputsForOneThread / columns, count / 16 + 1);
+  const Aligned<float> rows = allocate<float>(std::min(workers, ceil_div(count, run)) * columns);
   parallel_for(workers, ceil_div(count, run), [&](int64_t task, int64_t worker) {
     for (int64_t index = task * run; index < std::min(task * run + run, count); ++index) {
       const auto [piece, token] = tokens[index];
-      float* row = workspaces[worker].row();
+      float* row = rows.get() + worker * columns;
       std::copy_n(piece->inputs(token), columns, row);
       kernels.prepare_token(piece->product(0), rotation, arguments.rounding, token, row);
     }
   });
   const Task* tasks = tiling.tasks().data();
-  parallel_for(workers, tiling.tasks().size(), [&](int64_t task, int64_t worker) {
+  parallel_for(workers, tiling.tasks().size(), [&kernels, tasks](int64_t task, int64_t) {
     const auto& [product, tile] = tasks[task];
-    kernels.multiply_tile(kernels, *product, tile, workspaces[worker].scratch(*product));
+    kernels.multiply_tile(kernels, *product, tile, scratch_for(*product));
   });
   tiling.add_slices();
 }

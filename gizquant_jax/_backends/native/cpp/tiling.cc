@@ -7,8 +7,6 @@
 namespace gizquant {
 namespace {
 
-// The sums of a tile, and a block of its tokens, stay together in a 512 KiB cache.
-constexpr int64_t kMostSumsInTile = 32 << 10;
 // A tile of few rows reads memory in short stretches, and one of many is hard to share evenly.
 constexpr int64_t kRowsInTile = 2048;
 // One thread adds up the slices, so all of a weight's together have no more rows than this.
@@ -52,16 +50,16 @@ Tiling::Tiling(const std::vector<Product>& products, int64_t workers)
 // Tiles shrink towards the end, so that the workers finish together even if one starts late.
 void Tiling::add_tasks(const Product& product, const Tile& slice) {
   const int64_t tokens = product.x.tokens;
-  const int64_t tallest = std::min(kMostSumsInTile / tokens, kRowsInTile);
+  const int64_t most_rows = kMostSumsInTile / tokens / kTileMultiple * kTileMultiple;
+  const int64_t tallest = std::min(most_rows, kRowsInTile);
   const int64_t shortest = ceil_div(std::min(ceil_div(work_, workers_), kRowsInTile), tokens);
   for (Tile tile = slice; tile.first_row < slice.rows; tile.first_row += tile.rows) {
     const int64_t rows_left = slice.rows - tile.first_row;
     const int64_t height = std::clamp(work_left_ / tokens / (2 * workers_ - 1), shortest, tallest);
-    const bool takes_rest = rows_left < height + shortest / 4;
+    const bool takes_rest = rows_left <= std::min(height + shortest / 4, most_rows);
     tile.rows = takes_rest ? rows_left : std::min(round_up(height, kTileMultiple), rows_left);
     tasks_.push_back({&product, tile});
     work_left_ -= tile.rows * tokens;
-    most_sums_ = std::max(most_sums_, round_up(tile.rows, kTileMultiple) * tokens);
   }
 }
 

@@ -9,6 +9,9 @@
 
 namespace gizquant {
 
+// A tile's sums, and a block of its tokens, stay together in a 512 KiB cache.
+constexpr int64_t kMostSumsInTile = 32 << 10;
+
 // A tile of one of a call's products.
 struct Task {
   const Product* product;
@@ -26,8 +29,6 @@ class Tiling {
   Tiling(const std::vector<Product>& products, int64_t workers);
 
   const std::vector<Task>& tasks() const { return tasks_; }
-  // The floats that any task needs for its sums.
-  int64_t most_sums() const { return most_sums_; }
   // Completes the results, once all tasks are done.
   void add_slices() const;
 
@@ -37,8 +38,7 @@ class Tiling {
   const std::vector<Product>& products_;
   const int64_t workers_;
   int64_t work_ = 0, work_left_ = 0;  // In rows times tokens, over all slices.
-  int64_t most_sums_ = 0;
-  Aligned<float> later_slices_;  // The first slice writes to the result itself.
+  Aligned<float> later_slices_;       // The first slice writes to the result itself.
   std::vector<Task> tasks_;
 };
 
