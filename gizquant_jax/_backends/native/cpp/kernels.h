@@ -27,11 +27,11 @@ struct Kernels {
   bool has_gemv_w4;
 
   // `multiply_tile` calls the rest, so that an extension of its instruction set can replace them.
-  // They add to `panel.sums`, and are null where the instructions are lacking.
+  // They add to a panel's sums, and are null where the instructions are lacking.
   void (*gemm_int8)(const Panel&, const void* decoded) = nullptr;
   void (*gemm_bfloat16)(const Panel&, const void* decoded) = nullptr;
-  void (*gemv_int8)(const Panel&, const void* next_chunk) = nullptr;
-  void (*gemv_grouped_int8)(const Panel&, const void* next_chunk) = nullptr;
+  void (*gemv_int8)(const void* sweeps) = nullptr;
+  void (*gemv_grouped_int8)(const void* sweeps) = nullptr;
 };
 
 // The rows of any instruction set's panel divide this.

@@ -39,6 +39,14 @@ inline bool has_grouped_gemv(const Levels& levels) {
   return has_narrow_codes(levels) || levels.bits == 4 || levels.bits == 8;
 }
 
+// Whether that GEMV reads the weight's sub-scales itself. It is compiled for the groups that GGUF's
+// K types have at each width.
+inline bool gemv_reads_subs(const Weight& weight) {
+  const int segment_bits = weight.levels.bits == 4 || weight.levels.bits == 5 ? 5 : 4;
+  return weight.has_subs_in_bytes && has_narrow_codes(weight.levels) &&
+         weight.scales.segment_bits == segment_bits;
+}
+
 // Activations in the weight's basis. Each array is [blocks, tokens, ...].
 struct Activations {
   int64_t tokens;

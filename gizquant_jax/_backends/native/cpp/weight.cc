@@ -54,6 +54,29 @@ ScaleArray scale_array_at(const Matrices& array, int64_t index, int64_t columns,
   return scale_array;
 }
 
+// Whether a piece of a sub-scale lies in this byte of the word, as `first` does in byte 0.
+bool is_in_byte(int byte, SubField::Bits bits, SubField::Bits first) {
+  const bool is_in_place = bits.position == first.position + 8 * byte;
+  return bits.width == first.width &&
+         (!bits.width || (is_in_place && first.position % 32 + first.width <= 8));
+}
+
+bool has_subs_in_bytes(const Weight& weight, const ScaleArray& scale_array) {
+  if (weight.subs.dtype != DType::kU32 || scale_array.dtype != DType::kF16) return false;
+  if (scale_array.parts << scale_array.segment_bits != scale_array.group_size) return false;
+  for (int64_t part = 0; part < scale_array.parts; ++part) {
+    const SubField &field = scale_array.sub_fields[part], &first = (&field)[-(part % 4)];
+    const int64_t values = int64_t{1} << (field.low.width + field.high.width);
+    const bool are_int8 =
+        weight.sub_flip < values && weight.sub_zero <= 128 && values - weight.sub_zero <= 128;
+    if (!are_int8 || !is_in_byte(part % 4, field.low, first.low) ||
+        !is_in_byte(part % 4, field.high, first.high)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 void read_table(const WeightStack& stack, int64_t index, float* levels) {
   const Matrices& table = stack.table;
   for (int64_t code = 0; code < table.width; ++code) {
@@ -143,6 +166,8 @@ Weight WeightStack::at(int64_t index) const {
       scale_array_at(zero_points, index, weight.columns, nullptr, 1, packed_zero_points);
   weight.multipliers = scale_array_at(multipliers, index, weight.columns, nullptr, 1);
   if (e8m0_scales) weight.scales.dtype = DType::kE8M0;
+  weight.has_subs_in_bytes = !subs.empty() && !centre && has_subs_in_bytes(weight, weight.scales) &&
+                             (offsets.empty() || has_subs_in_bytes(weight, weight.offsets));
   weight.row_scales = row_scales.empty() ? nullptr : row_scales.matrix<const float>(index);
   return weight;
 }

@@ -15,7 +15,7 @@ namespace gizquant {
 
 // Where the low and the high bits of a sub-scale lie among the words of its superblock.
 struct SubField {
-  struct {
+  struct Bits {
     int32_t position, width;
   } low, high;
 };
@@ -45,6 +45,9 @@ struct Weight {
   ScaleArray scales, offsets, zero_points, multipliers, subs;
   const float* row_scales;             // Null if there are none.
   int64_t centre, sub_flip, sub_zero;  // As in `WeightStack`.
+  // Whether each four neighbouring sub-scales are int8 numbers that lie at the same bits of a
+  // word's four bytes, and multiply a float16. The same then holds for any sub-mins.
+  bool has_subs_in_bytes;
 
   // The array that the offsets are read or computed from.
   const ScaleArray& offset_array() const { return zero_points.present() ? zero_points : offsets; }

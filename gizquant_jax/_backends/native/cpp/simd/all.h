@@ -7,6 +7,7 @@
 #include "prefetch.h"
 #include "decoders.h"
 #include "factors.h"
+#include "sub_scales.h"
 #include "gemv_float.h"
 #include "gemv_w4.h"
 #include "decode_panel.h"

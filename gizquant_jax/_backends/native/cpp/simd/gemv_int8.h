@@ -14,13 +14,13 @@ struct BlockSummer {
   Floats input_scale;
   const float* scales;
 
-  GIZQUANT_INLINE BlockSummer(const Panel& chunk, int word)
-      : decoder(*chunk.levels),
-        initial_sums(Ints{} - kBias * *chunk.x.integer_sums),
-        input_scale(splat(*chunk.x.scales)),
-        scales(chunk.scales.values) {
+  GIZQUANT_INLINE BlockSummer(const Sweeps& sweeps, int word)
+      : decoder(*sweeps.panel.levels),
+        initial_sums(Ints{} - kBias * *sweeps.panel.x.integer_sums),
+        input_scale(splat(*sweeps.panel.x.scales)),
+        scales(sweeps.panel.scales.values) {
     GIZQUANT_UNROLL
-    for (int run = 0; run < 8; ++run) inputs[run] = splat(chunk.x.words[4 * run + word]);
+    for (int run = 0; run < 8; ++run) inputs[run] = splat(sweeps.panel.x.words[4 * run + word]);
   }
 
   GIZQUANT_INLINE Floats finish(Sums sums, int row, Floats total) const {
@@ -31,8 +31,8 @@ struct BlockSummer {
 // For levels from -64 to 63. The decoder adds the bias that makes them unsigned, at no cost.
 template <class D>
 struct SmallLevelsSummer : BlockSummer<D, kSmallLevelsBias> {
-  GIZQUANT_INLINE SmallLevelsSummer(const Panel& chunk, int word)
-      : BlockSummer<D, kSmallLevelsBias>(chunk, word) {
+  GIZQUANT_INLINE SmallLevelsSummer(const Sweeps& sweeps, int word)
+      : BlockSummer<D, kSmallLevelsBias>(sweeps, word) {
     this->decoder.add_bias(kSmallLevelsBias);
   }
 
@@ -50,7 +50,7 @@ template <class D>
 struct MirroredSummer : BlockSummer<D, 0> {
   Bytes negated_inputs[8];
 
-  GIZQUANT_INLINE MirroredSummer(const Panel& chunk, int word) : BlockSummer<D, 0>(chunk, word) {
+  GIZQUANT_INLINE MirroredSummer(const Sweeps& sweeps, int word) : BlockSummer<D, 0>(sweeps, word) {
     GIZQUANT_UNROLL
     for (int run = 0; run < 8; ++run) negated_inputs[run] = -as<Bytes>(this->inputs[run]);
   }
@@ -69,8 +69,8 @@ struct MirroredSummer : BlockSummer<D, 0> {
 
 template <class D>
 struct AnyLevelsSummer : BlockSummer<D, Int8Weights::kBias> {
-  GIZQUANT_INLINE AnyLevelsSummer(const Panel& chunk, int word)
-      : BlockSummer<D, Int8Weights::kBias>(chunk, word) {}
+  GIZQUANT_INLINE AnyLevelsSummer(const Sweeps& sweeps, int word)
+      : BlockSummer<D, Int8Weights::kBias>(sweeps, word) {}
 
   GIZQUANT_INLINE void add(const Slabs<D>& slabs, Ints& sums) const {
     GIZQUANT_UNROLL
@@ -82,19 +82,19 @@ struct AnyLevelsSummer : BlockSummer<D, Int8Weights::kBias> {
 };
 
 template <int kBits = 8>
-void gemv_int8(const Panel& chunk, const void* next_chunk) {
-  const Levels& levels = *chunk.levels;
-  const NextChunk& next = *static_cast<const NextChunk*>(next_chunk);
+void gemv_int8(const void* of_chunk) {
+  const Sweeps& sweeps = *static_cast<const Sweeps*>(of_chunk);
+  const Levels& levels = sweeps.weight.levels;
   if constexpr (kBits > 1) {
-    if (levels.bits < kBits) return gemv_int8<kBits - 1>(chunk, next_chunk);
+    if (levels.bits < kBits) return gemv_int8<kBits - 1>(of_chunk);
   }
   if constexpr (kBits == 5 || kBits == 6) {
     if (levels.kind != LevelKind::kIntegers) {
-      return sweep_words<MirroredSummer<MirroredInt8Table<kBits>>>(chunk, next);
+      return sweep_words<MirroredSummer<MirroredInt8Table<kBits>>>(sweeps);
     }
   }
   if constexpr (kBits < 8) {
-    if (levels.are_small) return sweep_words<SmallLevelsSummer<Int8Decoder<kBits>>>(chunk, next);
+    if (levels.are_small) return sweep_words<SmallLevelsSummer<Int8Decoder<kBits>>>(sweeps);
   }
-  sweep_words<AnyLevelsSummer<Int8Decoder<kBits>>>(chunk, next);
+  sweep_words<AnyLevelsSummer<Int8Decoder<kBits>>>(sweeps);
 }

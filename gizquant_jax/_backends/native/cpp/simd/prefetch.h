@@ -86,12 +86,6 @@ constexpr int kRowsInLine = kCacheLine / sizeof(uint32_t);
 // How far an INT8 GEMV fetches ahead of its loads.
 constexpr int kRowsAheadOfSweep = 128;
 
-// What an INT8 GEMV fetches while it works on the chunk before.
-struct NextChunk {
-  const uint32_t* codes;
-  FactorPrefetcher factors;
-};
-
 // Fetches the codes of a chunk a few lines at a time, in the order of their addresses.
 class Prefetcher {
  public:

@@ -62,12 +62,22 @@ GIZQUANT_INLINE Panel first_panel_of(const Product& product, const Tile& tile, c
           scratch.sums + (chunk.first_row - tile.first_row) * product.x.tokens};
 }
 
+// What an INT8 GEMV is given of a chunk, and of the next one, which it fetches as it goes.
+struct Sweeps {
+  const Weight& weight;
+  Chunk chunk;
+  Panel panel;
+  const uint32_t* next_codes;
+  FactorPrefetcher next_factors;
+};
+
 // Adds the tile to the scratch's sums, by one of the INT8 GEMVs.
 inline void add_by_sweeps(const Kernels& kernels, const Product& product, const Tile& tile,
                           const Scratch& scratch) {
   const Weight& weight = product.weight;
   const auto gemv =
       product.route == Route::kGemvInt8 ? kernels.gemv_int8 : kernels.gemv_grouped_int8;
+  const bool converts_factors = !gemv_reads_subs(weight);
   const TileChunks chunks(tile, kChunkRows);
   const Chunk first = chunks.first();
   FactorPrefetcher(weight, first).fetch(0, first.rows);
@@ -75,12 +85,12 @@ inline void add_by_sweeps(const Kernels& kernels, const Product& product, const 
     prefetch_slabs(codes_of(weight, first) + row, 4 * weight.rows, weight.levels.bits);
   }
   for (Chunk chunk = first; chunk.rows; chunk = chunks.after(chunk)) {
-    read_factors(weight, chunk, scratch);
-    const Chunk after = chunks.after(chunk);
-    const NextChunk next{codes_of(weight, after), FactorPrefetcher(weight, after)};
-    const Panel first_panel = first_panel_of(product, tile, chunk, scratch);
-    gemv(first_panel, &next);
-    if (product.x.sums) add_offsets(first_panel);
+    if (converts_factors) read_factors(weight, chunk, scratch);
+    const Chunk next = chunks.after(chunk);
+    const Sweeps sweeps{weight, chunk, first_panel_of(product, tile, chunk, scratch),
+                        codes_of(weight, next), FactorPrefetcher(weight, next)};
+    gemv(&sweeps);
+    if (converts_factors && product.x.sums) add_offsets(sweeps.panel);
   }
 }
 

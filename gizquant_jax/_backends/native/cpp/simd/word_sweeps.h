@@ -8,28 +8,29 @@
 //   D                        its decoder
 //   Sums                     the integer sums of a vector of rows
 //   kWordsInSums             how many sweeps may add to those before they could overflow
-//   Summer(chunk, word)      what the sweep of that word needs
+//   Summer(sweeps, word)     what the sweep of that word needs
 //   initial_sums
 //   add(slabs, sums)
 //   finish(sums, row, total) `total` plus the scaled sums
 
 template <class Summer>
-__attribute__((noinline)) void sweep_word(const Panel& chunk, int word, const NextChunk& next,
+__attribute__((noinline)) void sweep_word(const Sweeps& sweeps, int word,
                                           typename Summer::Sums* carried) {
   using D = typename Summer::D;
-  const Summer summer(chunk, word);
+  const Panel& chunk = sweeps.panel;
+  const Summer summer(sweeps, word);
   const bool starts = word % Summer::kWordsInSums == 0;
   const bool finishes = (word + 1) % Summer::kWordsInSums == 0;
   const int rows = chunk.rows_left, rows_ahead = std::min(rows, kRowsAheadOfSweep);
   const int64_t slab_stride = 4 * chunk.word_stride;
   const uint32_t* const codes = chunk.codes + word * chunk.word_stride;
-  const uint32_t* const next_codes = word < 3 ? codes + chunk.word_stride : next.codes;
+  const uint32_t* const next_codes = word < 3 ? codes + chunk.word_stride : sweeps.next_codes;
   float* const totals = chunk.sums;
   for (int first = 0; first < rows; first += kRowsInLine) {
     const int ahead = first + rows_ahead;
     prefetch_slabs(ahead < rows ? codes + ahead : next_codes + (ahead - rows), slab_stride,
                    D::kBits);
-    if (word == 0 && first % kRowsAheadOfSweep == 0) next.factors.fetch(first, rows_ahead);
+    if (word == 0 && first % kRowsAheadOfSweep == 0) sweeps.next_factors.fetch(first, rows_ahead);
     GIZQUANT_UNROLL
     for (int vector = 0; vector < kRowsInLine / kLanes; ++vector) {
       const int row = first + vector * kLanes;
@@ -46,7 +47,7 @@ __attribute__((noinline)) void sweep_word(const Panel& chunk, int word, const Ne
 }
 
 template <class Summer>
-void sweep_words(const Panel& chunk, const NextChunk& next) {
+void sweep_words(const Sweeps& sweeps) {
   typename Summer::Sums carried[kChunkRows / kLanes];
-  for (int word = 0; word < 4; ++word) sweep_word<Summer>(chunk, word, next, carried);
+  for (int word = 0; word < 4; ++word) sweep_word<Summer>(sweeps, word, carried);
 }
