@@ -66,8 +66,10 @@ def _rope(config: Config, x: Array, positions: Array) -> Array:
     else:
         real, imag = jnp.split(x, 2, axis=-1)
     # Queries and keys are reordered alike, so their products are the same in either order.
-    rotated = jnp.concatenate([real * cos - imag * sin, imag * cos + real * sin], axis=-1)
-    return rotated.astype(x.dtype)
+    # XLA's CPU would not vectorize a concatenation of the two halves of the result.
+    of_real, of_imag = jnp.stack([cos, sin], axis=-2), jnp.stack([-sin, cos], axis=-2)
+    rotated = real[..., None, :] * of_real + imag[..., None, :] * of_imag
+    return rotated.reshape(x.shape).astype(x.dtype)
 
 
 def _queries_keys_values(

@@ -19,7 +19,7 @@ WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 """By default XLA leaves half of a CPU's widest registers unused."""
 
 _ON_ONE_THREAD = {
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 """Between native products, a token leaves XLA only microseconds of work. If XLA shared that out,

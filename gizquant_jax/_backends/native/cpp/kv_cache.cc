@@ -245,7 +245,9 @@ void append_to_cache(const Kernels&, int64_t threads, const Call& call) {
   keys.require(DType::kF32, cache.sequences(), keys.height, cache.heads() * cache.key_size);
   values.require(DType::kF32, cache.sequences(), keys.height, cache.heads() * cache.value_size);
 
-  const int64_t workers = workers_for(8 * keys.count * keys.height * keys.width, threads);
+  // A key's channels go to as many cache lines, each of which takes as long as 64 multiplications.
+  const int64_t work = keys.count * keys.width * std::max<int64_t>(8 * keys.height, 64);
+  const int64_t workers = workers_for(work, threads);
   const int64_t floats = 2 * kPageTokens * std::max(cache.key_size, cache.value_size);
   const Aligned<float> scratch = allocate<float>(workers * floats);
   parallel_for(workers, cache.pages.count, [&](int64_t head, int64_t worker) {
