@@ -87,11 +87,15 @@ def many_tokens():
         calls = {
             n: functools.partial(jax.jit(form), x, weight) for n, (form, weight) in enumerate(forms)
         }
-        calls["q4"] = functools.partial(jax.jit(gq.linear), x, gq.encode(w, "q4"))
+        q, with_int8 = gq.encode(w, "q4"), functools.partial(gq.linear, activations="int8")
+        calls["q4"] = functools.partial(jax.jit(gq.linear), x, q)
+        calls["int8"] = functools.partial(jax.jit(with_int8), x, q)
         times = medians(calls, 40)
-        ratio = min(times[n] for n in range(len(forms))) / times["q4"]
+        dense = min(times[n] for n in range(len(forms)))
+        ratio = dense / times["q4"]
         print(
             f"  {outputs} x {inputs}: {1e3 * times['q4']:.2f} ms, {ratio:.2f}x",
+            f"({dense / times['int8']:.2f}x with INT8 activations)",
             verdict(ratio, least=1),
         )
 

@@ -19,8 +19,10 @@ def failures(chosen):
 def on_each_instruction_set(calls):
     """The results of each call, by instruction set. One program makes them all."""
 
+    names = library.load().instruction_sets
+    assert names, library.load().unsupported_reason
+
     def run(call, operands):
-        names = library.load().instruction_sets
         return {name: call._replace(operands=operands).run(name) for name in names}
 
     program = jax.jit(lambda all_operands: list(map(run, calls, all_operands)))

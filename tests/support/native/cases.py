@@ -10,6 +10,7 @@ import numpy as np
 import gizquant_jax as gq
 from gizquant_jax._backends.native import encode, linear
 from gizquant_jax._backends.native.library import Call
+from gizquant_jax._core import packing
 from gizquant_jax._core.matrix_view import View
 from gizquant_jax._core.narrow_floats import E4M3
 from gizquant_jax._core.token_groups import TokenGroups
@@ -120,14 +121,52 @@ def of_sizes():
         *cases_for(random_weight("q4", 5, 100), gaussian(26, 100), range(2, 27)),
         *cases_for(random_weight("q4", 150, 128), gaussian(263, 128), [263]),
         *cases_for(random_weight("k6", 4200, 768), gaussian(2, 768), [1, 2], ["float32"]),
-        # Words that lie half a page apart, and tiles of more than one chunk.
+        # Tokens that the threads share out, and tiles of more than one chunk.
+        *cases_for(random_weight("q4", 20, 128), gaussian(601, 128), [601], ["float32", "int8"]),
         *cases_for(random_weight("q4", 2560, 256), gaussian(1, 256), [1], ["int8"]),
         *cases_for(random_weight("q6", 512, 256), gaussian(1, 256), [1], ["int8"]),
         *cases_for(random_weight("k4", 600, 512), gaussian(1, 512), [1], ["int8"]),
+        *of_slices(),
+        *of_greatest_sums(),
+        *of_cast_superblock_scales(),
         of_experts(),
         *of_parts(),
         *of_dense_weights(),
     ]
+
+
+def of_slices():
+    """GEMVs that are cut into two slices of unequal length, and into four."""
+    for format, rows, inputs in [("q4", 576, 640), ("w4", 400, 768), ("k6", 1100, 1280)]:
+        q = random_weight(format, rows, inputs)
+        yield from cases_for(q, gaussian(1, inputs), [1], ["float32", "int8"])
+
+
+def of_greatest_sums():
+    """A row has one code throughout, and every input rounds to 127 or every one to -127.
+
+    The GEMVs keep sums in 16 bits for as long as even these fit.
+    """
+    of_16_inputs = [f"affine:code_bits={bits}:block_size=16" for bits in (4, 5, 8)]
+    of_32_inputs = [f"affine:code_bits={bits}:block_size=32" for bits in (2, 3, 6)]
+    named = ["q4", "q6", "k4", "k5", "k6", "q2_k", "q3_k", "q4_0", "q5_0", "q8_0", "iq4_nl", "int4"]
+    for format in [*named, *of_16_inputs, *of_32_inputs]:
+        q = random_weight(format, 16, 256)
+        count = 1 << q.scheme.bits
+        extremes = np.resize([0, count // 2 - 1, count // 2, count - 1], (256, 16))
+        q = q.replace(codes=np.asarray(packing.pack(extremes, q.scheme.bits)))
+        rotation = np.eye(1) if q.scheme.rotation is None else np.asarray(q.scheme.rotation)
+        x = np.float32(np.ones((256 // len(rotation), len(rotation))) @ rotation).reshape(1, 256)
+        for sign in (1, -1):
+            yield from cases_for(q, sign * x, [1], ["int8"])
+
+
+def of_cast_superblock_scales():
+    """The GEMV reads sub-scales itself only beside float16 scales, and a user may cast those."""
+    q = random_weight("k4", 20, 256)
+    for name in ("scales", "mins"):
+        cast = q.replace(**{name: np.float32(q.scale_arrays[name])})
+        yield from cases_for(cast, gaussian(1, 256), [1], ["int8"])
 
 
 def of_parts():

@@ -16,7 +16,8 @@ namespace gizquant {
 struct Kernels {
   const char* name;
 
-  void (*prepare_token)(const Product&, const Rotation&, Rounding, int64_t token, float* row);
+  void (*prepare_token)(const Product&, const Rotation&, Rounding, int64_t token,
+                        const float* inputs, float* row);
   // The tile's `first_row` is a multiple of `kTileMultiple`.
   void (*multiply_tile)(const Kernels&, const Product&, const Tile&, const Scratch&);
   void (*encode_rows)(const Encoding&, int64_t first_row, int64_t rows);

@@ -19,6 +19,9 @@ namespace {
 
 // A block of this many tokens, and the sums of a tile, stay together in a 512 KiB cache.
 constexpr int64_t kMostTokensAtOnce = 256;
+// A thread that takes whole tokens decodes the whole weight, which this many of them repay.
+constexpr int64_t kFewestOwnTokens = 48;
+constexpr int64_t kMostInputsOfOwnTokens = 2048;
 // Preparing fewer inputs than this takes less time than handing them to another thread.
 constexpr int64_t kInputsForOneThread = 1 << 12;
 
@@ -192,9 +195,8 @@ void multiply(const Kernels& kernels, int64_t threads, const Arguments& argument
   parallel_for(workers, ceil_div(count, run), [&](int64_t task, int64_t worker) {
     for (int64_t index = task * run; index < std::min(task * run + run, count); ++index) {
       const auto [piece, token] = tokens[index];
-      float* row = rows.get() + worker * columns;
-      std::copy_n(piece->inputs(token), columns, row);
-      kernels.prepare_token(piece->product(0), rotation, arguments.rounding, token, row);
+      kernels.prepare_token(piece->product(0), rotation, arguments.rounding, token,
+                            piece->inputs(token), rows.get() + worker * columns);
     }
   });
   const Task* tasks = tiling.tasks().data();
@@ -205,11 +207,35 @@ void multiply(const Kernels& kernels, int64_t threads, const Arguments& argument
   tiling.add_slices();
 }
 
+// Whether each thread should take whole tokens. It then prepares all the activations that it reads,
+// and never waits for another. Those of long rows would crowd the cache that the threads share.
+bool shares_tokens(const Arguments& arguments, int64_t threads) {
+  const Matrices& x = arguments.x;
+  return arguments.bounds.empty() && x.count == 1 && x.width <= kMostInputsOfOwnTokens &&
+         threads > 1 && x.height >= 4 * threads * kFewestOwnTokens;
+}
+
+// The pieces shrink towards the end, so that the threads finish together.
+void multiply_by_tokens(const Kernels& kernels, int64_t threads, const Arguments& arguments) {
+  std::vector<TokenGroup> groups;
+  for (int64_t first = 0, end = arguments.x.height; first < end; first += groups.back().tokens) {
+    const int64_t left = end - first;
+    const int64_t tokens = std::clamp(left / (2 * threads), kFewestOwnTokens, kMostTokensAtOnce);
+    groups.push_back({0, first, left < 2 * kFewestOwnTokens ? left : tokens});
+  }
+  parallel_for(threads, groups.size(), [&](int64_t task, int64_t) {
+    std::vector<Piece> pieces;
+    pieces.emplace_back(kernels, arguments, groups[task]);
+    multiply(kernels, 1, arguments, pieces);
+  });
+}
+
 }  // namespace
 
 void linear(const Kernels& kernels, int64_t threads, const Call& call) {
   const Arguments arguments{call};
   check(arguments);
+  if (shares_tokens(arguments, threads)) return multiply_by_tokens(kernels, threads, arguments);
   std::vector<Piece> pieces;
   int64_t waiting_tokens = 0;
   for (const TokenGroup& group : token_groups(arguments.x, arguments.bounds)) {

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -61,9 +62,15 @@ struct alignas(kCacheLine) Job {
   const void* closure;
   int64_t tasks;
   std::atomic<int64_t> claimed{0};
+  std::atomic<bool> has_failed{false};
+  std::exception_ptr failure = nullptr;  // The first, such as a lack of memory.
 
-  void work(int64_t worker) {
-    for (int64_t task; (task = claimed++) < tasks;) run(closure, task, worker);
+  void work(int64_t worker) noexcept {
+    try {
+      for (int64_t task; (task = claimed++) < tasks;) run(closure, task, worker);
+    } catch (...) {
+      if (!has_failed.exchange(true)) failure = std::current_exception();
+    }
   }
 };
 
@@ -172,6 +179,7 @@ void share_tasks(int64_t workers, int64_t tasks, RunTask run, const void* closur
   }
   job.work(0);
   for (int index = 0; index < count; ++index) enlisted[index]->release();
+  if (job.failure) std::rethrow_exception(job.failure);
 }
 
 }  // namespace gizquant

@@ -16,7 +16,7 @@ inline int64_t workers_for(int64_t multiplications, int64_t threads) {
 using RunTask = void (*)(const void* closure, int64_t task, int64_t worker);
 void share_tasks(int64_t workers, int64_t tasks, RunTask run, const void* closure);
 
-// Calls `run(task, worker)` for each task, with `worker < workers`. `run` must not throw.
+// Calls `run(task, worker)` for each task, with `worker < workers`. If any throws, so does this.
 //
 // The caller takes tasks too, and waits only for helpers that have begun. So it loses nothing to a
 // helper that is asleep, has no CPU, or serves another caller.

@@ -64,7 +64,7 @@ struct Activations {
   int32_t* integer_sums;
   // The sum of the inputs in each segment of the offsets, where `add_offsets` needs it.
   float* sums;
-  // [tokens], for all blocks: what undoes `bring_into_range` in a token's results.
+  // [tokens], for all blocks: what undoes `factor_into_range` in a token's results.
   float* restoring_factors;
 };
 

@@ -2,9 +2,9 @@
 
 // clang-format off
 #include "hadamard.h"
-#include "prepare_token.h"
 #include "chunks.h"
 #include "prefetch.h"
+#include "prepare_token.h"
 #include "decoders.h"
 #include "factors.h"
 #include "sub_scales.h"

@@ -217,7 +217,7 @@ struct GroupSummer : Stretches {
 
 template <class Stretches, class Scales = ConvertedScales<Stretches::kInputs>>
 void sweep_groups(const Sweeps& sweeps) {
-  sweep_words<GroupSummer<Stretches, Scales>>(sweeps);
+  WordSweeps<GroupSummer<Stretches, Scales>>::run(sweeps);
 }
 
 // It takes the levels that `has_grouped_gemv` accepts.

@@ -90,11 +90,11 @@ void gemv_int8(const void* of_chunk) {
   }
   if constexpr (kBits == 5 || kBits == 6) {
     if (levels.kind != LevelKind::kIntegers) {
-      return sweep_words<MirroredSummer<MirroredInt8Table<kBits>>>(sweeps);
+      return WordSweeps<MirroredSummer<MirroredInt8Table<kBits>>>::run(sweeps);
     }
   }
   if constexpr (kBits < 8) {
-    if (levels.are_small) return sweep_words<SmallLevelsSummer<Int8Decoder<kBits>>>(sweeps);
+    if (levels.are_small) return WordSweeps<SmallLevelsSummer<Int8Decoder<kBits>>>::run(sweeps);
   }
-  sweep_words<AnyLevelsSummer<Int8Decoder<kBits>>>(sweeps);
+  WordSweeps<AnyLevelsSummer<Int8Decoder<kBits>>>::run(sweeps);
 }

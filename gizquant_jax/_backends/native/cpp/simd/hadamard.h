@@ -10,6 +10,22 @@ GIZQUANT_INLINE Floats hadamard_across_lanes(Floats values) {
   return values;
 }
 
+// The later stages of the transform, for vectors that can stay in registers.
+template <int kVectors>
+GIZQUANT_INLINE void hadamard_across_vectors(Floats* vectors) {
+  constexpr int kHalf = kVectors / 2;
+  if constexpr (kHalf > 1) {
+    hadamard_across_vectors<kHalf>(vectors);
+    hadamard_across_vectors<kHalf>(vectors + kHalf);
+  }
+  GIZQUANT_UNROLL
+  for (int vector = 0; vector < kHalf; ++vector) {
+    const Floats low = vectors[vector], high = vectors[vector + kHalf];
+    vectors[vector] = low + high;
+    vectors[vector + kHalf] = low - high;
+  }
+}
+
 // Multiplies each `size` of the values by Sylvester's matrix of ones and minus ones. `size` is a
 // power of 2, from 16 up.
 GIZQUANT_INLINE void hadamard(float* values, int64_t count, int size) {

@@ -1,31 +1,39 @@
 // Rotating a token to the weight's basis, and converting it to the type that a route takes.
 
-// The result is infinite or NaN if any value is.
+// The result is infinite or NaN if any value is. `count` is a multiple of 16.
 GIZQUANT_INLINE float largest_magnitude(const float* values, int64_t count) {
-  int32_t largest = 0;  // As integers, magnitudes keep their order and NaN is the greatest.
-  for (int64_t index = 0; index < count; ++index) {
-    largest = std::max(largest, load<int32_t>(values + index) & 0x7FFFFFFF);
+  Ints by_lane = {};  // As integers, magnitudes keep their order and NaN is the greatest.
+  for (int64_t index = 0; index < count; index += kLanes) {
+    const Ints magnitudes = load<Ints>(values + index) & 0x7FFFFFFF;
+    by_lane = magnitudes > by_lane ? magnitudes : by_lane;
   }
+  const int32_t largest = largest_lane(by_lane);
   return load<float>(&largest);
 }
 
-// Multiplies a token that is near either end of float32's range by a power of two, so that no sum
-// overflows or underflows before it is scaled. Returns the inverse, which is 1 for other tokens.
-GIZQUANT_INLINE float bring_into_range(float* row, int64_t count) {
+// A power of two for a token that is near either end of float32's range, with which no sum
+// overflows or underflows before it is scaled. It is 1 for other tokens.
+GIZQUANT_INLINE float factor_into_range(const float* inputs, int64_t count) {
   constexpr float kExtreme = 0x1p64f, kTowardsOne = 0x1p40f;
-  const float largest = largest_magnitude(row, count);
+  const float largest = largest_magnitude(inputs, count);
   if (largest >= 1 / kExtreme && largest <= kExtreme) return 1;
-  const float factor = largest < 1 ? kTowardsOne : 1 / kTowardsOne;
-  for (int64_t input = 0; input < count; ++input) row[input] *= factor;
-  return 1 / factor;
+  return largest < 1 ? kTowardsOne : 1 / kTowardsOne;
 }
 
-GIZQUANT_INLINE void rotate_signed(float* row, int64_t count, const float* signs) {
-  const float norm = 1 / std::sqrt(static_cast<float>(kBlock));
-  for (float* block = row; block < row + count; block += kBlock) {
-    for (int input = 0; input < kBlock; ++input) block[input] *= signs[input] * norm;
-    hadamard(block, kBlock, kBlock);
+// Writes a block of inputs times `factor`, in the basis of the signed rotation.
+GIZQUANT_INLINE void rotate_signed(const float* inputs, float factor, const float* signs,
+                                   float* out) {
+  constexpr int kVectors = kBlock / kLanes;
+  const float norm = factor * (1 / std::sqrt(static_cast<float>(kBlock)));
+  Floats block[kVectors];
+  GIZQUANT_UNROLL
+  for (int vector = 0; vector < kVectors; ++vector) {
+    const Floats factors = load<Floats>(signs + vector * kLanes) * norm;
+    block[vector] = hadamard_across_lanes(load<Floats>(inputs + vector * kLanes) * factors);
   }
+  hadamard_across_vectors<kVectors>(block);
+  GIZQUANT_UNROLL
+  for (int vector = 0; vector < kVectors; ++vector) store(out + vector * kLanes, block[vector]);
 }
 
 GIZQUANT_INLINE float int8_scale(const float* values, int64_t count) {
@@ -93,25 +101,33 @@ GIZQUANT_INLINE void store_bfloat16(const float* values, uint32_t* words) {
   std::memcpy(words, halves, sizeof halves);
 }
 
-// Fills in one token of `product.x`. `row` has its inputs, and is overwritten.
+// Fills in one token of `product.x`. `row` is scratch for as many floats as it has `inputs`.
 inline void prepare_token(const Product& product, const Rotation& rotation, Rounding rounding,
-                          int64_t token, float* row) {
+                          int64_t token, const float* inputs, float* row) {
   const Weight& weight = product.weight;
   const Activations& x = product.x;
-  x.restoring_factors[token] = bring_into_range(row, weight.columns);
+  const int64_t columns = weight.columns;
+  const float factor = factor_into_range(inputs, columns);
+  x.restoring_factors[token] = 1 / factor;
   if (rotation.kind == RotationKind::kSignedHadamard) {
-    rotate_signed(row, weight.columns, rotation.signs);
-  } else if (rotation.kind == RotationKind::kRegularHadamard) {
-    rotate_regular(row, weight.columns, rotation.size);
+    for (int64_t first = 0; first < columns; first += kBlock) {
+      rotate_signed(inputs + first, factor, rotation.signs, row + first);
+      for (int byte = 0; x.tokens > 1 && byte < 4 * kBlock; byte += kCacheLine) {
+        prefetch(address_of(inputs + first) + 4 * columns + byte);  // The next token's.
+      }
+    }
+  } else {
+    for (int64_t input = 0; input < columns; ++input) row[input] = inputs[input] * factor;
   }
+  if (rotation.kind == RotationKind::kRegularHadamard) rotate_regular(row, columns, rotation.size);
   const bool by_token = rounding == Rounding::kInt8ByToken;
   const bool rounds = by_token || rounding == Rounding::kInt8ByGroup;
-  const float token_scale = by_token ? int8_scale(row, weight.columns) : 0;
+  const float token_scale = by_token ? int8_scale(row, columns) : 0;
   // As `inputs_sharing_a_scale` in `_formats/activations.py`.
   const int sharing = weight.scales.segment_bits >= 4 ? 1 << weight.scales.segment_bits : kBlock;
   // With multipliers, the int8 weights are rounded products, which have no `int8_unit`.
   const float unit = weight.multipliers.present() ? 1 : weight.levels.int8_unit;
-  for (int64_t block = 0; block < weight.columns / kBlock; ++block) {
+  for (int64_t block = 0; block < columns / kBlock; ++block) {
     float* values = row + block * kBlock;
     const int64_t place = block * x.tokens + token;
     int32_t numbers[kBlock];
@@ -134,7 +150,10 @@ inline void prepare_token(const Product& product, const Rotation& rotation, Roun
     } else if (product.route == Route::kGemmBFloat16) {
       store_bfloat16(values, x.words + place * kBlock / 2);
     } else {
-      std::memcpy(x.values + place * kBlock, values, sizeof(float) * kBlock);
+      GIZQUANT_UNROLL  // `memcpy` would become a string instruction, which is slow to start.
+          for (int input = 0; input < kBlock; input += kLanes) {
+        store(x.values + place * kBlock + input, load<Floats>(values + input));
+      }
     }
     if (x.sums) {
       const ScaleArray& offsets = weight.offset_array();

@@ -119,12 +119,15 @@ GIZQUANT_INLINE auto sum_of_lanes(Vector values) {
   }
 }
 
-template <int kBit = kLanes / 2>
-GIZQUANT_INLINE float largest_lane(Floats values) {
-  const Floats others = swap_lanes<kBit>(values);
+template <int kBit = kLanes / 2, class Vector>
+GIZQUANT_INLINE auto largest_lane(Vector values) {
+  const Vector others = swap_lanes<kBit>(values);
   values = others > values ? others : values;
-  if constexpr (kBit > 1) return largest_lane<kBit / 2>(values);
-  return values[0];
+  if constexpr (kBit > 1) {
+    return largest_lane<kBit / 2>(values);
+  } else {
+    return +values[0];
+  }
 }
 
 constexpr uint32_t kSignBit = 0x80000000, kHighHalf = 0xFFFF0000, kEveryByte = 0x01010101;

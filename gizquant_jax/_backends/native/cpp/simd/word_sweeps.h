@@ -14,40 +14,44 @@
 //   finish(sums, row, total) `total` plus the scaled sums
 
 template <class Summer>
-__attribute__((noinline)) void sweep_word(const Sweeps& sweeps, int word,
-                                          typename Summer::Sums* carried) {
-  using D = typename Summer::D;
-  const Panel& chunk = sweeps.panel;
-  const Summer summer(sweeps, word);
-  const bool starts = word % Summer::kWordsInSums == 0;
-  const bool finishes = (word + 1) % Summer::kWordsInSums == 0;
-  const int rows = chunk.rows_left, rows_ahead = std::min(rows, kRowsAheadOfSweep);
-  const int64_t slab_stride = 4 * chunk.word_stride;
-  const uint32_t* const codes = chunk.codes + word * chunk.word_stride;
-  const uint32_t* const next_codes = word < 3 ? codes + chunk.word_stride : sweeps.next_codes;
-  float* const totals = chunk.sums;
-  for (int first = 0; first < rows; first += kRowsInLine) {
-    const int ahead = first + rows_ahead;
-    prefetch_slabs(ahead < rows ? codes + ahead : next_codes + (ahead - rows), slab_stride,
-                   D::kBits);
-    if (word == 0 && first % kRowsAheadOfSweep == 0) sweeps.next_factors.fetch(first, rows_ahead);
-    GIZQUANT_UNROLL
-    for (int vector = 0; vector < kRowsInLine / kLanes; ++vector) {
-      const int row = first + vector * kLanes;
-      typename Summer::Sums sums = starts ? summer.initial_sums : carried[vector];
-      summer.add(Slabs<D>(codes + row, slab_stride), sums);
-      if (finishes) {
-        store(totals + row, summer.finish(sums, row, load<Floats>(totals + row)));
-      } else {
-        carried[vector] = sums;
-      }
-    }
-    carried += kRowsInLine / kLanes;
+class WordSweeps {
+ public:
+  static void run(const Sweeps& sweeps) {
+    Sums carried[kChunkRows / kLanes];
+    for (int word = 0; word < 4; ++word) sweep(sweeps, word, carried);
   }
-}
 
-template <class Summer>
-void sweep_words(const Sweeps& sweeps) {
-  typename Summer::Sums carried[kChunkRows / kLanes];
-  for (int word = 0; word < 4; ++word) sweep_word<Summer>(sweeps, word, carried);
-}
+ private:
+  using D = typename Summer::D;
+  using Sums = typename Summer::Sums;
+
+  static __attribute__((noinline)) void sweep(const Sweeps& sweeps, int word, Sums* carried) {
+    const Panel& chunk = sweeps.panel;
+    const Summer summer(sweeps, word);
+    const bool starts = word % Summer::kWordsInSums == 0;
+    const bool finishes = (word + 1) % Summer::kWordsInSums == 0;
+    const int rows = chunk.rows_left, rows_ahead = std::min(rows, kRowsAheadOfSweep);
+    const int64_t slab_stride = 4 * chunk.word_stride;
+    const uint32_t* const codes = chunk.codes + word * chunk.word_stride;
+    const uint32_t* const next_codes = word < 3 ? codes + chunk.word_stride : sweeps.next_codes;
+    float* const totals = chunk.sums;
+    for (int first = 0; first < rows; first += kRowsInLine) {
+      const int ahead = first + rows_ahead;
+      prefetch_slabs(ahead < rows ? codes + ahead : next_codes + (ahead - rows), slab_stride,
+                     D::kBits);
+      if (word == 0 && first % kRowsAheadOfSweep == 0) sweeps.next_factors.fetch(first, rows_ahead);
+      GIZQUANT_UNROLL
+      for (int vector = 0; vector < kRowsInLine / kLanes; ++vector) {
+        const int row = first + vector * kLanes;
+        Sums sums = starts ? summer.initial_sums : carried[vector];
+        summer.add(Slabs<D>(codes + row, slab_stride), sums);
+        if (finishes) {
+          store(totals + row, summer.finish(sums, row, load<Floats>(totals + row)));
+        } else {
+          carried[vector] = sums;
+        }
+      }
+      carried += kRowsInLine / kLanes;
+    }
+  }
+};
