@@ -9,6 +9,9 @@ from pathlib import Path
 
 import jax
 
+from gizquant_jax._backends.native import library
+from gizquant_jax._backends.native.cpu_quota import cpu_quota
+
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 COMMAND = [sys.executable, "-m", "gizquant_jax"]
@@ -60,6 +63,17 @@ def medians(calls: dict, rounds: int) -> dict:
     orders = [random.Random(seed).sample(list(calls), len(calls)) for seed in range(rounds + 1)]
     times = [{name: seconds(calls[name]) for name in order} for order in orders]
     return {name: statistics.median(turn[name] for turn in times[1:]) for name in calls}
+
+
+@contextlib.contextmanager
+def one_thread():
+    """Within this, the native library uses none of its helper threads."""
+    limit_threads = library.load().limit_threads
+    limit_threads(1)
+    try:
+        yield
+    finally:
+        limit_threads(cpu_quota() or sys.maxsize)
 
 
 def verdict(value: float, *, least: float | None = None, most: float | None = None) -> str:

@@ -18,7 +18,16 @@ import huggingface_hub.constants
 import jax
 
 from benchmarks import peers
-from benchmarks.common import COMMAND, LARGE_SMOL, SMOL, converted, is_chosen, verdict, work_folder
+from benchmarks.common import (
+    COMMAND,
+    LARGE_SMOL,
+    SMOL,
+    converted,
+    is_chosen,
+    one_thread,
+    verdict,
+    work_folder,
+)
 from gizquant_jax import models
 
 MODELS = {"135M": SMOL, "1.7B": LARGE_SMOL}
@@ -115,6 +124,35 @@ def _compare(folder, row):
     )
 
 
+def _time_on_a_busy_machine(folder):
+    model, row = _endless(converted(SMOL, folder / "135M")), ROWS[0]
+    _our_speed(model, row)
+
+    def turn():
+        with_helpers = _our_speed(model, row)
+        with one_thread():
+            return with_helpers, _our_speed(model, row)
+
+    cores = len(os.sched_getaffinity(0))
+    for count in (cores // 2, cores, 2 * cores):
+        others = [
+            subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)
+        ]
+        try:
+            speeds = [turn() for _ in range(15)]
+        finally:
+            for process in others:
+                process.kill()
+                process.wait()
+        ours, alone = map(statistics.harmonic_mean, zip(*speeds, strict=True))
+        print(
+            f"busy, with {count} other processes on {cores} cores, tokens a second: {ours:.1f},",
+            f"with one thread {alone:.1f}, {ours / alone:.2f}x",
+            verdict(ours / alone, least=1),
+            flush=True,
+        )
+
+
 def _seconds_to_first_byte(command):
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
@@ -145,6 +183,8 @@ def main(arguments):
         for row in ROWS:
             if is_chosen(arguments, row.name):
                 _compare(folder, row)
+        if is_chosen(arguments, "busy"):
+            _time_on_a_busy_machine(folder)
         if is_chosen(arguments, "start"):
             os.environ["XDG_CACHE_HOME"] = scratch  # So that the first run compiles.
             os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)

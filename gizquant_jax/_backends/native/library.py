@@ -5,7 +5,7 @@ import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +34,8 @@ class Library(NamedTuple):
     """Those that this CPU runs, slowest first."""
     unsupported_reason: str | None = None
     """Why there are none, if so."""
+    limit_threads: Callable[[int], None] = lambda _: None
+    """Sets the most threads in a call."""
 
     @property
     def has_int8_products(self) -> bool:
@@ -114,9 +116,11 @@ def _register(library: ctypes.CDLL) -> Library:
     capsule = jax.ffi.pycapsule(library.gizquant_call)
     for handler in _HANDLERS:  # A name for each tells them apart in programs and profiles.
         jax.ffi.register_ffi_target(f"gizquant_{handler}", capsule, platform="cpu")
+    limit_threads = library.gizquant_limit_threads
+    limit_threads.argtypes, limit_threads.restype = [ctypes.c_int64], None
     if threads := cpu_quota():
-        library.gizquant_limit_threads(ctypes.c_int64(threads))
+        limit_threads(threads)
     name_of = library.gizquant_instruction_set
     name_of.argtypes, name_of.restype = [ctypes.c_size_t], ctypes.c_char_p
     names = itertools.takewhile(bool, map(name_of, itertools.count()))
-    return Library(tuple(name.decode() for name in names))
+    return Library(tuple(name.decode() for name in names), limit_threads=limit_threads)

@@ -1,13 +1,11 @@
 """The installed library, on each instruction set that this CPU has."""
 
-import ctypes
-
 import jax
 import numpy as np
 import pytest
 
-from gizquant_jax._backends.native import library, sources
-from gizquant_jax._backends.native.cpu_quota import cpu_quota
+from benchmarks.common import one_thread
+from gizquant_jax._backends.native import library
 from tests.support.helpers import NEEDS_NATIVE, assert_same
 from tests.support.native import attention_cases, cases
 from tests.support.native.calling import failures, misfits, on_each_instruction_set
@@ -51,15 +49,10 @@ def test_a_cache_s_handlers_refuse_arguments_that_do_not_fit():
 
 @pytest.mark.slow
 def test_a_product_does_not_depend_on_the_number_of_threads():
-    [path] = sources.FOLDER.parent.glob("_kernels*.so")
-    limit_threads = ctypes.CDLL(str(path)).gizquant_limit_threads
     calls = [case.call for case in cases.of_sizes()]
     shared = jax.device_get(on_each_instruction_set(calls))
-    limit_threads(ctypes.c_int64(1))
-    try:
+    with one_thread():
         alone = jax.device_get(on_each_instruction_set(calls))
-    finally:
-        limit_threads(ctypes.c_int64(cpu_quota() or 1 << 20))
     assert_same(shared, alone)
 
 

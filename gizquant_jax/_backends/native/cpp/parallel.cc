@@ -1,5 +1,9 @@
 // The helper threads. A token of a model is hundreds of products of some microseconds each, which
 // is less than it takes to wake a thread. So a helper polls for a while before it sleeps.
+//
+// On a busy machine a polling helper gets too little of a CPU to help. Yet the scheduler counts it
+// as load, and gives the caller less. So for each helper that misses many offers, one *rests* for a
+// while.
 
 #include "parallel.h"
 
@@ -22,6 +26,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using std::chrono::microseconds;
+using std::chrono::milliseconds;
 
 constexpr int kMostHelpers = 255;
 // An idle helper polls for this long, which spans the gaps within a step and between two steps.
@@ -29,6 +34,54 @@ constexpr microseconds kPollingTime{600};
 // A caller that has waited this long for a helper offers its CPU, which that helper may need.
 constexpr microseconds kPatience{200};
 constexpr int kPollsBetweenClocks = 64;
+
+// Another thread pays from about this many multiplications for each. With the second number, a job
+// lasts for milliseconds, and so gains even from a helper that has to wait for a CPU.
+constexpr int64_t kWorkForOneThread = 1 << 16, kWorkForRestingThread = 1 << 27;
+constexpr milliseconds kRestingTime{1000};
+
+// Races between callers could only miscount the helpers, until the next rest.
+class Rest {
+ public:
+  int helpers() const { return helpers_ && Clock::now() < end_.load() ? helpers_.load() : 0; }
+
+  void add_helper(Clock::time_point now) {
+    helpers_ = helpers() + 1;
+    end_ = now + kRestingTime;
+  }
+
+ private:
+  std::atomic<int> helpers_{0};
+  std::atomic<Clock::time_point> end_{Clock::time_point{}};
+};
+
+Rest rest;
+
+// Counts the offers that one helper misses, in trials of some length.
+class Attendance {
+ public:
+  void record(bool has_missed, Clock::time_point now) {
+    if (now - latest_ > kTrialTime) start_trial(now);  // After a pause, a helper is slow to wake.
+    latest_ = now;
+    ++offers_;
+    missed_ += has_missed;
+    if (now - trial_start_ < kTrialTime || offers_ < kOffersInTrial) return;
+    if (3 * missed_ > offers_) rest.add_helper(now);
+    start_trial(now);
+  }
+
+ private:
+  static constexpr milliseconds kTrialTime{50};
+  static constexpr int kOffersInTrial = 16;
+
+  void start_trial(Clock::time_point now) {
+    trial_start_ = now;
+    offers_ = missed_ = 0;
+  }
+
+  Clock::time_point trial_start_, latest_;
+  int offers_ = 0, missed_ = 0;
+};
 
 void relax() {
 #if defined(__x86_64__)
@@ -96,9 +149,10 @@ class alignas(kCacheLine) Helper {
 
   // Takes the offer back, or waits until the helper has finished its last task.
   void release() {
-    if (state_ == State::kOffered && change(State::kOffered, State::kFree)) return;
+    const bool has_missed = state_ == State::kOffered && change(State::kOffered, State::kReserved);
     const Clock::time_point start = Clock::now();
-    while (!poll_for(State::kDone)) {
+    attendance_.record(has_missed, start);
+    while (!has_missed && !poll_for(State::kDone)) {
       if (Clock::now() - start > kPatience) std::this_thread::yield();
     }
     state_.store(State::kFree, std::memory_order_release);
@@ -164,9 +218,15 @@ class alignas(kCacheLine) Helper {
   int64_t worker_ = 0;
   std::mutex mutex_;
   std::condition_variable alarm_;
+  alignas(kCacheLine) Attendance attendance_;  // Away from the line that the helper polls.
 };
 
 }  // namespace
+
+int64_t workers_for(int64_t multiplications, int64_t threads) {
+  const int64_t awake = std::min(multiplications / kWorkForOneThread, threads - rest.helpers());
+  return std::clamp<int64_t>(std::max(awake, multiplications / kWorkForRestingThread), 1, threads);
+}
 
 void share_tasks(int64_t workers, int64_t tasks, RunTask run, const void* closure) {
   // They are never destroyed, since their threads last as long as the process.

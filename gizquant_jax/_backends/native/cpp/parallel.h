@@ -6,12 +6,8 @@
 
 namespace gizquant {
 
-// A second thread pays from about this many multiplications for each.
-constexpr int64_t kWorkForOneThread = 1 << 16;
-
-inline int64_t workers_for(int64_t multiplications, int64_t threads) {
-  return std::clamp<int64_t>(multiplications / kWorkForOneThread, 1, threads);
-}
+// How many of `threads` a job of about this many multiplications should use.
+int64_t workers_for(int64_t multiplications, int64_t threads);
 
 using RunTask = void (*)(const void* closure, int64_t task, int64_t worker);
 void share_tasks(int64_t workers, int64_t tasks, RunTask run, const void* closure);
