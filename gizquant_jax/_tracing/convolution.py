@@ -10,8 +10,9 @@ from jax import Array, P, lax
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from gizquant_jax._backends.dispatch import Implementation
+from gizquant_jax._backends.dispatch import Chip, Implementation
 from gizquant_jax._core import jax_compat
+from gizquant_jax._tracing import features_last
 from gizquant_jax._tracing.explicit_axes import partitioned_by_compiler
 from gizquant_jax._tracing.lazy_weight import AxisFactor, LazyWeight, sizes
 from gizquant_jax._tracing.product import Product
@@ -48,13 +49,13 @@ class Convolution(Product):
         window = [self.weight.shape[dim] for dim in numbers.rhs_spec[2:]]
         # With features last, each group's patch lies together: its features, then the window.
         rank = self.x.ndim
-        features_last = numbers._replace(out_spec=(0, rank - 1, *range(1, rank - 1)))
+        with_features_last = numbers._replace(out_spec=(0, rank - 1, *range(1, rank - 1)))
 
         def patches_of(x: Array) -> Array:
             patches = lax.conv_general_dilated_patches(
                 x,
                 window,
-                dimension_numbers=features_last,
+                dimension_numbers=with_features_last,
                 precision=lax.Precision.HIGHEST,
                 **{name: params[name] for name in GEOMETRY},
             ).reshape(-1, *sizes(contracted))
@@ -72,6 +73,8 @@ class Convolution(Product):
         def convolve(x: Array, weight: LazyWeight) -> Array:
             # The native library does not decode.
             kernel = weight.dense(None if implementation == "native" else implementation)
+            if Chip.default().platform == "cpu" and self.equation.params["out_sharding"] is None:
+                return features_last.convolve(self.equation, x, kernel)
             return jax_compat.bind(self.equation, [x, kernel])[0]
 
         # XLA would set aside memory for all kernels at once, since none depends on an input. It

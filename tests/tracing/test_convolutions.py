@@ -1,5 +1,8 @@
 """Convolution kernels under `find_linears`, `calibrate` and `fuse`."""
 
+import functools
+import re
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -10,6 +13,7 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import gizquant_jax as gq
+from gizquant_jax._tracing import features_last
 from tests.support.helpers import dense, distance, gaussian, temporaries
 from tests.support.models_to_train import value_and_gradients
 
@@ -94,6 +98,34 @@ def test_kernels_are_decoded_one_at_a_time(backward):
     packed = [jax.eval_shape(lambda w: gq.encode(w, "q4", (1, 2, 3)), kernel)] * 10
     function = jax.grad(gq.fuse(apply), 1) if backward else gq.fuse(apply)
     assert temporaries(function, packed, gaussian(1, 256, 4, 4)) < 3.5 * 4 * kernel.size
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_cpu_gets_the_order_of_axes_that_it_runs_quickly(backward):
+    def apply(kernel, x):
+        return jnp.tanh(lax.conv(x, kernel, (1, 1), "SAME")).sum()
+
+    packed = jax.eval_shape(lambda w: gq.encode(w, "q4", (1, 2, 3)), gaussian(24, 16, 3, 3))
+    function = jax.grad(gq.fuse(apply), 1) if backward else gq.fuse(apply)
+    program = jax.jit(function).lower(packed, gaussian(2, 16, 9, 9)).compile().as_text()
+    assert set(re.findall(r"dim_labels=([\w>-]+)", program)) == {"b01f_01io->b01f"}
+
+
+def test_derivatives_in_both_modes_reach_the_input_and_the_kernel():
+    def apply(x, kernel):
+        return lax.conv_general_dilated(
+            x, kernel, (2, 1), "SAME", dimension_numbers=("CHNW", "WOHI", "HCWN")
+        )
+
+    x, kernel = gaussian(4, 5, 2, 6), gaussian(3, 7, 2, 4, seed=1)
+    [equation] = jax.make_jaxpr(apply)(x, kernel).eqns
+
+    def results(function):
+        y, tangent = jax.jvp(function, (x, kernel), (x[::-1], kernel[::-1]))
+        return y, tangent, *jax.vjp(function, x, kernel)[1](y)
+
+    found = jax.jit(lambda: results(functools.partial(features_last.convolve, equation)))()
+    assert max(map(distance, found, jax.jit(lambda: results(apply))())) < 1e-5
 
 
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])
