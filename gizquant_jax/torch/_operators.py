@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
@@ -97,4 +96,9 @@ def _attention(
         scores = jnp.where(attn_mask, scores, -jnp.inf)
     elif attn_mask is not None:
         scores += attn_mask
-    return jax.nn.softmax(scores, where=scores != -jnp.inf).astype(value.dtype) @ value
+    # `jax.nn.softmax` with `where` gives the same, and on a CPU takes up to three times as long.
+    peaks = scores.max(axis=-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
+    odds = jnp.exp(scores - lax.stop_gradient(peaks))
+    totals = odds.sum(axis=-1, keepdims=True)
+    sums = jnp.matmul(odds.astype(value.dtype), value, preferred_element_type=jnp.float32)
+    return (sums / jnp.where(totals == 0, 1, totals)).astype(value.dtype)
