@@ -22,6 +22,7 @@ class WordSweeps {
   }
 
  private:
+  static constexpr int kRowsOfFactors = 32;
   using D = typename Summer::D;
   using Sums = typename Summer::Sums;
 
@@ -39,7 +40,8 @@ class WordSweeps {
       const int ahead = first + rows_ahead;
       prefetch_slabs(ahead < rows ? codes + ahead : next_codes + (ahead - rows), slab_stride,
                      D::kBits);
-      if (word == 0 && first % kRowsAheadOfSweep == 0) sweeps.next_factors.fetch(first, rows_ahead);
+      // The last sweep has the most arithmetic, which hides the fetching of the factors.
+      if (word == 3 && first % kRowsOfFactors == 0) sweeps.next_factors.fetch(first, kRowsOfFactors);
       GIZQUANT_UNROLL
       for (int vector = 0; vector < kRowsInLine / kLanes; ++vector) {
         const int row = first + vector * kLanes;
