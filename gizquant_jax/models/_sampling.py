@@ -12,6 +12,7 @@ from jax import Array, lax
 NOT_FINITE = "the model's logits are not finite; check its weights for NaN and for huge values"
 
 _SMALLEST_TEMPERATURE = 1e-30
+_TOKENS_IN_A_GROUP = 16
 
 
 class Picked(NamedTuple):
@@ -26,6 +27,23 @@ def _first(is_candidate: Array) -> Array:
     """As `argmax`, which XLA's CPU does not vectorize."""
     size = is_candidate.shape[-1]
     return jnp.where(is_candidate, jnp.arange(size, dtype=jnp.int32)[None], size - 1).min(axis=-1)
+
+
+def _candidates_for(top_k: int) -> int | None:
+    """Each count is compiled by itself. It leaves room for tokens that tie with the last one."""
+    return next((count for count in (64, 128, 1024) if 0 < 2 * top_k <= count), None)
+
+
+def _highest(scores: Array, count: int) -> tuple[Array, Array]:
+    """As `lax.top_k`, which is slow on a CPU. These scores lie in the groups that peak highest."""
+    batch, size = scores.shape
+    padded = jnp.pad(scores, [(0, 0), (0, -size % _TOKENS_IN_A_GROUP)], constant_values=-jnp.inf)
+    in_groups = padded.reshape(batch, _TOKENS_IN_A_GROUP, -1)
+    _, groups = lax.top_k(in_groups.max(axis=1), count)
+    first_tokens = jnp.arange(_TOKENS_IN_A_GROUP, dtype=jnp.int32) * in_groups.shape[-1]
+    tokens = (groups[:, :, None] + first_tokens[None, None]).reshape(batch, -1)
+    highest, places = lax.top_k(jnp.take_along_axis(padded, tokens, axis=-1), count)
+    return highest, jnp.take_along_axis(tokens, places, axis=-1)
 
 
 def _only_likeliest(odds: Array, are_enough: Callable[[Array], Array]) -> Array:
@@ -57,6 +75,8 @@ class Sampler:
     """With a penalty, `[batch, vocabulary]`: the tokens that each sequence has."""
     seed: Array | None = None
     step: Array | None = None
+    candidates: int | None = jax.tree.static(default=None)
+    """With a small `top_k`, only this many of the likeliest tokens are looked at."""
 
     @classmethod
     def of(
@@ -79,7 +99,8 @@ class Sampler:
             settings |= {"seed": np.uint32(seed % (1 << 32)), "step": np.int32(0)}
         if repetition_penalty != 1:
             settings |= {"repetition_penalty": np.float32(repetition_penalty), "seen": seen}
-        return cls(**jax.device_put(settings))
+        candidates = _candidates_for(top_k) if temperature else None
+        return cls(**jax.device_put(settings), candidates=candidates)
 
     def pick(self, logits: Array) -> tuple[Picked, "Sampler"]:
         """A token for each row of logits, and the sampler for the next step."""
@@ -105,6 +126,12 @@ class Sampler:
         return Picked(tokens, log_probabilities), following
 
     def _drawn(self, below_best: Array) -> Array:
+        if self.candidates is None or self.candidates * _TOKENS_IN_A_GROUP >= below_best.shape[-1]:
+            return self._drawn_place(below_best)
+        scores, tokens = _highest(below_best, self.candidates)
+        return jnp.take_along_axis(tokens, self._drawn_place(scores)[:, None], axis=-1)[:, 0]
+
+    def _drawn_place(self, below_best: Array) -> Array:
         assert self.temperature is not None and self.seed is not None and self.step is not None
         odds = jnp.exp(below_best / self.temperature)
         if (top_k := self.top_k) is not None:

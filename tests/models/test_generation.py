@@ -131,6 +131,16 @@ def test_tokens_are_drawn_with_their_probabilities(settings, expected):
     np.testing.assert_allclose(picked.log_probabilities, logits[0, picked.tokens], atol=1e-6)
 
 
+def test_top_k_draws_the_likeliest_tokens_of_a_large_vocabulary():
+    logits = gaussian(1031)
+    logits[[1030, 7, 72, 137]] = 6, 6.5, 7, 6  # These share a group, or tie, or come last.
+    odds = np.where(logits >= np.sort(logits)[-3], np.exp(logits), 0)
+    picked, _ = jax.jit(Sampler.pick)(Sampler.of(1, top_k=3), np.tile(logits, (3000, 1)))
+    shares = np.bincount(picked.tokens, minlength=len(logits)) / len(picked.tokens)
+    assert shares == pytest.approx(odds / odds.sum(), abs=0.03)
+    assert np.flatnonzero(shares).tolist() == [7, 72, 137, 1030]
+
+
 def test_a_batch_of_unequal_prompts_gives_what_each_gives_alone(gpt2):
     model, prompts = endless(models.load(gpt2)), ["the", "The above copyright notice"]
     together = models.generate(model, prompts, max_tokens=8)

@@ -41,7 +41,8 @@ class WordSweeps {
       prefetch_slabs(ahead < rows ? codes + ahead : next_codes + (ahead - rows), slab_stride,
                      D::kBits);
       // The last sweep has the most arithmetic, which hides the fetching of the factors.
-      if (word == 3 && first % kRowsOfFactors == 0) sweeps.next_factors.fetch(first, kRowsOfFactors);
+      if (word == 3 && first % kRowsOfFactors == 0)
+        sweeps.next_factors.fetch(first, kRowsOfFactors);
       GIZQUANT_UNROLL
       for (int vector = 0; vector < kRowsInLine / kLanes; ++vector) {
         const int row = first + vector * kLanes;
