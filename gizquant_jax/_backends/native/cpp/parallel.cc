@@ -2,14 +2,14 @@
 // is less than it takes to wake a thread. So a helper polls for a while before it sleeps.
 //
 // On a busy machine a polling helper gets too little of a CPU to help. Yet the scheduler counts it
-// as load, and gives the caller less. So for each helper that misses many offers, one *rests* for a
-// while.
+// as load, and gives the caller less. The helpers then *rest* for a while, and take only long jobs.
 
 #include "parallel.h"
 
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <ctime>
 #include <exception>
 #include <mutex>
 #include <system_error>
@@ -38,26 +38,13 @@ constexpr int kPollsBetweenClocks = 64;
 // Another thread pays from about this many multiplications for each. With the second number, a job
 // lasts for milliseconds, and so gains even from a helper that has to wait for a CPU.
 constexpr int64_t kWorkForOneThread = 1 << 16, kWorkForRestingThread = 1 << 27;
-constexpr milliseconds kRestingTime{1000};
+constexpr milliseconds kRestingTime{1500};
 
-// Races between callers could only miscount the helpers, until the next rest.
-class Rest {
- public:
-  int helpers() const { return helpers_ && Clock::now() < end_.load() ? helpers_.load() : 0; }
+std::atomic<Clock::time_point> end_of_rest{Clock::time_point{}};
 
-  void add_helper(Clock::time_point now) {
-    helpers_ = helpers() + 1;
-    end_ = now + kRestingTime;
-  }
-
- private:
-  std::atomic<int> helpers_{0};
-  std::atomic<Clock::time_point> end_{Clock::time_point{}};
-};
-
-Rest rest;
-
-// Counts the offers that one helper misses, in trials of some length.
+// Finds out, in trials of some length, whether the machine is busy. A helper then misses many
+// offers. It also does while it sleeps or XLA's threads run, but then the process has a whole CPU
+// or more.
 class Attendance {
  public:
   void record(bool has_missed, Clock::time_point now) {
@@ -66,20 +53,25 @@ class Attendance {
     ++offers_;
     missed_ += has_missed;
     if (now - trial_start_ < kTrialTime || offers_ < kOffersInTrial) return;
-    if (3 * missed_ > offers_) rest.add_helper(now);
+    const double cpu_seconds = static_cast<double>(std::clock() - cpu_start_) / CLOCKS_PER_SEC;
+    const double cpus = cpu_seconds / std::chrono::duration<double>(now - trial_start_).count();
+    if (missed_ > kMostMissed * offers_ && cpus < kFewestCpus) end_of_rest = now + kRestingTime;
     start_trial(now);
   }
 
  private:
-  static constexpr milliseconds kTrialTime{50};
+  static constexpr milliseconds kTrialTime{40};
   static constexpr int kOffersInTrial = 16;
+  static constexpr double kMostMissed = 0.25, kFewestCpus = 0.95;
 
   void start_trial(Clock::time_point now) {
     trial_start_ = now;
+    cpu_start_ = std::clock();
     offers_ = missed_ = 0;
   }
 
   Clock::time_point trial_start_, latest_;
+  std::clock_t cpu_start_ = 0;
   int offers_ = 0, missed_ = 0;
 };
 
@@ -224,8 +216,9 @@ class alignas(kCacheLine) Helper {
 }  // namespace
 
 int64_t workers_for(int64_t multiplications, int64_t threads) {
-  const int64_t awake = std::min(multiplications / kWorkForOneThread, threads - rest.helpers());
-  return std::clamp<int64_t>(std::max(awake, multiplications / kWorkForRestingThread), 1, threads);
+  const bool is_resting = Clock::now() < end_of_rest.load();
+  const int64_t work_for_each = is_resting ? kWorkForRestingThread : kWorkForOneThread;
+  return std::clamp<int64_t>(multiplications / work_for_each, 1, threads);
 }
 
 void share_tasks(int64_t workers, int64_t tasks, RunTask run, const void* closure) {
