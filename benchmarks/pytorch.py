@@ -34,7 +34,7 @@ def compare_speeds(folder):
         start = time.perf_counter()
         loaded[name] = load(folder)
         seconds, first = time.perf_counter() - start, answer(loaded[name])
-        print(f"{name}: loads in {seconds:.1f} s, first token {first.prompt_seconds:.1f} s later")
+        print(f"{name}: loads in {seconds:.1f} s, and compiles in {first.compiling_seconds:.1f} s")
     turns = [{name: answer(model) for name, model in loaded.items()} for _ in range(ROUNDS)]
     for name, model in loaded.items():
         answers = [turn[name] for turn in turns]

@@ -115,11 +115,12 @@ def _speeds(generation: "Generation") -> str:
         "prompt": (generation.prompt_tokens, generation.prompt_seconds),
         "answer": (generation.answer_tokens, generation.answer_seconds),
     }
-    return "; ".join(
+    speeds = [
         f"{name}: {tokens} tokens, {tokens / seconds:.1f} tokens/s"
         for name, (tokens, seconds) in parts.items()
         if tokens
-    )
+    ]
+    return "; ".join([*speeds, f"compiling: {generation.compiling_seconds:.1f} s"])
 
 
 @click.command()

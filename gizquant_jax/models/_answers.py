@@ -1,29 +1,30 @@
 """Turning a stream of picked tokens into each sequence's text."""
 
 import collections
-import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gizquant_jax.errors import GizquantError
 from gizquant_jax.models._sampling import NOT_FINITE, Picked
+from gizquant_jax.models._stopwatch import Stopwatch
 from gizquant_jax.models._tokenizer import Tokenizer
 
 
 class Generation(Iterator[str]):
     """The text that follows one prompt, piece by piece. The model runs as it is read.
 
-    Its attributes describe what has been generated so far. Times include compiling.
+    Its attributes describe what has been generated so far.
 
     Attributes:
         text: All of the answer's text.
         tokens: The answer's tokens, including an end token and those of a stop string.
         log_probabilities: The model's own for each of them, before any temperature or penalty.
         prompt_tokens: How many tokens were read.
-        prompt_seconds: The time until the first token.
+        prompt_seconds: The time until the first token, without compiling.
         answer_tokens: How many tokens came after the first.
-        answer_seconds: The time that those took.
+        answer_seconds: The time that those took, likewise.
+        compiling_seconds: The time for compiling, or for loading compiled programs.
 
     Example:
         >>> model = gq.models.load("openai-community/gpt2")
@@ -39,7 +40,7 @@ class Generation(Iterator[str]):
         self.tokens: list[int] = []
         self.log_probabilities: list[float] = []
         self.prompt_tokens = len(prompt)
-        self.prompt_seconds = self.answer_seconds = 0.0
+        self.prompt_seconds = self.answer_seconds = self.compiling_seconds = 0.0
         self.answer_tokens = 0
         self._batch, self._ends, self._stop = batch, tokenizer.ends, stop
         self._decode = tokenizer.decoder_after(prompt)
@@ -54,14 +55,15 @@ class Generation(Iterator[str]):
             raise StopIteration
         return self._unread.popleft()
 
-    def _add(self, token: int, log_probability: float, seconds: float) -> None:
+    def _add(self, token: int, log_probability: float, watch: Stopwatch) -> None:
         if np.isnan(log_probability):
             raise GizquantError(NOT_FINITE)
+        self.compiling_seconds += watch.compiling_seconds
         if self.tokens:
             self.answer_tokens += 1
-            self.answer_seconds += seconds
+            self.answer_seconds += watch.running_seconds
         else:
-            self.prompt_seconds = seconds
+            self.prompt_seconds = watch.running_seconds
         self.tokens.append(token)
         self.log_probabilities.append(log_probability)
         if token in self._ends:
@@ -96,15 +98,14 @@ class _Batch:
         self.generations: list[Generation] = []
 
     def step(self) -> None:
-        start = time.perf_counter()
-        picked = next(self.picks, None)
-        seconds = time.perf_counter() - start
+        with Stopwatch() as watch:
+            picked = next(self.picks, None)
         for row, generation in enumerate(self.generations):
             if picked is None:
                 generation._finish()
             elif not generation._is_finished:
                 generation._add(
-                    int(picked.tokens[row]), float(picked.log_probabilities[row]), seconds
+                    int(picked.tokens[row]), float(picked.log_probabilities[row]), watch
                 )
         if all(generation._is_finished for generation in self.generations):
             self.picks = iter(())  # This frees the cache.

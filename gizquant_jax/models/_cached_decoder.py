@@ -158,7 +158,7 @@ class CachedDecoder:
                 x, self._caches[layer] = block(params, x, span, self._caches[layer])
             last = np.zeros(x.shape[::2], x.dtype) if last is None else last
             # Waiting keeps the pieces of a long prompt from all taking memory at once.
-            last = _last_streams(last, x, span.counts).block_until_ready()
+            last = _last_streams(last, x.block_until_ready(), span.counts)
             offset += size
         for sequence, prompt in zip(self.sequences, prompts, strict=True):
             sequence += prompt

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from gizquant_jax.models._chat import ChatTemplate
 from gizquant_jax.models._compiling import of_head
 from gizquant_jax.models._generation_config import choices_of
 from gizquant_jax.models._sampling import Sampler
+from gizquant_jax.models._stopwatch import Stopwatch
 from gizquant_jax.models._token_loop import Runner, State, step
 from tests.support import tiny
 from tests.support.helpers import (
@@ -256,13 +258,28 @@ def test_dense_16_bit_weights_keep_their_dtype_and_their_logits(llama, tmp_path)
     assert models.evaluate(model, "the Software", tmp_path / "m").kl == 0
 
 
+def test_a_stopwatch_counts_nested_compiling_once():
+    @jax.jit
+    def inner(x):
+        time.sleep(0.05)  # Only tracing runs this.
+        return x + 1
+
+    outer = jax.jit(lambda x: inner(x) * 2)
+    with Stopwatch() as first:
+        outer(np.float32(1))
+    with Stopwatch() as second:
+        outer(np.float32(1))
+    assert first.compiling_seconds > 0.05 and first.running_seconds > 0
+    assert second.compiling_seconds == 0 < second.running_seconds
+
+
 @pytest.mark.filterwarnings("default:--top-p")
 def test_the_command_takes_top_p_and_tells_its_speed(gpt2):
     words = "generate", gpt2, "-p", "the", "-n", 8
     greedy = run(*words)
     assert run(*words, "--temperature", 5, "--top-p", 1e-6).stdout == greedy.stdout
-    speeds = r"prompt: \d+ tokens, [\d.]+ tokens/s; answer: 7 tokens, [\d.]+ tokens/s\n"
-    assert re.fullmatch(speeds, greedy.stderr)
+    speeds = r"prompt: \d+ tokens, [\d.]+ tokens/s; answer: 7 tokens, [\d.]+ tokens/s; "
+    assert re.fullmatch(speeds + r"compiling: [\d.]+ s\n", greedy.stderr)
     assert "--top-p has no effect" in run(*words, "--top-p", 0.5).stderr
     assert "top_p" in refusal(*words, "--top-p", "nan")
 
