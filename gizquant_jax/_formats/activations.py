@@ -22,7 +22,7 @@ _SMALLEST_NORMAL = 2.0**-126
 _EXTREME = 2.0**64
 """A token is extreme if its largest magnitude is above this, or below its reciprocal."""
 _TOWARDS_ONE = 2.0**40
-"""The factor that moves an extreme token. `cpp/activations.cc` has the same two numbers."""
+"""The factor that moves an extreme token. `cpp/simd/prepare_token.h` has the same two numbers."""
 
 
 def within_range(product: Callable[[Array], Array], x: Array) -> Array:

@@ -100,14 +100,13 @@ def _loop(
 
 @functools.cache
 def _program(runner: Runner, structure: Any, has_native_products: bool) -> Callable[..., Any]:
-    def token_loop(leaves: list[Array], state: State, most: Array, ends: Array) -> Any:
+    def loop_with_leaves(leaves: list[Array], state: State, most: Array, ends: Array) -> Any:
         outer, blocks = jax.tree.unflatten(structure, leaves)
         return _loop(runner, outer, blocks, state, most, ends)
 
     for_cpu = WIDE_VECTORS | (_ON_ONE_THREAD if has_native_products else {})
-    return jax.jit(
-        token_loop, donate_argnums=1, compiler_options=for_cpu if runner.on_cpu else None
-    )
+    options = for_cpu if runner.on_cpu else None
+    return jax.jit(loop_with_leaves, donate_argnums=1, compiler_options=options)
 
 
 def token_loop(

@@ -33,7 +33,7 @@ struct Part {
 std::vector<Part> parts_of(const Call& call) {
   const int64_t count = call.number("parts");
   std::vector<Part> parts;
-  parts.reserve(std::clamp<int64_t>(count, 0, 16));
+  parts.reserve(std::clamp<int64_t>(count, 0, 16));  // `count` has not been checked yet.
   for (int64_t part = 0; part < count; ++part) {
     parts.push_back({WeightStack{call, part}, call.array("y", part)});
   }

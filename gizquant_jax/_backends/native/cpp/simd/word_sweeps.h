@@ -22,7 +22,7 @@ class WordSweeps {
   }
 
  private:
-  static constexpr int kRowsOfFactors = 32;
+  static constexpr int kRowsOfFactors = 32;  // Their 16-bit factors fill a line.
   using D = typename Summer::D;
   using Sums = typename Summer::Sums;
 
@@ -41,8 +41,9 @@ class WordSweeps {
       prefetch_slabs(ahead < rows ? codes + ahead : next_codes + (ahead - rows), slab_stride,
                      D::kBits);
       // The last sweep has the most arithmetic, which hides the fetching of the factors.
-      if (word == 3 && first % kRowsOfFactors == 0)
+      if (word == 3 && first % kRowsOfFactors == 0) {
         sweeps.next_factors.fetch(first, kRowsOfFactors);
+      }
       GIZQUANT_UNROLL
       for (int vector = 0; vector < kRowsInLine / kLanes; ++vector) {
         const int row = first + vector * kLanes;
