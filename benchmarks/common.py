@@ -45,6 +45,10 @@ def converted(source, path, *options):
     return path
 
 
+def weights_gigabytes(folder: Path) -> float:
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e9
+
+
 def is_chosen(arguments, name) -> bool:
     return not arguments.only or any(word in name for word in arguments.only)
 

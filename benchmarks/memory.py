@@ -17,6 +17,7 @@ from benchmarks.common import (
     is_chosen,
     peak_memory,
     verdict,
+    weights_gigabytes,
     work_folder,
 )
 
@@ -92,10 +93,6 @@ def _measure(name: str, most_gigabytes: float, *words) -> None:
     )
 
 
-def _weights_gigabytes(folder: Path) -> float:
-    return sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e9
-
-
 def _smol(folder: Path, text: Path) -> None:
     packed = converted(LARGE_SMOL, folder / "1.7B")
     against = "--against", LARGE_SMOL, "--text", text, "--windows", 1
@@ -109,7 +106,7 @@ def _large(folder: Path, text: Path) -> None:
     if not source.exists():
         write_random_llama(source, LLAMA_3_8B)
     _measure("8B convert", 10, "convert", source, "-o", packed, "--quiet", "--overwrite")
-    print(f"8B weights: {_weights_gigabytes(source):.2f} GB to {_weights_gigabytes(packed):.2f} GB")
+    print(f"8B weights: {weights_gigabytes(source):.2f} GB to {weights_gigabytes(packed):.2f} GB")
     against = "--against", source, "--text", text, "--windows", 1
     _measure("8B eval, 1 window", 10, "eval", packed, *against)
     _measure("8B generate, 32 tokens", 10, "generate", packed, "-p", "The sky", "-n", 32)

@@ -6,7 +6,15 @@ import sys
 import time
 from unittest import mock
 
-from benchmarks.common import LARGE_SMOL, SMOL, converted, peak_memory, verdict, work_folder
+from benchmarks.common import (
+    LARGE_SMOL,
+    SMOL,
+    converted,
+    peak_memory,
+    verdict,
+    weights_gigabytes,
+    work_folder,
+)
 from gizquant_jax import models
 from gizquant_jax.models import _routes
 from gizquant_jax.models._settings import NotBuiltInError
@@ -51,7 +59,7 @@ def compare_speeds(folder):
 
 
 def measure_memory(folder):
-    size = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e9
+    size = weights_gigabytes(folder)
     code = "import sys, benchmarks.pytorch as b; b.answer(b.through_transformers(sys.argv[1]))"
     peak = peak_memory([sys.executable, "-c", code, folder]) / 1e9
     print(f"{folder.name}: peak {peak:.2f} GB for {size:.2f} GB, {verdict(peak - size, most=1)}")

@@ -48,8 +48,7 @@ class Convolution(Product):
         numbers, inputs = params["dimension_numbers"], self.factors_of(axes)
         window = [self.weight.shape[dim] for dim in numbers.rhs_spec[2:]]
         # With features last, each group's patch lies together: its features, then the window.
-        rank = self.x.ndim
-        with_features_last = numbers._replace(out_spec=(0, rank - 1, *range(1, rank - 1)))
+        with_features_last = numbers._replace(out_spec=features_last.image_spec(self.x.ndim))
 
         def patches_of(x: Array) -> Array:
             patches = lax.conv_general_dilated_patches(

@@ -8,28 +8,29 @@ import functools
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
+
+from gizquant_jax._core import jax_compat
+
+
+def image_spec(rank: int) -> tuple[int, ...]:
+    """NHWC as a spec, which lists the places of the batch, of the features, and of the window."""
+    return (0, rank - 1, *range(1, rank - 1))
 
 
 def _reordered(equation: JaxprEqn, x: Array, kernel: Array, inputs_last: bool = False) -> Array:
     """`x` and the result are NHWC within, and the kernel is HWIO or, with `inputs_last`, HWOI."""
     numbers, rank = equation.params["dimension_numbers"], x.ndim
-    # A spec lists the places of the batch or the outputs, of the features, and of the window.
-    of_images = (0, rank - 1, *range(1, rank - 1))
-    of_features = (rank - 2, rank - 1) if inputs_last else (rank - 1, rank - 2)
-    of_kernel = (*of_features, *range(rank - 2))
-    params = equation.params | {
-        "dimension_numbers": lax.ConvDimensionNumbers(of_images, of_kernel, of_images)
-    }
-    x, kernel = _moved(x, numbers.lhs_spec, of_images), _moved(kernel, numbers.rhs_spec, of_kernel)
-    return _moved(equation.primitive.bind(x, kernel, **params), of_images, numbers.out_spec)
-
-
-def _moved(array: Array, sources: tuple[int, ...], destinations: tuple[int, ...]) -> Array:
-    return array.transpose([sources[index] for index in np.argsort(destinations)])
+    outputs_and_inputs = (rank - 2, rank - 1) if inputs_last else (rank - 1, rank - 2)
+    of_images, of_kernel = image_spec(rank), (*outputs_and_inputs, *range(rank - 2))
+    order = {"dimension_numbers": lax.ConvDimensionNumbers(of_images, of_kernel, of_images)}
+    x = jnp.moveaxis(x, numbers.lhs_spec, of_images)
+    kernel = jnp.moveaxis(kernel, numbers.rhs_spec, of_kernel)
+    [y] = jax_compat.bind(equation.replace(params=equation.params | order), [x, kernel])
+    return jnp.moveaxis(y, of_images, numbers.out_spec)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -320,37 +320,50 @@ struct MirroredInt8Table : Decoder<kBits> {
 template <int kBits>
 using Int8Decoder = std::conditional_t<(kBits > 4), Integers<kBits>, SmallInt8Table<kBits>>;
 
+// What the decoders of integers share that leave `lowest` to their kernel.
+template <int kBits>
+struct UnsignedCodes : Decoder<kBits> {
+  GIZQUANT_INLINE explicit UnsignedCodes(const Levels& levels)
+      : flip_(splat((levels.flip >> kTopStart) * (0xFFFFFFFF / ((1u << kTopWidth) - 1)))) {}
+
+  // `code ^ flip` in each byte of a quad, moved up by `shift` bits.
+  template <class D>
+  GIZQUANT_INLINE Words unsigned_codes(const Slabs<D>& slabs, int run, int shift = 0) const {
+    const Words top = slabs[kTopStart + run % kTopWidth] ^ flip_;
+    Words codes = field_of<kTopWidth>(top, run, kTopStart + shift);
+    if constexpr (kTopWidth < 4) codes |= plane_of<4>(slabs, run, shift);
+    if constexpr (kTopWidth < 2) codes |= plane_of<2>(slabs, run, shift);
+    return codes;
+  }
+
+ private:
+  // The narrowest plane has a code's top bits, which are the only ones that `flip` may change.
+  static constexpr int kTopWidth = kBits & -kBits, kTopStart = kBits - kTopWidth;
+  Words flip_;
+};
+
 // The cheapest decoder of integers, for the GEMV. It writes each code into the mantissa of a
 // bfloat16 between 128 and 256, two to a word. It reads the upper one as a float32 without masking
 // off the lower, which only adds a small multiple of the lower code. So its results are not the
 // levels, but are affine in them, and `broadcast_for_mantissas` adjusts the inputs to match.
 template <int kBits>
-struct MantissaIntegers : Decoder<kBits> {
+struct MantissaIntegers : UnsignedCodes<kBits> {
   static constexpr int kShift = 7 - kBits;
   static constexpr uint8_t kHighByte = 0x43;  // Of the bfloat16 128.
-  Words flip;
 
-  GIZQUANT_INLINE explicit MantissaIntegers(const Levels& levels)
-      : flip(splat((levels.flip >> kTopStart) * (0xFFFFFFFF / ((1u << kTopWidth) - 1)))) {}
+  GIZQUANT_INLINE explicit MantissaIntegers(const Levels& levels) : UnsignedCodes<kBits>(levels) {}
 
   static GIZQUANT_INLINE Words arrange(Words word) {
     return as<Words>(shuffle(as<Bytes>(word), load_table(kEvenBytesFirst)));
   }
 
   GIZQUANT_INLINE Quad decode(const Slabs<MantissaIntegers>& slabs, int run) const {
-    const Words top = slabs[kTopStart + run % kTopWidth] ^ flip;
-    Words codes = field_of<kTopWidth>(top, run, kTopStart + kShift);
-    if constexpr (kTopWidth < 4) codes |= plane_of<4>(slabs, run, kShift);
-    if constexpr (kTopWidth < 2) codes |= plane_of<2>(slabs, run, kShift);
+    const Words codes = this->unsigned_codes(slabs, run, kShift);
     const Bytes high_bytes = Bytes{} + kHighByte;
     const Words near = as<Words>(zip_low_bytes(as<Bytes>(codes), high_bytes));
     const Words far = as<Words>(zip_high_bytes(as<Bytes>(codes), high_bytes));
     return {{low_bfloat16(near), low_bfloat16(far), as<Floats>(near), as<Floats>(far)}};
   }
-
- private:
-  // The narrowest plane has a code's top bits, which are the only ones that `flip` may change.
-  static constexpr int kTopWidth = kBits & -kBits, kTopStart = kBits - kTopWidth;
 };
 
 template <class D>

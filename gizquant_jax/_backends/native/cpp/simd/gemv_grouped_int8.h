@@ -20,37 +20,25 @@ GIZQUANT_INLINE Words quad_of(const Panel& chunk, int run, int word) {
   return with_halves_apart(splat(chunk.x.words[4 * run + word]));
 }
 
+template <int kBits>
+struct CodesWithHalvesApart : UnsignedCodes<kBits> {
+  GIZQUANT_INLINE explicit CodesWithHalvesApart(const Levels& levels)
+      : UnsignedCodes<kBits>(levels) {}
+
+  static GIZQUANT_INLINE Words arrange(Words word) { return with_halves_apart(word); }
+};
+
 // The two classes below sum the products of each stretch. Beside a summer's `D`, `Sums`,
 // `kWordsInSums` and `initial_sums`, they have:
 //   kInputs                          the length of a stretch
 //   add(slabs, run, inputs, sums)    adds the products of one quad
 //   scaled(sums, first_input, scale) the sum of one half of a stretch, times its inputs' scale
 
-// Codes that are their levels less a constant.
-template <int kBits>
-struct UnsignedCodes : Decoder<kBits> {
-  // The narrowest plane has a code's top bit, which is the only one that `flip` may change.
-  static constexpr int kTopWidth = kBits & -kBits, kTopStart = kBits - kTopWidth;
-  Words flip;
-
-  GIZQUANT_INLINE explicit UnsignedCodes(const Levels& levels)
-      : flip(splat((levels.flip >> kTopStart) * (0xFFFFFFFF / ((1u << kTopWidth) - 1)))) {}
-
-  static GIZQUANT_INLINE Words arrange(Words word) { return with_halves_apart(word); }
-
-  GIZQUANT_INLINE Words decode(const Slabs<UnsignedCodes>& slabs, int run) const {
-    Words codes = field_of<kTopWidth>(slabs[kTopStart + run % kTopWidth] ^ flip, run, kTopStart);
-    if constexpr (kTopWidth < 4) codes |= plane_of<4>(slabs, run);
-    if constexpr (kTopWidth < 2) codes |= plane_of<2>(slabs, run);
-    return codes;
-  }
-};
-
 // For integers of up to 6 bits, whose sums stay in 16 bits. They may wrap around on the way, but
 // they end as the sums of `code - kMiddle` times the inputs, which fit.
 template <int kBits, int kLength>
 struct NarrowStretches {
-  using D = UnsignedCodes<kBits>;
+  using D = CodesWithHalvesApart<kBits>;
   static constexpr int kInputs = kLength, kStretches = kBlock / 2 / kInputs;
   static constexpr int kMiddle = 1 << (kBits - 1);
   static constexpr int kWordsInSums = kMiddle * 127 * kInputs <= INT16_MAX ? 4 : 2;
@@ -85,7 +73,7 @@ struct NarrowStretches {
   }
 
   GIZQUANT_INLINE void add(const Slabs<D>& slabs, int run, Words inputs, Sums& sums) const {
-    sums.of_stretch[8 * run / kInputs] += pair_products(decoder.decode(slabs, run), inputs);
+    sums.of_stretch[8 * run / kInputs] += pair_products(decoder.unsigned_codes(slabs, run), inputs);
   }
 
   GIZQUANT_INLINE Floats scaled(const Sums& sums, int first_input, Floats scale) const {
